@@ -1,0 +1,1 @@
+"""Disks and checkpoints. Nothing here knows a training framework."""

@@ -1,0 +1,118 @@
+"""launch-safe's own flags. Each can also be set as a `LAUNCH_SAFE_*` variable."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from launch_safe import variables
+from launch_safe.guards import GUARDS
+from launch_safe.launcher.options import DEFAULT_JOIN_TIMEOUT, Options
+from launch_safe.messages import LaunchError
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("use true or false")
+    return _TRUTH[text.lower()]
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"use one of {', '.join(choices)}")
+        return text.lower()
+
+    return read
+
+
+def _auto_or_switch(text: str) -> str:
+    known = _TRUTH.get(text.lower(), text)
+    return _one_of("auto", "true", "false")(str(known))
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("use a number of seconds above 0")
+
+
+def _guards(text: str) -> tuple[str, ...]:
+    names = (name.strip().replace("-", "_") for name in text.split(","))
+    return tuple(dict.fromkeys(map(_one_of(*GUARDS, "all"), filter(None, names))))
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    read: Callable[[str], Any]
+    metavar: str | None  # None for a switch
+    help: str
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+FLAGS = (
+    Flag("dry_run", _switch, None, "print the plan and start no rank"),
+    Flag("json", _switch, None, "with --dry-run: print the plan as JSON"),
+    Flag(
+        "via",
+        _one_of("direct", "accelerate"),
+        "direct|accelerate",
+        "who starts the ranks: launch-safe (default), or `accelerate launch` with corrected flags",
+    ),
+    Flag(
+        "join_timeout",
+        _seconds,
+        "SECONDS",
+        f"how long to wait for the other nodes (default {DEFAULT_JOIN_TIMEOUT:g})",
+    ),
+    Flag("no_guard", _guards, "NAME", f"turn a guard off; repeatable: {', '.join(GUARDS)} or all"),
+    Flag(
+        "save_on_each_node",
+        _auto_or_switch,
+        "auto|true|false",
+        "auto (default) fits the script's setting to the disks; true and false force it",
+    ),
+)
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    for flag in FLAGS:
+        kind: dict[str, Any] = {"action": "append", "metavar": flag.metavar}
+        if flag.metavar is None:
+            kind = {"action": "append_const", "const": "true"}
+        action = parser.add_argument(flag.spelling, dest=f"our_{flag.name}", help=flag.help, **kind)
+        known = parser._option_string_actions
+        known.setdefault(f"--{flag.name}", action or known[flag.spelling])
+
+
+def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
+    values = {}
+    for flag in FLAGS:
+        given = getattr(args, f"our_{flag.name}")
+        source = flag.spelling if given else variables.PREFIX + flag.name.upper()
+        if given:
+            text = ",".join(given) if flag.read is _guards else given[-1]
+        elif not (text := env.get(source, "")):
+            continue
+        try:
+            values[flag.name] = flag.read(text.strip())
+        except ValueError as error:
+            raise LaunchError(f"{source} is {text!r}: {error}.") from None
+    options = Options(**values)
+    if args.our_json and not options.dry_run:
+        raise LaunchError("--json prints the plan of a dry run. Add --dry-run.")
+    return options

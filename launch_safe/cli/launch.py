@@ -1,0 +1,89 @@
+"""`launch-safe [flags] script [arguments]`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from typing import NoReturn
+
+from launch_safe import __version__
+from launch_safe.cli import flags
+from launch_safe.messages import EXIT_REFUSED, LaunchError
+
+_USAGE = "launch-safe [flags of accelerate launch] [flags below] script [arguments]"
+_DESCRIPTION = """\
+Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
+Every flag of `accelerate launch --help` works here, with dashes or underscores."""
+_EPILOG = "Each flag can also be set as a variable: --join-timeout as LAUNCH_SAFE_JOIN_TIMEOUT."
+
+
+def _own_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "launch-safe",
+        _USAGE,
+        _DESCRIPTION,
+        _EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"launch-safe {__version__}")
+    flags.add_to(parser)
+    return parser
+
+
+def _refuse(message: str) -> NoReturn:
+    raise LaunchError(f"{message}. See `launch-safe --help` and `accelerate launch --help`.")
+
+
+def _terminated(number: int, _: object) -> NoReturn:
+    raise LaunchError("", 128 + number)
+
+
+def run(argv: list[str]) -> int:
+    own = _own_parser()
+    if not argv:
+        own.print_help()
+        return EXIT_REFUSED
+    if argv[0] in ("-h", "--help", "--version"):
+        own.parse_args(argv[:1])
+    # Until there are ranks to pass them to, these must not end the job.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    _import_torch_quietly()
+    signal.signal(signal.SIGTERM, _terminated)
+
+    from launch_safe.launcher import bridge, main
+    from launch_safe.launcher.command import Command
+
+    parser = bridge.parser()
+    flags.add_to(parser)
+    vars(parser).update(error=_refuse, print_help=own.print_help)
+    args = parser.parse_args(argv)
+    # argparse may drop a `--` beside the script's name, so count back from the end.
+    script = len(argv) - len(args.training_script_args) - 1
+    while argv[script] != args.training_script:
+        script -= 1
+    head = [word for word in argv[:script] if word != "--"]
+    theirs = [_with_underscores(word) for word in own.parse_known_args(head)[1]]
+    return main.launch(Command(argv, flags.read(args, os.environ), args, theirs, argv[script:]))
+
+
+def _with_underscores(word: str) -> str:
+    """Accelerate 0.25 knows no other spelling."""
+    name, equals, value = word.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _import_torch_quietly() -> None:
+    """torch logs a C++ stack for each port that is not our store. Ranks keep their own level."""
+    name = "TORCH_CPP_LOG_LEVEL"
+    chosen = name in os.environ
+    os.environ.setdefault(name, "FATAL")
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise LaunchError(f"cannot import torch: {error}. Install it first.") from error
+    finally:
+        if not chosen:
+            del os.environ[name]

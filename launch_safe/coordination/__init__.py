@@ -1,0 +1,1 @@
+"""What the processes of a job agree on through its store."""

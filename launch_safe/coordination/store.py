@@ -1,0 +1,114 @@
+"""The job's `TCPStore`, seen as a map from names to JSON data.
+
+The store takes any client, as torchrun's does. So a value is only ever data: nothing read from
+it is unpickled, run or deleted.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import time
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A peer may be suspended for long. Its death shows as a closed connection, not as a timeout.
+_PATIENCE = timedelta(days=1)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.2
+_FIRST_REMINDER, _LONGEST_SILENCE = 30.0, 600.0
+
+
+class Store:
+    def __init__(self, client: Any, prefix: str = "launch-safe/") -> None:
+        self._client, self._prefix = client, prefix
+
+    @classmethod
+    def host(cls, listener: socket.socket) -> Store:
+        """Serve on a socket that is already bound, so no other program can take the port."""
+        from torch.distributed import TCPStore
+
+        port = listener.getsockname()[1]
+        return cls(
+            TCPStore(
+                "127.0.0.1",
+                port,
+                is_master=True,
+                timeout=_PATIENCE,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        )
+
+    @classmethod
+    def connect(cls, address: str, port: int, timeout: float = 60) -> Store:
+        """Blocks past `timeout` if the port belongs to a program that never answers."""
+        from torch.distributed import TCPStore
+
+        client = TCPStore(address, port, timeout=timedelta(seconds=timeout), wait_for_workers=False)
+        client.set_timeout(_PATIENCE)
+        return cls(client)
+
+    def under(self, name: str) -> Store:
+        return Store(self._client, f"{self._prefix}{name}/")
+
+    def set(self, key: str, value: Any = True) -> None:
+        self._client.set(self._prefix + key, json.dumps(value))
+
+    def has(self, key: str) -> bool:
+        return self._client.check([self._prefix + key])
+
+    def get(self, key: str) -> Any:
+        """The value, or None if there is none yet."""
+        return self.fetch(key) if self.has(key) else None
+
+    def fetch(self, key: str) -> Any:
+        """The value, once there is one. Signal handlers do not run meanwhile."""
+        return json.loads(self._client.get(self._prefix + key))
+
+    def fetch_all(self, keys: Iterable[str]) -> list[Any]:
+        values = self._client.multi_get([self._prefix + key for key in keys])
+        return [json.loads(value) for value in values]
+
+    def delete(self, key: str) -> None:
+        self._client.delete_key(self._prefix + key)
+
+    def propose(self, key: str, value: Any) -> Any:
+        """Set the value unless there is one, and return the one that stands."""
+        return json.loads(self._client.compare_set(self._prefix + key, "", json.dumps(value)))
+
+    def add(self, key: str, amount: int = 1) -> int:
+        return self._client.add(self._prefix + key, amount)
+
+    def arrive(self, name: str, expected: int) -> None:
+        """Count one arrival. The last one sets `name`, so waiters watch a single key."""
+        if self.add(f"{name}/count") == expected:
+            self.set(name)
+
+    def first_to(self, deed: str) -> bool:
+        """True for exactly one caller."""
+        return self.add(f"once/{deed}") == 1
+
+
+def poll(
+    attempt: Callable[[], T | None],
+    remind: Callable[[float], None] | None = None,
+    timeout: float | None = None,
+) -> T | None:
+    """Repeat `attempt` until it gives a true value; None at the timeout.
+
+    Pauses grow with the wait, so a short wait ends promptly and a long one costs the store five
+    requests a second. `remind` gets the seconds waited, at growing intervals.
+    """
+    start, reminder = time.monotonic(), _FIRST_REMINDER
+    while not (result := attempt()):
+        waited = time.monotonic() - start
+        if timeout is not None and waited >= timeout:
+            return None
+        if remind and waited >= reminder:
+            remind(waited)
+            reminder = waited + min(waited, _LONGEST_SILENCE)
+        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+    return result

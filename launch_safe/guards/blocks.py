@@ -1,0 +1,97 @@
+"""The `main_process_first` guard, for transformers and Accelerate alike.
+
+Upstream, in every version, lets one leader per node go first, so that they collide on a shared
+disk, or one per job, so that all ranks collide on private disks. The others wait in a barrier
+that times out, and transformers releases them onto half-made work when the leader raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from launch_safe.coordination import reports
+from launch_safe.coordination.job import Job
+from launch_safe.coordination.leader_first import LeaderFirst
+from launch_safe.guards import collectives, rank, written
+
+Upstream = Callable[[], AbstractContextManager[Any]]
+
+# A leader that is still running its script this long after raising has caught the exception.
+_SURVIVAL = 60.0
+
+# The collective count at the start of each body that this rank is in.
+_open_bodies: list[tuple[int, int]] = []
+_after_raise: list[collectives.Watcher] = []
+
+
+class _Torch:
+    def __init__(self, job: Job, upstream: Upstream) -> None:
+        self._job, self._upstream = job, upstream
+
+    def barrier(self) -> None:
+        with self._upstream():  # With an empty body, this is one barrier on every rank.
+            pass
+
+    @contextlib.contextmanager
+    def watch_collectives(self, seen: Callable[[], None]) -> Iterator[None]:
+        watcher = collectives.Watcher(seen)
+        try:
+            yield
+        finally:
+            watcher.stop()
+            if watcher.seen():
+                watcher.fire()
+
+    def when_carrying_on(self, callback: Callable[[], None]) -> None:
+        _after_raise.append(collectives.Watcher(callback, lambda waited: waited > _SURVIVAL))
+
+    def record_writes(self) -> AbstractContextManager[dict[str, int]]:
+        return written.record()
+
+    def await_writes(self, paths: dict[str, int]) -> None:
+        written.await_visible(self._job, paths)
+
+
+def carry_on() -> None:
+    """This rank is about to wait for others, so it has outlived any exception in a body."""
+    while _after_raise:
+        watcher = _after_raise.pop()
+        watcher.stop()
+        watcher.fire()
+
+
+def _count() -> tuple[int, int] | None:
+    try:
+        return collectives.count()
+    except AttributeError as error:
+        reports.send(reports.GUARD_OFF + "main_process_first", f"torch has changed: {error!r}")
+        return None
+
+
+@contextlib.contextmanager
+def ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
+    """`upstream`'s block, in the right order. `state` is Accelerate's `PartialState`."""
+    job = rank.member() if state is not None and state.num_processes > 1 else None
+    count = _count() if job else None
+    block: AbstractContextManager[Any]
+    if rank.is_worker() or (_open_bodies and _open_bodies[-1] == count):
+        # Nested in a body that still has its turn, the order is already right.
+        block = contextlib.nullcontext()
+    elif not job or count is None or _open_bodies:
+        block = upstream()
+    else:
+        carry_on()
+        first = state.is_local_main_process if local else state.is_main_process
+        block = LeaderFirst(job, _Torch(job, upstream), local, first).block()
+        with block:
+            _open_bodies.append(collectives.count())
+            try:
+                yield
+            finally:
+                _open_bodies.pop()
+        return
+    with block:
+        yield

@@ -1,0 +1,61 @@
+"""Notices that this rank has started a collective, whichever library started it.
+
+A thread reads the counters that torch keeps for each process group. Nothing is patched, so
+calls from C++ and names imported early are seen too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+_INTERVAL = 0.05
+
+
+def count() -> tuple[int, int]:
+    """Changes whenever this rank enters a collective or makes a group."""
+    world = dist.distributed_c10d._world
+    calls = 0
+    for group in list(world.pg_map):
+        if group.size() > 1:
+            for device in group._device_types:
+                with contextlib.suppress(RuntimeError):  # A backend without a counter.
+                    calls += group._get_backend(device)._get_sequence_number_for_group()
+    return world.group_count, calls
+
+
+class Watcher:
+    """Calls back once: at the next collective, or when `also` holds."""
+
+    def __init__(
+        self, callback: Callable[[], None], also: Callable[[float], bool] = lambda _: False
+    ) -> None:
+        self._callback, self._also = callback, also
+        self._before, self._start = count(), time.monotonic()
+        self._stop = threading.Event()
+        self._once = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="launch-safe", daemon=True)
+        self._thread.start()
+
+    def seen(self) -> bool:
+        # Destroying the group, as a failing script does on its way out, lowers the counts.
+        return dist.is_initialized() and any(a > b for a, b in zip(count(), self._before))
+
+    def fire(self) -> None:
+        if self._once.acquire(blocking=False):
+            self._callback()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        # A thread that calls into torch while the interpreter shuts down aborts the process.
+        while not self._stop.wait(_INTERVAL) and threading.main_thread().is_alive():
+            if self.seen() or self._also(time.monotonic() - self._start):
+                self.fire()
+                return

@@ -1,0 +1,47 @@
+"""Patches to `deepspeed.runtime.engine`."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+from launch_safe.guards import blocks, node_flag, rank
+from launch_safe.guards.patching import Wrapper, bind, wraps
+
+_asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def fit_flag(module: Any) -> None:
+    """DeepSpeed picks its writers when the engine is built, before any path is known."""
+    engine_class = module.DeepSpeedEngine
+    choose_writers = engine_class._configure_checkpointing
+
+    @wraps(engine_class, "save_checkpoint")
+    def _save(original: Wrapper, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        folder = bind(original, engine, *args, **kwargs).arguments["save_dir"]
+        now = bool(engine.use_node_local_storage())
+        # With NVMe offload the flag also names folders, and a resume must find the same ones.
+        if folder and not getattr(engine, "zero_nvme_offload_optimizer", bool)():
+            value = _fitting(engine, _asked.setdefault(engine, now), os.path.abspath(folder))
+            if value != now:
+                engine._config.use_node_local_storage = value
+                engine.save_non_zero_checkpoint = False
+                unused = [None] * (choose_writers.__code__.co_argcount - 1)  # In old releases.
+                choose_writers(engine, *unused)
+        return original(engine, *args, **kwargs)
+
+
+def _fitting(engine: Any, asked: bool, folder: str) -> bool:
+    if (job := rank.member()) and node_flag.forced() is None:
+        blocks.carry_on()
+        if not job.all_equal("save_checkpoint", folder):
+            return asked
+    # With the flag on, only local rank 0 writes model files: too few for a split model.
+    sharded = (
+        engine.zero_optimization_partition_weights()
+        or engine.has_moe_layers
+        or engine.mp_world_size > 1
+        or engine.pipeline_parallelism
+    )
+    return node_flag.settle("use_node_local_storage", asked, folder, sharded)

@@ -1,0 +1,50 @@
+"""The value of `save_on_each_node` that fits the disk at a path.
+
+Upstream, in every version, takes the script's word. True on a shared disk makes the node
+leaders write the same files at once; false on private disks leaves every other node empty.
+"""
+
+from __future__ import annotations
+
+import os
+
+from launch_safe import variables
+from launch_safe.checkpoint import storage
+from launch_safe.coordination import job as jobs
+from launch_safe.guards import rank
+
+_REASONS = {
+    "shared": "all nodes share {path}, so one rank writes",
+    "private": "each node has its own {path}, so each writes",
+    "partly shared": "some nodes share {path}, and their leaders would write the same files",
+}
+
+
+def forced() -> bool | None:
+    return {"true": True, "false": False}.get(os.environ.get(variables.SAVE_ON_EACH_NODE, ""))
+
+
+def settle(name: str, asked: bool, path: str | os.PathLike[str], sharded: bool = False) -> bool:
+    """The value to use in place of `asked`. Any one rank may call this.
+
+    `sharded`: only rank 0 gets the whole model, so other writers would save empty tensors.
+    """
+    value, reason = forced(), f"{variables.SAVE_ON_EACH_NODE} says so"
+    if value is None:
+        value, reason = _measure(asked, os.path.abspath(path), sharded)
+    if value != asked:
+        text = f"{name} is {str(value).lower()} in place of the script's {str(asked).lower()}"
+        rank.say_once(f"{text}: {reason}", topic=text)
+    return value
+
+
+def _measure(asked: bool, path: str, sharded: bool) -> tuple[bool, str]:
+    job = jobs.current()
+    if not job or job.ticket.groups == 1 or not (groups := storage.ask(job, path)):
+        return asked, ""
+    # Upstream makes a writer of each rank whose LOCAL_RANK is 0. Each needs a disk of its own.
+    fits = groups.count == job.ticket.groups
+    if fits and sharded:
+        return asked, ""
+    kind = "partly shared" if groups.kind == "private" and not fits else groups.kind
+    return fits, _REASONS[kind].format(path=path)

@@ -1,0 +1,1 @@
+"""One launcher: meets the others, starts its ranks, and watches them."""

@@ -1,0 +1,57 @@
+"""The user's command line, taken apart."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass, replace
+
+from launch_safe.launcher.options import DEFAULT_JOIN_TIMEOUT, Options
+from launch_safe.messages import LaunchError
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]  # all of it, as typed
+    options: Options
+    args: argparse.Namespace  # Accelerate's reading of it
+    flags: list[str]  # Accelerate's flags alone
+    script: list[str]  # the script and its arguments
+
+    @property
+    def join_timeout(self) -> float:
+        rdzv = re.search(r"(?:^|,)\s*(?:join_)?timeout\s*=\s*([0-9]+)", self.args.rdzv_conf)
+        return self.options.join_timeout or (float(rdzv[1]) if rdzv else DEFAULT_JOIN_TIMEOUT)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(os.fsencode("\0".join(self.script))).hexdigest()
+
+    def again(self) -> list[str]:
+        """This command, for another launcher."""
+        return [sys.executable, "-m", "launch_safe", *self.argv]
+
+    def via_accelerate(self) -> Command:
+        return replace(self, options=replace(self.options, via="accelerate"))
+
+    def stock(self, *more_flags: str) -> list[str]:
+        launch = [sys.executable, "-m", "accelerate.commands.launch"]
+        return [*launch, *self.flags, *more_flags, *self.script]
+
+    def check_script(self) -> None:
+        """One clear error here, in place of one from every rank."""
+        script = self.args.training_script
+        if self.args.no_python:
+            if not shutil.which(script):
+                raise LaunchError(
+                    f"{script} is not an executable program. Check its path and mode."
+                )
+        elif not self.args.module and script != "-" and not os.path.exists(script):
+            raise LaunchError(
+                f"there is no script {script} in {os.getcwd()} on {os.uname().nodename}. "
+                "Check its path, and that every node can see it."
+            )

@@ -1,0 +1,139 @@
+"""What this process can learn about the machine that it runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+import psutil
+
+from launch_safe.topology import hydra
+from launch_safe.topology.records import Gpus
+
+_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_OTHERS = {
+    "xpu": "ZE_AFFINITY_MASK",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "mlu": "MLU_VISIBLE_DEVICES",
+    "musa": "MUSA_VISIBLE_DEVICES",
+    "sdaa": "SDAA_VISIBLE_DEVICES",
+    "hpu": "HABANA_VISIBLE_MODULES",
+    "neuron": "NEURON_RT_VISIBLE_CORES",
+}
+DEVICE_VARIABLES = (_CUDA, _HIP, _ROCR, "GPU_DEVICE_ORDINAL", *_OTHERS.values())
+_SHELLS = frozenset("bash sh zsh csh tcsh ksh fish dash".split())
+_STARTERS = frozenset("srun ssh pdsh mpirun mpiexec clush".split())
+
+
+def devices() -> tuple[tuple[str, ...], int]:
+    """The variables that choose this machine's devices, and how many torch can use."""
+    import torch
+
+    for kind, variable in _OTHERS.items():
+        module = getattr(torch, kind, None)
+        if module and module.is_available():
+            return (variable,), module.device_count()
+    # Counting does not create a CUDA context.
+    return ((_ROCR, _HIP, _CUDA) if torch.version.hip else (_CUDA,)), torch.cuda.device_count()
+
+
+def _split(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def visible_gpus(
+    env: Mapping[str, str], names: tuple[str, ...], usable: int, gpu_ids: object
+) -> Gpus:
+    """torch's count decides. GPUs that torch cannot use count only if Slurm granted them."""
+    granted = _split(env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", ""))
+    if not usable and not granted:
+        return Gpus()
+    if gpu_ids not in (None, "all"):
+        return Gpus(_split(str(gpu_ids)))
+    lists = [_split(env[name]) for name in (*names, _ROCR) if name in env]
+    if usable:
+        numbered = tuple(map(str, range(usable)))
+        labels = next((given[:usable] for given in lists if len(given) >= usable), numbered)
+    else:
+        labels = tuple(
+            label for label in next(iter(lists), ()) if label not in ("-1", "NoDevFiles")
+        )
+    # Slurm's numbers tell apart what a cgroup shows to every task as GPU 0.
+    renumbered = labels == tuple(map(str, range(len(granted))))
+    return Gpus(labels, granted if renumbered else ())
+
+
+def show_gpus(env: Mapping[str, str], names: tuple[str, ...], labels: list[str]) -> dict[str, str]:
+    """The variables that make exactly these GPUs visible, in this order."""
+    present = [name for name in names if name in env] or [names[-1]]
+    chosen = dict.fromkeys(present, ",".join(labels))
+    if _ROCR in present:  # ROCm applies its other lists to what this one leaves.
+        chosen.update(dict.fromkeys(present[1:], ",".join(map(str, range(len(labels))))))
+    elif _ROCR in env and env[_ROCR] == env.get(_CUDA):  # Slurm sets both, for any make of GPU.
+        chosen[_ROCR] = chosen[present[0]]
+    return chosen
+
+
+def cores() -> int:
+    """How many cores this process may use. Two threads of one core count once."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    found = set()
+    for cpu in os.sched_getaffinity(0):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as file:
+                found.add(file.read())
+        except OSError:
+            found.add(str(cpu))
+    return len(found)
+
+
+def machine_cores() -> int:
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _ancestors() -> Iterator[tuple[psutil.Process, list[str]]]:
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            yield parent, parent.cmdline()
+
+
+def scheduler_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """`env`, corrected by what only the parent processes can tell."""
+    result = dict(env)
+    if "PMI_RANK" in env:
+        for _, argv in _ancestors():
+            if "--control-port" in argv[:-1]:
+                result[hydra.CONTROL_PORT] = argv[argv.index("--control-port") + 1]
+                break
+    if _typed_into_step_shell(env):
+        result.pop("SLURM_PROCID", None)
+    return result
+
+
+def _typed_into_step_shell(env: Mapping[str, str]) -> bool:
+    """`srun --pty bash` makes a step in which only the first task will ever run a command."""
+    if "SLURM_PTY_PORT" not in env:
+        return False
+    for process, argv in _ancestors():
+        if str(process.pid) == env.get("SLURM_TASK_PID") and argv:
+            is_shell = os.path.basename(argv[0]).lstrip("-") in _SHELLS
+            return is_shell and all(word.startswith("-") for word in argv[1:])
+    return False
+
+
+def shell_starts_peers(job: str) -> bool:
+    """Whether the batch script is running something that could start the other machines."""
+    top = psutil.Process()
+    with contextlib.suppress(psutil.Error):
+        for parent, _ in _ancestors():
+            if parent.environ().get("SLURM_JOB_ID") != job:
+                break
+            top = parent
+    ours = {parent.pid for parent, _ in _ancestors()}
+    for process in top.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.pid not in ours and process.name() in _STARTERS:
+                return True
+    return False

@@ -1,0 +1,93 @@
+"""Decides what this invocation is, and runs it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+
+from launch_safe import variables
+from launch_safe.coordination.store import poll
+from launch_safe.launcher import bridge, machine, rank_env, start
+from launch_safe.launcher.bridge import Resolved
+from launch_safe.launcher.command import Command
+from launch_safe.launcher.liaison import Liaison
+from launch_safe.launcher.processes import Processes, Spec
+from launch_safe.launcher.reaper import Reaper
+from launch_safe.launcher.signals import Signals
+from launch_safe.launcher.supervisor import Supervisor
+from launch_safe.launcher.task import TaskLauncher
+from launch_safe.messages import say, warn
+from launch_safe.topology import locate, slurm
+from launch_safe.topology.records import Request
+from launch_safe.topology.slurm import Allocation
+
+# How long a batch script gets to start the other machines itself.
+_PEER_START_WAIT = 3.0
+
+
+def launch(command: Command) -> int:
+    request = bridge.read_request(command.args)
+    resolved = bridge.resolve(command.args)
+    if resolved.mode == bridge.STOCK and bridge.recognised():
+        return _run_stock(command)
+    if resolved.mode == bridge.STOCK:
+        warn("this Accelerate has changed inside, so the job runs with --via accelerate.")
+        command = command.via_accelerate()
+
+    # A launcher inside a rank is no task of the step that the rank belongs to.
+    nested = variables.JOB in os.environ
+    env = {} if nested else machine.scheduler_environment(os.environ)
+    started = start.Started.read(os.environ)
+    step = locate.detect(env)
+    launcher = None if started else start.hostfile_launcher(resolved, request)
+    if launcher and start.is_given_once(launcher, request, step):
+        if request.flags.machine_rank:
+            say(f"machine 0 starts every node with {launcher}; nothing to do on this one")
+            return 0
+        return start.run(command, start.from_hostfile(command, resolved, request, launcher))
+
+    allocation = slurm.allocation(env)
+    if started and step:
+        located = locate.Located(step)
+    else:
+        in_shell = allocation and not step
+        shell = _shell(request, resolved, allocation) if allocation and in_shell else locate.Shell()
+        located = locate.locate(request, step, allocation, shell)
+    if located.note:
+        warn(located.note)
+    placement = located.outcome
+    if isinstance(placement, locate.StartStep):
+        assert allocation
+        return start.run(command, start.step(command, allocation, placement.nodes))
+    slots = started.slots[placement.task or 0] if started and started.slots else None
+    return TaskLauncher(command, request, resolved, placement, slots).run()
+
+
+def _shell(request: Request, resolved: Resolved, allocation: Allocation) -> locate.Shell:
+    gpus = machine.visible_gpus(os.environ, *machine.devices(), resolved.args.gpu_ids)
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    wiring = request.merged
+    peers = None
+    if (wiring.num_machines or 1) > 1 and wiring.machine_rank == 0 and wiring.main_process_ip:
+        peers = poll(lambda: machine.shell_starts_peers(allocation.job), timeout=_PEER_START_WAIT)
+    return locate.Shell(
+        gpus=0 if resolved.on_cpu else len(gpus.labels),
+        cores=machine.cores(),
+        on_node=bool({host, host.partition(".")[0]} & set(allocation.hosts)),
+        peers_started=bool(peers),
+    )
+
+
+def _run_stock(command: Command) -> int:
+    """TPU and SageMaker: Accelerate places the processes, and we add the guards."""
+    if command.options.dry_run:
+        return start.run(command, [Spec("accelerate launch", command.stock(), {})])
+    scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)
+    reaper = Reaper(scratch)
+    rank_env.add_guards(env, command.options, scratch)
+    processes = Processes(reaper, on_terminal=os.isatty(0))
+    supervisor = Supervisor(processes, Liaison(), Signals(), socket.gethostname(), None)
+    verdict = supervisor.run([Spec("accelerate launch", command.stock(), env)])
+    reaper.close()
+    return verdict.code

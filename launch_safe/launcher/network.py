@@ -1,0 +1,113 @@
+"""Addresses, ports and interfaces."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import ipaddress
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29500
+_DERIVED_PORTS = 7
+_CONNECT_TIMEOUT = 3.0
+_IP = (socket.AF_INET, socket.AF_INET6)
+
+
+def ports(asked: int | None, job: str) -> list[int]:
+    """The ports that all launchers of a job try, in order. They lie below Linux's dynamic range."""
+    digest = hashlib.sha256(job.encode()).digest()
+    derived = [
+        20000 + int.from_bytes(digest[2 * i : 2 * i + 2], "big") % 9000
+        for i in range(_DERIVED_PORTS)
+    ]
+    return derived if asked == 0 else [asked or DEFAULT_PORT, *derived]
+
+
+def listen(candidates: Iterable[int], loopback: bool) -> socket.socket | None:
+    for port in candidates:
+        with contextlib.suppress(OSError):
+            if not loopback and socket.has_dualstack_ipv6():
+                return socket.create_server(
+                    ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+                )
+            return socket.create_server((LOOPBACK if loopback else "", port), backlog=4096)
+    return None
+
+
+def connect(address: str, port: int) -> socket.socket | None:
+    try:
+        return socket.create_connection((address, port), _CONNECT_TIMEOUT)
+    except (OSError, UnicodeError):
+        return None
+
+
+def reachable(address: str, port: int) -> bool:
+    connection = connect(address, port)
+    if connection:
+        connection.close()
+    return connection is not None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.partition("%")[0]).is_loopback
+
+
+def interfaces() -> dict[str, str]:
+    """Address to interface, for those that are up: IPv4 first, then in the kernel's order."""
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    return {
+        entry.address: name
+        for family in _IP
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family and name.partition(":")[0] in up and "%" not in entry.address
+    }
+
+
+def own_addresses() -> list[str]:
+    return [address for address in interfaces() if not is_loopback(address)]
+
+
+def resolve_here(host: str) -> str | None:
+    """The first of `host`'s addresses that belongs to this machine."""
+    with contextlib.suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return str(address[0])
+    return None
+
+
+def backend_defaults() -> dict[str, str]:
+    """The address that each backend would offer its peers, by the variable that changes it.
+
+    gloo takes what the host's name resolves to. NCCL takes the first InfiniBand interface, or
+    else the first that is no loopback or container bridge.
+    """
+    found = interfaces()
+    infiniband = [address for address, name in found.items() if name.startswith("ib")]
+    others = [a for a, name in found.items() if not name.startswith(("lo", "docker", "virbr"))]
+    return {
+        "GLOO_SOCKET_IFNAME": resolve_here(socket.gethostname()) or LOOPBACK,
+        "NCCL_SOCKET_IFNAME": next(iter(infiniband + others), LOOPBACK),
+    }
+
+
+def unusable(defaults: dict[str, str], known_good: str, port: int) -> list[str]:
+    """Which of another host's `backend_defaults` cannot be reached from here."""
+    works = {
+        address: address == known_good or (not is_loopback(address) and reachable(address, port))
+        for address in set(defaults.values())
+    }
+    return [variable for variable, address in defaults.items() if not works[address]]
+
+
+def pin(variables: Iterable[str], address: str) -> dict[str, str]:
+    """The settings that make these backends use the interface that has `address`."""
+    name = interfaces().get(address)
+    # NCCL reads a bare name as a prefix.
+    return {v: f"={name}" if v.startswith("NCCL") else name for v in variables} if name else {}

@@ -1,0 +1,23 @@
+"""launch-safe's own settings, beside Accelerate's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from launch_safe.guards import GUARDS
+
+DEFAULT_JOIN_TIMEOUT = 900.0
+
+
+@dataclass(frozen=True)
+class Options:
+    dry_run: bool = False
+    json: bool = False
+    via: str = "direct"
+    join_timeout: float | None = None
+    no_guard: tuple[str, ...] = ()
+    save_on_each_node: str = "auto"
+
+    @property
+    def guards(self) -> list[str]:
+        return [name for name in GUARDS if not {name, "all"} & set(self.no_guard)]

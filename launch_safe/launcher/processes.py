@@ -1,0 +1,107 @@
+"""The processes that one launcher runs: starting, signalling and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launch_safe.launcher.reaper import Reaper, kill_tree
+
+# The lead raises its own limit on open files. Ranks get the one that the job started with.
+_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+@dataclass
+class Spec:
+    name: str  # for messages: "rank 3 (n2)"
+    argv: list[str]
+    env: dict[str, str]
+    rank: int = 0
+    stdout: str = ""  # a file; empty for the launcher's own stream
+    stderr: str = ""
+    feed: bytes | None = None  # for stdin, which then stays open as long as the launcher lives
+
+
+def _mpi_socket(env: dict[str, str]) -> list[int]:
+    """MPICH's way to its launcher, which a rank needs for `MPI_Init`."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.get_inheritable(int(env.get("PMI_FD", ""))):
+            return [int(env["PMI_FD"])]
+    return []
+
+
+class Processes:
+    def __init__(self, reaper: Reaper, on_terminal: bool = False) -> None:
+        """`on_terminal`: stay in the launcher's process group, so the terminal is the rank's too.
+
+        Otherwise each gets a session of its own, so that a signal reaches it once, from us.
+        """
+        self._reaper, self.on_terminal = reaper, on_terminal
+        self._running: list[tuple[Spec, subprocess.Popen[bytes]]] = []
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, specs: Sequence[Spec]) -> None:
+        for spec in specs:
+            with contextlib.ExitStack() as stack:
+                stdout, stderr = (
+                    stack.enter_context(open(path, "wb")) if path else None
+                    for path in (spec.stdout, spec.stderr)
+                )
+                process = subprocess.Popen(
+                    spec.argv,
+                    env=spec.env,
+                    stdin=None if spec.feed is None else subprocess.PIPE,
+                    stdout=stdout,
+                    stderr=stderr,
+                    pass_fds=_mpi_socket(spec.env),
+                    start_new_session=not self.on_terminal,
+                )
+            if hasattr(resource, "prlimit"):
+                with contextlib.suppress(OSError):
+                    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, _FILE_LIMIT)
+            self._running.append((spec, process))
+            self._update_reaper()
+            if spec.feed and process.stdin:
+                with contextlib.suppress(BrokenPipeError):
+                    process.stdin.write(spec.feed)
+                    process.stdin.flush()
+
+    def ended(self, keep_children: bool) -> list[tuple[Spec, int]]:
+        """Those that have ended since the last call, with a negative code for a signal.
+
+        With `keep_children`, what a successful rank left running stays, as under Accelerate.
+        """
+        done = [pair for pair in self._running if pair[1].poll() is not None]
+        for pair in done:
+            self._running.remove(pair)
+            if pair[1].returncode or not keep_children:
+                with contextlib.suppress(OSError):
+                    os.killpg(pair[1].pid, signal.SIGKILL)
+        if done:
+            self._update_reaper()
+        return [(spec, process.returncode) for spec, process in done]
+
+    def send(self, number: int, to_children: bool = True) -> None:
+        for _, process in self._running:
+            with contextlib.suppress(OSError):
+                if to_children and not self.on_terminal:
+                    os.killpg(process.pid, number)
+                else:
+                    process.send_signal(number)
+
+    def kill(self) -> None:
+        for _, process in self._running:
+            kill_tree(process.pid)
+
+    def names(self) -> list[str]:
+        return [spec.name for spec, _ in self._running]
+
+    def _update_reaper(self) -> None:
+        self._reaper.guard(process.pid for _, process in self._running)

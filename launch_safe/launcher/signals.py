@@ -1,0 +1,43 @@
+"""Turns signals into a list that the launcher's loop reads, and into a way to sleep until one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._pending: list[int] = []
+        self._reader, self._writer = os.pipe()
+        for end in (self._reader, self._writer):
+            os.set_blocking(end, False)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in STOPPING + PASSED_ON:
+            # Under nohup a hang-up stays ignored, by the ranks too.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: self._pending.append(received))
+
+    def wake(self) -> None:
+        """End `sleep`, from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._writer, b"\0")
+
+    def sleep(self, seconds: float) -> list[int]:
+        """Until a signal comes or a child ends. Returns the signals received."""
+        if not self._pending and select.select([self._reader], [], [], seconds)[0]:
+            os.read(self._reader, 4096)
+        return [self._pending.pop(0) for _ in range(len(self._pending))]
+
+
+def name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

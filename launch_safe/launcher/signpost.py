@@ -1,0 +1,80 @@
+"""Two more ways for the lead to say where it is, when the scheduler's host names do not.
+
+A signpost is a small file in the working folder and in the home folder, either of which the
+nodes may share. mpi4py needs no shared disk. What either says is only a hint: a launcher
+still accepts no store without its job's identity.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# In a process of its own, since MPI can be initialised only once and may abort.
+_BROADCAST = """
+import sys
+from mpi4py import MPI
+data = bytearray(sys.argv[1].encode().ljust(4096))
+MPI.COMM_WORLD.Bcast(data, root=0)
+print(data.decode())
+"""
+_MAX_BYTES = 4096
+
+
+def _paths(identity: str) -> list[Path]:
+    name = ".launch-safe-lead-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return [Path(folder, name) for folder in (os.curdir, os.path.expanduser("~"))]
+
+
+@contextlib.contextmanager
+def posted(identity: str, addresses: list[str]) -> Iterator[None]:
+    paths = _paths(identity)
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.write_text(json.dumps(addresses))
+    try:
+        yield
+    finally:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def read(identity: str) -> list[str]:
+    found: list[str] = []
+    for path in _paths(identity):
+        with contextlib.suppress(OSError):
+            # Opening the folder makes NFS forget that the file was missing a moment ago.
+            os.close(os.open(path.parent, os.O_RDONLY))
+            with path.open(errors="replace") as file:
+                found += _addresses(file.read(_MAX_BYTES))
+    return found
+
+
+def broadcast(addresses: list[str]) -> list[str]:
+    """Task 0's addresses. All tasks must call it, and none of their ranks can then use MPI."""
+    if importlib.util.find_spec("mpi4py") is None:
+        return []
+    done = subprocess.run(
+        [sys.executable, "-c", _BROADCAST, json.dumps(addresses[:32])],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        close_fds=False,  # MPICH reaches its launcher through an inherited socket.
+        text=True,
+        errors="replace",
+    )
+    return _addresses(done.stdout)
+
+
+def _addresses(text: str) -> list[str]:
+    try:
+        return [address for address in json.loads(text) if isinstance(address, str)]
+    except (ValueError, TypeError):
+        return []

@@ -1,0 +1,1 @@
+"""Pure functions that build srun, mpirun and ssh command lines."""

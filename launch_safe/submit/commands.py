@@ -1,0 +1,89 @@
+"""The words that go before a launcher's command line, to run it on other nodes."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+
+from launch_safe.topology.slurm import Allocation
+
+# Variables that describe one host, one login or one task, and would be wrong on another.
+_LOCAL_NAMES = frozenset(
+    "_ HOME HOSTNAME HOST LOGNAME USER SHELL SHLVL PWD OLDPWD MAIL DISPLAY TMPDIR TMUX TMUX_PANE "
+    "STY KRB5CCNAME DBUS_SESSION_BUS_ADDRESS XDG_RUNTIME_DIR ENVIRONMENT "
+    "RANK LOCAL_RANK WORLD_SIZE".split()
+)
+_LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "SLURM", "OMPI_", "PMI", "HYDRA_")
+
+
+def carried(env: Mapping[str, str], also_local: Iterable[str] = ()) -> list[str]:
+    """The names of the variables to take along to other hosts."""
+    local = _LOCAL_NAMES | set(also_local)
+    return sorted(
+        name
+        for name in env
+        if name.isidentifier() and name not in local and not name.startswith(_LOCAL_PREFIXES)
+    )
+
+
+def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: int) -> list[str]:
+    """One task on each node, with all that the allocation has there."""
+    words = ["srun", "--export=ALL", "--ntasks-per-node=1", "--cpu-bind=none"]
+    if allocation.components > 1:
+        return [*words, f"--het-group=0-{allocation.components - 1}"]
+    words += [f"--nodes={nodes}", f"--ntasks={nodes}"]
+    if "SLURM_STEP_ID" in env:  # The shell is itself a step, and holds the resources.
+        words.append("--overlap")
+    tasks_per_node = max((allocation.tasks or 0) // len(allocation.hosts), 1)
+    for name, flag in (
+        ("SLURM_CPUS_PER_TASK", "--cpus-per-task"),
+        ("SLURM_GPUS_PER_TASK", "--gpus-per-task"),
+    ):
+        kind, colon, count = env.get(name, "").rpartition(":")
+        if count.isdecimal():
+            words.append(f"{flag}={kind}{colon}{int(count) * tasks_per_node}")
+    return words
+
+
+def srun_on(hosts: Sequence[str]) -> list[str]:
+    count = len(hosts)
+    return [
+        *("srun", "--export=ALL", "--ntasks-per-node=1", "--cpu-bind=none"),
+        *(f"--nodes={count}", f"--ntasks={count}", f"--nodelist={','.join(hosts)}"),
+    ]
+
+
+def _exports(names: Iterable[str]) -> list[str]:
+    """Names alone: mpirun takes the values from its environment, so `ps` shows none."""
+    return [word for name in names for word in ("-x", name)]
+
+
+def open_mpi_on(program: str, hosts: Sequence[str], names: Iterable[str]) -> list[str]:
+    """One task per host. Unbound, since its ranks would inherit a single core."""
+    return [
+        *(program, "-n", str(len(hosts)), "--host", ",".join(hosts)),
+        *("--map-by", "node", "--bind-to", "none", *_exports(names)),
+    ]
+
+
+def hydra_on(program: str, hosts: Sequence[str], per_host: int = 1) -> list[str]:
+    total = str(len(hosts) * per_host)
+    return [program, "-n", total, "-ppn", str(per_host), "-hosts", ",".join(hosts)]
+
+
+def mpirun_per_rank(
+    program: str, hosts: Sequence[str], per_host: int, names: Iterable[str] | None
+) -> list[str]:
+    """Placed and bound as Accelerate does it. `names` is None for Hydra, which carries all."""
+    if names is None:
+        return hydra_on(program, hosts, per_host)
+    return [
+        *(program, "-n", str(len(hosts) * per_host), "--npernode", str(per_host)),
+        *("--host", ",".join(f"{host}:{per_host}" for host in hosts)),
+        *("--bind-to", "socket", *_exports(names)),
+    ]
+
+
+def ssh_to(host: str, env: Mapping[str, str], remote: Sequence[str]) -> list[str]:
+    extra = shlex.split(env.get("PDSH_SSH_ARGS_APPEND", ""))
+    return ["ssh", "-T", "-o", "BatchMode=yes", *extra, "--", host, shlex.join(remote)]

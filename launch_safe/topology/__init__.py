@@ -1,0 +1,1 @@
+"""Pure functions: environment to placement, and placements to plan."""

@@ -1,0 +1,68 @@
+"""Which GPU each rank of one node gets.
+
+Accelerate, DDP and DeepSpeed all take GPU number LOCAL_RANK. When Slurm binds GPUs to tasks,
+each task sees only its own, and that number is out of range. There are two ways out:
+
+- Widen: show every task the node's GPUs, ordered so that LOCAL_RANK picks its own.
+- Keep tasks apart: leave each its own list, and start LOCAL_RANK at 0 in each. This is the only
+  way when a cgroup hides the other GPUs, and the right one when a task has GPUs to spare.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from launch_safe.messages import LaunchError, counted
+from launch_safe.topology.records import Task
+
+
+def _pool(task: Task) -> dict[str, str]:
+    """Label to physical GPU."""
+    return dict(zip(task.gpus.labels, task.gpus.physical or task.gpus.labels))
+
+
+def count_gpus(tasks: Sequence[Task]) -> int:
+    return len({gpu for task in tasks for gpu in _pool(task).values()})
+
+
+def pick(tasks: Sequence[Task], counts: Sequence[int]) -> list[list[str]]:
+    """For each task, the label of each rank's GPU. No GPU is picked twice."""
+    gpus = count_gpus(tasks)
+    if not gpus:
+        return [[] for _ in tasks]
+    taken: set[str] = set()
+    picks: dict[int, list[str]] = {}
+    for index in sorted(range(len(tasks)), key=lambda i: len(tasks[i].gpus.labels)):
+        task, pool = tasks[index], _pool(tasks[index])
+        picks[index] = [label for label, gpu in pool.items() if gpu not in taken][: counts[index]]
+        if len(picks[index]) < counts[index]:
+            ranks = sum(counts)
+            cause = (
+                f"{task.host} has {counted(gpus, 'visible GPU')} for {ranks} ranks"
+                if ranks > gpus
+                else f"a task on {task.host} is bound to too few GPUs for its ranks"
+            )
+            raise LaunchError(
+                f"{cause}. Ask for fewer ranks or tasks, make more GPUs visible, or pass --cpu."
+            )
+        taken.update(pool[label] for label in picks[index])
+    return [picks[index] for index in range(len(tasks))]
+
+
+def must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
+    pairs = {pair for task in tasks for pair in _pool(task).items()}
+    hidden = len(pairs) > len({label for label, _ in pairs})
+    disjoint = len(pairs) == sum(len(task.gpus.labels) for task in tasks)
+    return len(tasks) > 1 and (hidden or (disjoint and len(pairs) > sum(counts)))
+
+
+def views(tasks: Sequence[Task], picks: Sequence[list[str]], apart: bool) -> list[list[str] | None]:
+    """Each task's new list of visible GPUs, or None where its own is right."""
+    in_order = [label for picked in picks for label in picked]
+    labels = [label for task in tasks for label in task.gpus.labels]
+    result: list[list[str] | None] = []
+    for task, picked in zip(tasks, picks):
+        own = list(task.gpus.labels)
+        view = list(dict.fromkeys(picked + own if apart else in_order + labels))
+        result.append(None if view == own else view)
+    return result

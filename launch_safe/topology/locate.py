@@ -1,0 +1,169 @@
+"""Decides what one launcher is: a job of its own, a task of a larger one, or its starter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from launch_safe.messages import LaunchError, counted
+from launch_safe.topology import hydra, openmpi, slurm
+from launch_safe.topology.records import Environment, Placement, Request
+from launch_safe.topology.slurm import Allocation
+
+# MPI comes first: inside an allocation its tasks inherit the Slurm variables of its daemons.
+DETECTORS = (openmpi.detect, hydra.detect, slurm.detect)
+LOCAL = Placement("this machine", "local", one_node=True)
+
+
+@dataclass(frozen=True)
+class Shell:
+    """What a batch or salloc shell can tell about itself."""
+
+    gpus: int = 0
+    cores: int = 1
+    on_node: bool = True  # false for salloc on a login host
+    peers_started: bool = False  # it runs an srun or ssh that may be starting other machines
+
+
+@dataclass(frozen=True)
+class StartStep:
+    """Nobody has started the other nodes: run srun on this many."""
+
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Located:
+    outcome: Placement | StartStep
+    note: str | None = None
+
+
+def detect(env: Environment) -> Placement | None:
+    for detector in DETECTORS:
+        if step := detector(env):
+            if step.task is not None and step.task >= step.tasks:
+                raise LaunchError(
+                    f"{step.source} says that this is task {step.task} of {step.tasks}. "
+                    "Unset the variables that are left over from another job."
+                )
+            return step
+    return None
+
+
+def locate(
+    request: Request, step: Placement | None, allocation: Allocation | None, shell: Shell
+) -> Located:
+    _check_counts(request)
+    if step:
+        return _in_step(request, step, allocation)
+    if allocation:
+        return _in_shell(request, allocation, shell)
+    if (request.merged.num_machines or 1) > 1 and request.flags.num_processes != 1:
+        return Located(_by_flags(request, None))
+    return Located(LOCAL)
+
+
+def _check_counts(request: Request) -> None:
+    for name in ("num_processes", "num_machines"):
+        value = getattr(request.merged, name)
+        if value is not None and value < 1:
+            raise LaunchError(f"{request.quote(name)} is no count. Use 1 or more, or leave it out.")
+    port = request.merged.main_process_port
+    if port is not None and not 0 <= port < 2**16:
+        raise LaunchError(f"{request.quote('main_process_port')} is no port. Use 0 to 65535.")
+
+
+def _in_step(request: Request, step: Placement, allocation: Allocation | None) -> Located:
+    flags, wiring = request.flags, request.merged
+    alone = "num_processes" if flags.num_processes == 1 else None
+    if flags.num_machines == 1 and not step.one_node:
+        alone = alone or "num_machines"
+    if alone:
+        note = (
+            f"{request.quote(alone)}: each of the {step.tasks} tasks of {step.source} "
+            "is a job of its own. Leave it out to make them one job."
+        )
+        return Located(LOCAL, note if step.tasks > 1 and step.task == 0 else None)
+    machines = wiring.num_machines or 1
+    if machines > step.tasks:
+        room = allocation is None or machines <= len(allocation.hosts)
+        described = wiring.main_process_ip and (room or wiring.machine_rank)
+        if flags.machine_rank is not None or (step.tasks == 1 and described):
+            return Located(_by_flags(request, allocation))
+    return Located(step)
+
+
+def _in_shell(request: Request, allocation: Allocation, shell: Shell) -> Located:
+    wiring, nodes = request.merged, len(allocation.hosts)
+    if request.flags.num_processes == 1:
+        return Located(LOCAL)
+    machines = wiring.num_machines or 1
+    if machines > 1:
+        across_allocations = machines > nodes and request.flags.machine_rank is not None
+        if wiring.machine_rank or shell.peers_started or across_allocations:
+            return Located(_by_flags(request, allocation))
+        if machines > nodes and request.flags.num_machines:
+            raise LaunchError(
+                f"{request.quote('num_machines')} is more than the {counted(nodes, 'node')} of "
+                f"Slurm job {allocation.job}. Ask Slurm for more nodes, or leave the flag out."
+            )
+        if nodes > 1 or not shell.on_node:
+            return Located(StartStep(min(machines, nodes)))
+        return Located(
+            LOCAL,
+            f"{request.quote('num_machines')}, but Slurm job {allocation.job} has 1 node. "
+            "Following Slurm.",
+        )
+    if nodes == 1:
+        return Located(LOCAL)
+    if request.flags.num_machines is None and (needed := _nodes_for(request, allocation, shell)):
+        return Located(StartStep(needed))
+    return Located(
+        LOCAL,
+        f"Slurm job {allocation.job} has {nodes} nodes, and this command runs on this host alone. "
+        f"To use them all, put srun before it or pass --num_machines {nodes}.",
+    )
+
+
+def _nodes_for(request: Request, allocation: Allocation, shell: Shell) -> int | None:
+    """How many nodes --num_processes asks for, if this host alone cannot be meant."""
+    ranks, nodes = request.flags.num_processes, len(allocation.hosts)
+    if not ranks:
+        return None
+    if shell.gpus and shell.on_node:
+        if ranks <= shell.gpus:
+            return None
+    elif shell.on_node and ranks <= shell.cores and ranks != allocation.tasks:
+        return None
+    gpus = shell.gpus if shell.on_node else allocation.gpus_per_node
+    if gpus and ranks % gpus == 0:
+        return min(nodes, ranks // gpus)
+    return min(nodes, ranks)
+
+
+def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
+    wiring = request.merged
+    machines = wiring.num_machines or 1
+    if not wiring.main_process_ip and not allocation:
+        raise LaunchError(
+            f"{request.quote('num_machines')}, but nothing says where the others are. Start this "
+            "command with srun or mpirun, or give every machine --main_process_ip and its own "
+            "--machine_rank."
+        )
+    task = None if request.by_arrival and wiring.main_process_ip else wiring.machine_rank
+    if task is None and not wiring.main_process_ip:
+        raise LaunchError(f"{request.quote('num_machines')} needs --machine_rank here.")
+    if task is not None and not 0 <= task < machines:
+        raise LaunchError(
+            f"{request.quote('machine_rank')} does not fit {request.quote('num_machines')}. "
+            f"Number the machines from 0 to {machines - 1}."
+        )
+    # The machines may spell the address differently, and may be in different allocations.
+    job = allocation.job if allocation and not wiring.main_process_ip else ""
+    return Placement(
+        source="order of arrival" if task is None else "--machine_rank",
+        kind="flags",
+        task=task,
+        tasks=machines,
+        job=f"flags {machines} {job}",
+        hosts=allocation.hosts if allocation else (),
+    )

@@ -1,0 +1,133 @@
+"""From what the launchers report to where every rank runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from launch_safe.messages import LaunchError, counted, listed
+from launch_safe.topology import devices
+from launch_safe.topology.counts import count_ranks
+from launch_safe.topology.records import Placement, Plan, Share, Task
+
+
+def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool = False) -> Plan:
+    """Ranks follow the order of `tasks`, so one rank per task keeps the scheduler's numbers."""
+    nodes = _number_nodes(tasks)
+    counts, source, warnings = count_ranks(tasks, nodes)
+    if via_accelerate and len(set(counts)) > 1:
+        raise LaunchError(
+            f"--via accelerate needs the same number of ranks in every task, not {listed(counts)}. "
+            "Pass a --num_processes that divides evenly."
+        )
+    members: dict[int, list[int]] = {}
+    for index, node in enumerate(nodes):
+        members.setdefault(node, []).append(index)
+    by_node = [([tasks[i] for i in m], [counts[i] for i in m]) for m in members.values()]
+    crowded = len(members) < len(tasks)
+    apart = crowded and (via_accelerate or any(devices.must_stay_apart(*n) for n in by_node))
+    if apart:
+        warnings.append(
+            "tasks that share a node keep their own GPUs, so LOCAL_RANK starts at 0 in each. "
+            "For the usual numbering, run one task per node."
+        )
+
+    first_ranks = [0, *itertools.accumulate(counts)]
+    shares: dict[int, Share] = {}
+    for (node, indexes), (peers, peer_counts) in zip(members.items(), by_node):
+        picks = devices.pick(peers, peer_counts)
+        views = devices.views(peers, picks, apart)
+        for place, index in enumerate(indexes):
+            shares[index] = Share(
+                host=tasks[index].host,
+                node=node,
+                leader=first_ranks[indexes[0]],
+                first_rank=first_ranks[index],
+                count=counts[index],
+                first_local_rank=0 if apart else sum(peer_counts[:place]),
+                local_world_size=counts[index] if apart else sum(peer_counts),
+                group_rank=index if apart else node,
+                gpus=picks[place],
+                visible=views[place],
+            )
+    ordered = [shares[index] for index in range(len(tasks))]
+    if placement.scheduled:
+        warnings += _contradictions(placement, tasks, ordered, len(members))
+    warnings += _waste(by_node)
+    return Plan(ordered, source, warnings)
+
+
+def _number_nodes(tasks: Sequence[Task]) -> list[int]:
+    """Number nodes in the order of their first tasks."""
+    numbers: dict[str, int] = {}
+    by_name = [numbers.setdefault(task.node, len(numbers)) for task in tasks]
+    if _fits_local_tasks(tasks, by_name):
+        return by_name
+    # Containers can share a host name across nodes, or differ in it on one.
+    by_block = [n - 1 for n in itertools.accumulate(int(t.local_task == 0) for t in tasks)]
+    return by_block if _fits_local_tasks(tasks, by_block) else by_name
+
+
+def _fits_local_tasks(tasks: Sequence[Task], nodes: Sequence[int]) -> bool:
+    seen: Counter[int] = Counter()
+    for task, node in zip(tasks, nodes):
+        if task.local_task not in (None, seen[node]):
+            return False
+        seen[node] += 1
+    return True
+
+
+def _contradictions(
+    placement: Placement, tasks: Sequence[Task], shares: Sequence[Share], nodes: int
+) -> list[str]:
+    """One warning, with the first example of each setting that the scheduler overrules."""
+    world_size = sum(share.count for share in shares)
+    found: dict[str, str] = {}
+    for index, (task, share) in enumerate(zip(tasks, shares)):
+        request, wiring = task.request, task.request.merged
+        # A config file for one machine says nothing about the others.
+        describes_job = request.flags.num_machines or (wiring.num_machines or 1) > 1
+        if describes_job and wiring.num_machines not in (nodes, len(tasks)):
+            found.setdefault("machines", f"{request.quote('num_machines')} (there are {nodes})")
+        numbered = request.flags.machine_rank is not None or describes_job
+        if numbered and wiring.machine_rank not in (None, share.node, index):
+            example = f"{request.quote('machine_rank')} on {task.host} (it is node {share.node})"
+            found.setdefault("machine", example)
+        # Scripts for one launcher per node export these as the node's number and count.
+        truth = {
+            "RANK": (share.first_rank, index),
+            "WORLD_SIZE": (world_size, len(tasks)),
+            "LOCAL_RANK": (share.first_local_rank,),
+        }
+        for name, value in task.claims.items():
+            if value not in truth[name]:
+                found.setdefault(name, f"{name}={value} on {task.host} (it is {truth[name][0]})")
+    if not found:
+        return []
+    return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
+
+
+def _waste(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
+    idle, squeezed = [], []
+    for tasks, counts in by_node:
+        gpus = devices.count_gpus(tasks)
+        if gpus > sum(counts):
+            idle.append(f"{gpus - sum(counts)} of {gpus} on {tasks[0].host}")
+        squeezed += [
+            f"{counted(count, 'rank')} on {task.host}"
+            for task, count in zip(tasks, counts)
+            if count > 1 and task.cores == 1 < task.machine_cores
+        ]
+    warnings = []
+    if idle:
+        warnings.append(
+            f"GPUs are left idle, with no rank: {listed(idle)}. "
+            "Without a count of processes, a task that is alone on its node uses them all."
+        )
+    if squeezed:
+        warnings.append(
+            f"ranks are squeezed onto one core: {listed(squeezed)}. "
+            "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
+        )
+    return warnings

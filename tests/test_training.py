@@ -1,0 +1,78 @@
+"""The example script, trained for real."""
+
+import re
+
+import pytest
+from harness import BIN, by_hand
+
+STEPS = "--max_steps 4 --save_steps 2"
+DEEPSPEED = "--use_deepspeed --zero_stage 1 --mixed_precision bf16"
+HOSTFILE = (
+    f"{DEEPSPEED} --deepspeed_hostfile hostfile --deepspeed_multinode_launcher openmpi "
+    "--num_processes 4 --num_machines 2"
+)
+
+
+def weights(result, ranks=4):
+    (found,) = re.findall(rf"on {ranks} ranks with weights (\w+)", result.text)
+    return found
+
+
+def test_ddp_ends_on_the_weights_of_a_hand_wired_launch(site):
+    expected = weights(site.run(by_hand() + f"$TRAIN {STEPS} --output_dir stock'"))
+    for name, starter in (("srun", "srun -N2"), ("mpi", "$MPIRUN -H n1,n2")):
+        line = f"{starter} launch-safe --num_processes 4 $TRAIN {STEPS} --output_dir {name}"
+        assert weights(site.run(line)) == expected
+
+
+def test_deepspeed_ends_on_the_weights_of_a_hand_wired_launch(site):
+    site.write("hostfile", "n1 slots=2\nn2 slots=2\n")
+    train = f"$TRAIN {STEPS} --bf16 true --output_dir"
+    stock = by_hand(mode=f"{DEEPSPEED} --deepspeed_multinode_launcher standard")
+    expected = weights(site.run(f"{stock} {train} stock'", timeout=400))
+
+    # The command of huggingface/transformers issue 27925, under srun and started once.
+    wired = "--machine_rank $SLURM_PROCID --main_process_ip n1"
+    under_srun = site.run(f"srun -N2 bash -c 'launch-safe {HOSTFILE} {wired} {train} srun'")
+    once = site.run(f"launch-safe {HOSTFILE} {train} mpi --save_on_each_node true")
+    assert weights(under_srun) == weights(once) == expected
+    assert once.lines("nodes from Open MPI")
+    for name in ("srun", "mpi"):
+        assert (
+            len(list(site.folder.glob(f"{name}/checkpoint-4/global_step4/*optim_states.pt"))) == 4
+        )
+    assert not (site.folder / ".deepspeed_env").exists()
+
+
+def test_the_reported_deepspeed_command_fails_under_stock(site):
+    site.write("hostfile", "n1 slots=2\nn2 slots=2\n")
+    wired = "--machine_rank $SLURM_PROCID --main_process_ip n1"
+    line = f"srun -N2 bash -c '{BIN}/accelerate launch {HOSTFILE} {wired} $S/report.py'"
+    assert "does not support limiting num nodes/gpus" in site.run(line, "fails").text
+    assert (site.folder / ".deepspeed_env").exists()
+
+
+RACE = "$TRAIN --max_steps 40 --save_steps 1 --save_on_each_node true --output_dir"
+WHOLE = {"config.json", "model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"}
+
+
+def test_the_reported_race_of_transformers_4_36(site, old_stack):
+    site.use(old_stack)
+    site.run(f"srun -N2 launch-safe --num_processes 4 {RACE} out")
+    for step in range(1, 41):
+        files = {path.name for path in (site.folder / f"out/checkpoint-{step}").iterdir()}
+        assert files >= WHOLE | {f"rng_state_{rank}.pth" for rank in range(4)}
+    assert not list(site.folder.glob("out/tmp-*"))
+
+
+@pytest.mark.parametrize("launcher", ["accelerate launch", "launch-safe --no-guard all"])
+def test_that_race_breaks_the_job_without_guards(site, old_stack, launcher):
+    site.use(old_stack)
+    line = by_hand(2, launcher) + f"{RACE} out --max_steps 2000'"
+    assert "FileNotFoundError" in site.run(line, "fails").text
+
+
+def test_one_folder_per_host_stays_a_choice(site):
+    line = f"launch-safe $TRAIN {STEPS} --save_on_each_node true --output_dir out-$(hostname)"
+    site.run(f"srun -N2 bash -c '{line}'")
+    assert (site.folder / "out-n2/checkpoint-4/optimizer.pt").exists()
