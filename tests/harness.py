@@ -85,8 +85,8 @@ class Site:
         self.folder = Path(folder)
         self._logs = Path(tempfile.mkdtemp(prefix="ls-logs-"))
         self._started = []
-        foreign = ("SLURM", "OMPI_", "PMI", "LAUNCH_SAFE", "ACCELERATE", "PYTHONPATH", "OMP_NUM")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
+        kept = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "OPENBLAS_", "TMPDIR", "USER")
+        self.env = {k: v for k, v in os.environ.items() if k.startswith(kept)} | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "HF_HOME": str(self.folder / "hf"),
             "DS_ACCELERATOR": "cpu",
@@ -182,8 +182,8 @@ class ClusterSite(Site):
         for undo in reversed(self._undo):
             undo()
         self.run("scancel --signal=KILL --full --partition=all; scancel --partition=all", None)
-        super().__exit__()
         until(lambda: not self.run("squeue --noheader").text)
+        super().__exit__()
 
     def _command(self, line, host):
         argv = self.cluster.command(["bash", "-c", line], host, self.folder)

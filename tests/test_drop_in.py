@@ -47,9 +47,12 @@ def view(record):
 def compare(site, line):
     views = []
     for launcher in ("accelerate launch", "launch-safe"):
-        site.run(line.replace("LAUNCHER", launcher))
+        site.run("lower_case=1 " + line.replace("LAUNCHER", launcher))
         views.append([view(record) for record in site.records(clear=True)])
     assert views[0]
+    for stock, ours in zip(*views):
+        differing = stock["env"].items() ^ ours["env"].items()
+        assert not differing
     assert views[1] == views[0]
 
 

@@ -176,8 +176,12 @@ def build_environment(resolved: Resolved, several_ranks: bool) -> dict[str, str]
             env = upstream.prepare_multi_gpu_env(args)
         elif upstream.is_deepspeed_available():
             env = upstream.prepare_deepspeed_cmd_env(args)[1]
+            env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # As importing DeepSpeed does.
         else:
             raise LaunchError("DeepSpeed is not installed. Run `pip install deepspeed`.")
+    if resolved.mode != SIMPLE:
+        # On the way to torchrun Accelerate copies each name in capitals: http_proxy as HTTP_PROXY.
+        env.update({name.upper(): value for name, value in env.items()})
     distributed = resolved.mode != SIMPLE or (several_ranks and not resolved.on_cpu)
     if distributed and not getattr(upstream, "check_cuda_p2p_ib_support", lambda: True)():
         off = {name: "1" for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in env}

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: demo demo-cluster test quick lint packages
+
+demo: .venv/.ready
+	PATH="$(BIN):$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
+
+demo-cluster: .venv/.ready packages
+	PATH="$(BIN):$$PATH" examples/demo-cluster.sh
+
+# Without root, the tests that need the cluster are skipped with that reason.
+test: .venv/.ready .venv-old/.ready packages
+	"$(BIN)/pytest" $(ARGS)
+
+quick: .venv/.ready
+	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
+
+lint: .venv/.ready
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+
+packages:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages; fi
+
+# torch goes in first and alone, so that no other package chooses its build.
+define make-environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q "$$(grep '^torch' $<)"
+	$(@D)/bin/pip install -q -r $< -e .
+	touch $@
+endef
+
+.venv/.ready: requirements-dev.txt pyproject.toml
+	$(make-environment)
+
+.venv-old/.ready: requirements-old.txt pyproject.toml
+	$(make-environment)
