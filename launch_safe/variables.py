@@ -9,4 +9,5 @@ SAVE_ON_EACH_NODE = PREFIX + "SAVE_ON_EACH_NODE"
 PRIVATE_PREFIX = "_" + PREFIX
 JOB = PRIVATE_PREFIX + "JOB"  # JSON: where the store is, and this rank's node
 REPORTS = PRIVATE_PREFIX + "REPORTS"  # the folder in which ranks leave reports for their launcher
+STEP = PRIVATE_PREFIX + "STEP"  # the Slurm step and MPI job that a rank belongs to
 STARTED = PRIVATE_PREFIX + "STARTED"  # JSON: set for launchers that another launcher started

@@ -189,6 +189,11 @@ class ClusterSite(Site):
         argv = self.cluster.command(["bash", "-c", line], host, self.folder)
         return argv, self.cluster.environment(self.env)
 
+    def add_mpich(self):
+        """Sets `$MPICH`. mpi4py's wheel knows MPICH's library by another name than Debian's."""
+        (self.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+        self.env["MPICH"] = f"env LD_LIBRARY_PATH={self.folder} MPI4PY_MPIABI=mpich mpirun.mpich"
+
     def private(self, host):
         """`$PRIVATE` as `host` sees it."""
         return self.cluster.private_of(host) / self.folder.name

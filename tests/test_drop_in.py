@@ -75,7 +75,10 @@ def test_same_environment_and_arguments(local, flags):
 def test_same_with_accelerate_0_25(local, old_stack):
     local.use(old_stack)
     local.write("fsdp.yaml", FSDP_CONFIG)
-    compare(local, f"LAUNCHER --config_file fsdp.yaml $S/report.py {ARGUMENTS}")
+    compare(
+        local,
+        f"LAUNCHER --config_file fsdp.yaml --main_process_port 29613 $S/report.py {ARGUMENTS}",
+    )
 
 
 def test_same_with_default_config_and_module(local):
@@ -87,6 +90,17 @@ def test_same_with_default_config_and_module(local):
 
 def test_same_on_two_nodes(site):
     compare(site, by_hand(launcher="LAUNCHER") + "$S/report.py'")
+
+
+def test_config_with_one_gpu_a_machine(local):
+    local.write(
+        "c.yaml",
+        "distributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 2\ngpu_ids: '0'\nmain_process_ip: a",
+    )
+    assert (
+        local.run("launch-safe --config_file c.yaml --dry-run --json x.py").json()["world_size"]
+        == 2
+    )
 
 
 def test_no_python_and_old_accelerate_take_dashes(local, old_stack):
@@ -103,7 +117,7 @@ def test_no_python_and_old_accelerate_take_dashes(local, old_stack):
 def test_count_gives_one_job_on_cpu(local, flags):
     local.write(
         "job.py",
-        "from accelerate import PartialState\nstate = PartialState()\n"
+        "from accelerate import Accelerator\nstate = Accelerator().state\n"
         "open(f'{state.process_index} of {state.num_processes}', 'w')\n"
         "state.wait_for_everyone()\nstate.destroy_process_group()",
     )
@@ -163,7 +177,8 @@ def test_stdin_reaches_a_one_rank_run(local):
 
 def test_pdb_and_ctrl_c_on_a_terminal(local):
     local.write(
-        "debug.py", "import time\nx = 6 * 7\nbreakpoint()\nprint('on' + 'ward')\ntime.sleep(99)"
+        "debug.py",
+        "import pdb, time\nx = 6 * 7\npdb.Pdb(nosigint=True).set_trace()\nprint('on' + 'ward')\ntime.sleep(99)",
     )
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", "launch-safe", "debug.py"]

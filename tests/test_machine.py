@@ -16,6 +16,13 @@ ROCM = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
         ({"CUDA_VISIBLE_DEVICES": "3,1,9"}, CUDA, 2, "all", Gpus(("3", "1"))),
         ({"CUDA_VISIBLE_DEVICES": "0,1"}, CUDA, 0, None, Gpus()),
         ({"HIP_VISIBLE_DEVICES": "2,3"}, ROCM, 2, None, Gpus(("2", "3"))),
+        (
+            {"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2"},
+            ROCM,
+            1,
+            None,
+            Gpus(("6",)),
+        ),
         ({}, CUDA, 8, "5,4", Gpus(("5", "4"))),
         (
             {"CUDA_VISIBLE_DEVICES": "0", "SLURM_STEP_GPUS": "6"},

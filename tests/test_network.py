@@ -75,10 +75,11 @@ def test_mpi_without_mpi4py_or_a_shared_disk(site):
 
 
 def test_mpi4py_carries_the_address_where_nothing_else_does(site):
+    site.add_mpich()
     private = f"-wdir {site.cluster.private} env HOME={site.cluster.private}"
-    line = f"mpirun.mpich -hosts n2,n1 -n 2 {private} launch-safe --num_processes 4"
+    line = f"$MPICH -hosts n2,n1 -n 2 {private} launch-safe --num_processes 4"
     job = "--no_python python -c pass"
-    assert site.run(f"MPI4PY_LIBMPI=libmpich.so.12 {line} {job}").lines("4 ranks on 2 nodes")
+    assert site.run(f"{line} {job}").lines("4 ranks on 2 nodes")
     site.write("hide/mpi4py.py", "raise ImportError")
     failed = site.run(f"PYTHONPATH={site.folder}/hide {line} --join-timeout 3 {job}", "fails")
     assert "--join-timeout" in failed.text

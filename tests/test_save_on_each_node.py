@@ -23,10 +23,11 @@ def test_flag_fits_each_disk(site, old_stack, stack):
     assert not list(site.cluster.root.glob("**/.launch-safe-probe-*"))
     assert not site.private("n1").exists()
     assert (site.folder / "own-n2" / "saved.pt").exists()
+    assert (site.folder / "node-1.pt").exists()
 
 
 def test_partly_shared_disk_gets_one_writer(site):
-    site.share_between("n2", "n3")
+    site.share_between("n1", "n3")
     assert site.run("srun -N3 launch-safe $S/flag.py $PRIVATE").lines("some nodes share")
     assert values(site) == [False, False]
 

@@ -78,9 +78,15 @@ def test_batch_script_that_asks_for_one_node_waits_for_nobody(site):
 
 def test_shell_of_srun_pty_starts_its_own_step(site):
     typed = "launch-safe --num_machines 2 $S/report.py; exit"
-    site.run(
-        f"(echo '{typed}'; until ls record-* 2>/dev/null; do sleep 1; done; sleep 3) | script -qec 'srun -N2 --pty bash' /dev/null"
-    )
+    site.start(f"(echo '{typed}'; sleep 60) | script -qec 'srun -N2 --pty bash' /dev/null")
+    site.await_records(2)
+    assert site.layout() == PAIR
+
+
+def test_job_submitted_by_a_rank_is_a_job_of_its_own(site):
+    site.write("next.sh", "#!/bin/sh\nlaunch-safe --num_machines 2 $S/report.py\n")
+    site.run("srun -N2 launch-safe --no_python sh -c '[ $RANK = 1 ] || sbatch -N2 next.sh'")
+    site.await_records(2)
     assert site.layout() == PAIR
 
 
@@ -176,7 +182,9 @@ def test_several_ranks_of_one_mpi_task(site):
         f"mpirun.openmpi -H n1,n2 taskset -c 0 {BIN}/launch-safe --num_processes 4 $S/report.py"
     )
     assert site.layout() == BLOCK
-    assert not [n for r in site.records() for n in r["env"] if n.startswith(("OMPI_COMM", "PMIX_"))]
+    assert not [
+        n for r in site.records() for n in r["env"] if n.startswith(("OMPI_COMM_", "PMIX_"))
+    ]
     assert result.lines("squeezed onto one core")
 
 
@@ -192,13 +200,14 @@ os.write(1, f"sum {MPI.COMM_WORLD.allreduce(1)}\\n".encode())
     "starter",
     [
         "$MPIRUN -H n1,n2 launch-safe",
-        "MPI4PY_LIBMPI=libmpich.so.12 mpirun.mpich -hosts n1,n2 -n 2 launch-safe",
+        "$MPICH -hosts n1,n2 -n 2 launch-safe",
         "launch-safe --cpu --mpirun_hostfile hosts --num_machines 2 --num_processes 2",
     ],
 )
 def test_one_rank_per_task_leaves_mpi_to_the_script(site, starter):
     site.write("hosts", "n1\nn2\n")
     site.write("job.py", USES_MPI)
+    site.add_mpich()
     assert site.run(f"{starter} job.py").lines("sum") == ["sum 2"] * 2
 
 
@@ -231,7 +240,7 @@ def test_modes_that_are_started_once(site, line):
 
 def test_deepspeed_host_filter_and_variable_file(site):
     site.write("hosts", "n1 slots=2\nn2 slots=2\nn3 slots=2\n")
-    site.write(".deepspeed_env", "NCCL_DEBUG=WARN\n")
-    site.run(f"{HOSTFILE} --deepspeed_inclusion_filter n2@n3:1 $S/report.py")
+    site.write(".deepspeed_env", "NCCL_DEBUG=WARN\nRATE=stale\n")
+    site.run(f"RATE=new {HOSTFILE} --deepspeed_inclusion_filter n2@n3:1 $S/report.py")
     assert site.layout() == "n2:0/0 n2:1/0 n3:0/1"
-    assert {record["env"]["NCCL_DEBUG"] for record in site.records()} == {"WARN"}
+    assert {(r["env"]["NCCL_DEBUG"], r["env"]["RATE"]) for r in site.records()} == {("WARN", "new")}

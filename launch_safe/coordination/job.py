@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from launch_safe.messages import listed, say
 
 # Keys of one attempt that launchers write and ranks read.
 VERDICT = "verdict"
-EXITED = "exited"
+EXITED = "exited"  # a rank that has exited with 0; each also has `exited/<rank>`
 
 
 class PeerFailed(RuntimeError):
@@ -50,11 +50,18 @@ class Job:
         self.leads_node = rank == ticket.leader
         self.root = Store.connect(ticket.address, ticket.port)
         self.store = attempt_store(self.root, ticket.attempt)
+        # Under `--via accelerate`, torchrun restarts the ranks within one attempt of ours.
+        self.rounds = self.store.under(f"restart/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        self.spent: list[tuple[Store, str]] = []  # keys that rank 0 deletes when it is safe
 
     @cached_property
     def layout(self) -> list[dict[str, Any]]:
         """Each launcher's host, node and ranks. It grows with the job: fetch it only to explain."""
         return self.root.fetch("layout")
+
+    @cached_property
+    def nodes_of_ranks(self) -> list[int]:
+        return [share["node"] for share in self.layout for _ in range(share["count"])]
 
     def leaders(self) -> list[int]:
         return sorted({share["leader"] for share in self.layout})
@@ -76,34 +83,31 @@ class Job:
 
         The store keeps the count, since one rank can be several Python processes in a row.
         """
-        return self.store.under(f"{name}/{self.store.add(f'{name}/round-of/{self.rank}')}")
+        return self.rounds.under(f"{name}/{self.rounds.add(f'{name}/round-of/{self.rank}')}")
 
     def check_alive(self, activity: str) -> None:
         verdict = self.store.get(VERDICT)
         if verdict and verdict["failed"]:
             raise PeerFailed(f"{activity}: {verdict['text']}")
 
-    def all_equal(self, name: str, value: Any) -> bool:
-        """Whether every rank passed the same value. All ranks must call it."""
-        keys = self.next_round(name)
-        if keys.propose("value", value) != value:
-            keys.set("differs")
-        keys.set(f"here/{self.rank}")
-        keys.arrive("all", self.world_size)
+    def once(self, name: str, action: Callable[[], None]) -> None:
+        """Whichever rank comes first does it, and the others wait for that one alone."""
+        if self.rounds.first_to(name):
+            try:
+                action()
+            finally:
+                self.rounds.set(f"done/{name}")
 
-        def remind(waited: float) -> None:
-            if keys.first_to(f"remind {waited // 30}"):
-                missing = (r for r in range(self.world_size) if not keys.has(f"here/{r}"))
-                say(f"{name}: still waiting for {self.describe(missing)}")
-
-        def arrived() -> bool:
-            if keys.has("all"):
-                return True
+        def done() -> bool:
             self.check_alive(name)
-            return False
+            return self.rounds.has(f"done/{name}")
 
-        poll(arrived, remind)
-        return not keys.has("differs")
+        poll(done, lambda waited: self.say_once(f"{name}: still at it after {waited:.0f} s"))
+
+    def delete_spent(self) -> None:
+        while self.spent:
+            store, key = self.spent.pop()
+            store.delete(key)
 
 
 _jobs: dict[int, Job | None] = {}

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # A peer may be suspended for long. Its death shows as a closed connection, not as a timeout.
 _PATIENCE = timedelta(days=1)
+_NO_JSON = "?"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.2
 _FIRST_REMINDER, _LONGEST_SILENCE = 30.0, 600.0
 
@@ -54,15 +55,30 @@ class Store:
     def under(self, name: str) -> Store:
         return Store(self._client, f"{self._prefix}{name}/")
 
+    def path(self, key: str) -> str:
+        return self._prefix + key
+
+    def for_torch(self) -> Any:
+        """This part of the store, for a process group to meet in."""
+        from torch.distributed import PrefixStore
+
+        return PrefixStore(self._prefix, self._client)
+
     def set(self, key: str, value: Any = True) -> None:
         self._client.set(self._prefix + key, json.dumps(value))
 
     def has(self, key: str) -> bool:
-        return self._client.check([self._prefix + key])
+        return self._peek(key) is not None
 
     def get(self, key: str) -> Any:
         """The value, or None if there is none yet."""
-        return self.fetch(key) if self.has(key) else None
+        value = self._peek(key)
+        return None if value is None else json.loads(value)
+
+    def _peek(self, key: str) -> bytes | None:
+        """One request, and one that torch 2.1 has too: a missing key echoes what is expected."""
+        value = self._client.compare_set(self._prefix + key, _NO_JSON, _NO_JSON)
+        return None if value == _NO_JSON.encode() else value
 
     def fetch(self, key: str) -> Any:
         """The value, once there is one. Signal handlers do not run meanwhile."""

@@ -32,9 +32,19 @@ def join_cpu_ranks(module: Any) -> None:
 
     @wraps(module.PartialState, "__init__")
     def _init(original: Wrapper, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> None:
-        if not cpu and not state._shared_state and "LOCAL_RANK" in os.environ:
-            cpu = state.default_device.type == "cpu" and not _has_xla()
-        original(state, cpu, *args, **kwargs)
+        if state._shared_state or "LOCAL_RANK" not in os.environ:
+            return original(state, cpu, *args, **kwargs)
+        asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        cpu = cpu or asked or (state.default_device.type == "cpu" and not _has_xla())
+        # A torch built with MPI would make each rank an MPI world of one, unless mpirun started it.
+        dist = module.torch.distributed
+        has_mpi = dist.is_mpi_available
+        if not {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"} & os.environ.keys():
+            dist.is_mpi_available = lambda: False
+        try:
+            return original(state, cpu, *args, **kwargs)
+        finally:
+            dist.is_mpi_available = has_mpi
 
 
 def _has_xla() -> bool:

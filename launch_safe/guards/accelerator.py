@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import os
 import threading
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from launch_safe.coordination import job as jobs
@@ -14,13 +12,11 @@ from launch_safe.coordination.store import poll
 from launch_safe.guards import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
-# How long a node's leader waits to learn whether rank 0 saves to the same folder.
-_SAME_FOLDER_WAIT = 10.0
+# How long a node's leader waits to learn whether rank 0 saves to the same path.
+_SAME_PATH_WAIT = 60.0
 
-# For each ProjectConfiguration, by id: what the script asked for, and what we set.
-_flags: dict[int, tuple[bool, bool]] = {}
 _saving = threading.local()
-_own_folders = False
+_saves = itertools.count(1)
 
 
 def fit_flag(module: Any) -> None:
@@ -39,68 +35,64 @@ def fit_flag(module: Any) -> None:
             config = accelerator.project_configuration
             if method == "save_state" and config.automatic_checkpoint_naming:
                 path = config.project_dir
-            is_path = isinstance(path, (str, os.PathLike))
-            if is_path and method == "save":
-                path = os.path.dirname(os.path.abspath(path))
-            with _fitted(accelerator, path) if is_path else contextlib.nullcontext():
+            if not isinstance(path, (str, os.PathLike)) or getattr(_saving, "active", False):
                 return original(accelerator, *args, **kwargs)
+            path = os.path.abspath(path)
+            _fit(accelerator, path, os.path.dirname(path) if method == "save" else path)
+            _saving.active = True  # `save_model` calls `save`.
+            try:
+                return original(accelerator, *args, **kwargs)
+            finally:
+                _saving.active = False
 
     fit("save_state", "output_dir")
     fit("save_model", "save_directory")
     fit("save", "f")
 
 
-@contextlib.contextmanager
-def _fitted(accelerator: Any, folder: str) -> Iterator[None]:
-    if getattr(_saving, "active", False):  # `save_model` calls `save`.
-        yield
+def _fit(accelerator: Any, path: str, folder: str) -> None:
+    config = accelerator.project_configuration
+    _settle(accelerator, folder)
+    asked = node_flag.asked_for(config)
+    if not accelerator.is_local_main_process:
         return
-    asked = _settle(accelerator, folder)
-    config = accelerator.project_configuration
-    if asked and not config.save_on_each_node and _is_own_folder(accelerator, folder):
-        _set(config, asked, True)
-    _saving.active = True
-    try:
-        yield
-    finally:
-        _saving.active = False
+    if asked and not config.save_on_each_node and _is_own(path):
+        node_flag.apply(config, asked, True)
+    elif config.save_on_each_node and not asked and path != folder:
+        os.makedirs(folder, exist_ok=True)  # The script has made it for rank 0 alone.
 
 
-def _settle(accelerator: Any, folder: str) -> bool:
-    """Fit the flag to the disk, and return the script's own value."""
-    config = accelerator.project_configuration
-    now = bool(config.save_on_each_node)
-    asked, ours = _flags.get(id(config), (now, now))
-    asked = asked if now == ours else now
-    sharded = accelerator.distributed_type in ("FSDP", "MEGATRON_LM") or (
+def is_sharded(accelerator: Any) -> bool:
+    return accelerator.distributed_type in ("FSDP", "MEGATRON_LM") or (
         accelerator.distributed_type == "DEEPSPEED"
         and accelerator.state.deepspeed_plugin.hf_ds_config.is_zero3()
     )
-    _set(config, asked, node_flag.settle("save_on_each_node", asked, folder, sharded))
-    return asked
 
 
-def _set(config: Any, asked: bool, value: bool) -> None:
-    if id(config) not in _flags:
-        weakref.finalize(config, _flags.pop, id(config), None)
-    _flags[id(config)] = asked, value
-    config.save_on_each_node = value
+def _settle(accelerator: Any, folder: str) -> None:
+    config = accelerator.project_configuration
+    asked = node_flag.asked_for(config)
+    value = node_flag.settle("save_on_each_node", asked, folder, is_sharded(accelerator))
+    node_flag.apply(config, asked, value)
 
 
-def _is_own_folder(accelerator: Any, folder: str) -> bool:
-    """Whether this node's leader has a folder on the shared disk that rank 0 does not write.
+def _is_own(path: str) -> bool:
+    """Whether this node's leader names a path on the shared disk that rank 0 does not write.
 
-    These saves are no collective, so the leader can only wait a little for rank 0's word.
+    These saves are no collective, so the leader can only wait a while for rank 0's word.
     """
-    global _own_folders
     job = jobs.current()
-    if not job or node_flag.forced() is not None or not accelerator.is_local_main_process:
+    if not job or node_flag.forced() is not None:
         return False
-    key = f"rank-0-saves/{os.path.abspath(folder)}"
+    keys, number = job.rounds.under("rank-0-saves"), next(_saves)
     if job.rank == 0:
-        job.store.set(key)
+        keys.set(path)
+        keys.add("count")
         return False
-    _own_folders = not poll(
-        lambda: job.store.has(key), timeout=0 if _own_folders else _SAME_FOLDER_WAIT
-    )
-    return _own_folders
+    if not poll(lambda: keys.has(path) or keys.add("count", 0) >= number, timeout=_SAME_PATH_WAIT):
+        job.say_once(
+            f"warning: rank 0 has not saved to {path} within {_SAME_PATH_WAIT:.0f} s, so "
+            f"{job.describe([job.rank])} writes it, as the script's save_on_each_node asks.",
+            topic="own path",
+        )
+    return not keys.has(path)

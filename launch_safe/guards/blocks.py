@@ -64,6 +64,11 @@ def carry_on() -> None:
 
 
 def _count() -> tuple[int, int] | None:
+    if collectives.counted_late():
+        rank.say_once(
+            "warning: with TORCH_DISTRIBUTED_DEBUG=DETAIL, main_process_first is upstream's"
+        )
+        return None
     try:
         return collectives.count()
     except AttributeError as error:

@@ -28,6 +28,11 @@ def count() -> tuple[int, int]:
     return world.group_count, calls
 
 
+def counted_late() -> bool:
+    """torch's debug wrapper waits for all ranks before it lets a collective be counted."""
+    return dist.get_debug_level() == dist.DebugLevel.DETAIL
+
+
 class Watcher:
     """Calls back once: at the next collective, or when `also` holds."""
 

@@ -6,6 +6,7 @@ import os
 import weakref
 from typing import Any
 
+from launch_safe.coordination.team import JobTeam
 from launch_safe.guards import blocks, node_flag, rank
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
@@ -35,7 +36,7 @@ def fit_flag(module: Any) -> None:
 def _fitting(engine: Any, asked: bool, folder: str) -> bool:
     if (job := rank.member()) and node_flag.forced() is None:
         blocks.carry_on()
-        if not job.all_equal("save_checkpoint", folder):
+        if not JobTeam(job, "save_checkpoint").all_equal(folder):
             return asked
     # With the flag on, only local rank 0 writes model files: too few for a split model.
     sharded = (

@@ -7,6 +7,8 @@ leaders write the same files at once; false on private disks leaves every other 
 from __future__ import annotations
 
 import os
+import weakref
+from typing import Any
 
 from launch_safe import variables
 from launch_safe.checkpoint import storage
@@ -18,6 +20,25 @@ _REASONS = {
     "private": "each node has its own {path}, so each writes",
     "partly shared": "some nodes share {path}, and their leaders would write the same files",
 }
+
+
+# For each object that has the flag, by id: what the script asked for, and what we set. It is
+# kept apart from the object, which upstream pickles and prints.
+_flags: dict[int, tuple[bool, bool]] = {}
+
+
+def asked_for(holder: Any) -> bool:
+    """The script's own `save_on_each_node`, also if it has set the field since we did."""
+    now = bool(holder.save_on_each_node)
+    asked, ours = _flags.get(id(holder), (now, now))
+    return asked if now == ours else now
+
+
+def apply(holder: Any, asked: bool, value: bool) -> None:
+    if id(holder) not in _flags:
+        weakref.finalize(holder, _flags.pop, id(holder), None)
+    _flags[id(holder)] = asked, value
+    holder.save_on_each_node = value
 
 
 def forced() -> bool | None:

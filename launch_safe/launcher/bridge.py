@@ -122,7 +122,7 @@ def _config_value(path: str, name: str, value: Any) -> Any:
         raise LaunchError(f"{path}: {name} is {value!r}. Write a whole number.") from None
 
 
-def resolve(parsed: argparse.Namespace, tasks: int = 1, ranks_here: int = 2) -> Resolved:
+def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> Resolved:
     """Accelerate derives its thread count from the job's shape, so give that once it is known."""
     upstream, args = _upstream(), copy.deepcopy(parsed)
     args.num_machines, args.machine_rank = tasks, 0

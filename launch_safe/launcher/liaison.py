@@ -83,7 +83,7 @@ class StoreLiaison(Liaison):
 
     def rank_exited(self, rank: int) -> None:
         self._errands.put(lambda: self._keys.set(f"{EXITED}/{rank}"))
-        self._errands.put(lambda: self._keys.set(EXITED))
+        self._errands.put(lambda: self._keys.set(EXITED, rank))
 
     def finished(self) -> None:
         def count() -> None:

@@ -13,13 +13,25 @@ from launch_safe.launcher.processes import Spec
 from launch_safe.messages import LaunchError
 
 
+def _wanted(args: argparse.Namespace) -> bool:
+    return bool(args.log_dir or args.tee != "0" or getattr(args, "redirects", "0") != "0")
+
+
+def needs_stock(args: argparse.Namespace) -> bool:
+    if not _wanted(args):
+        return False
+    from torch.distributed.elastic import multiprocessing
+
+    return not hasattr(multiprocessing, "DefaultLogsSpecs")
+
+
 class Logs:
     def __init__(self, args: argparse.Namespace, scratch: str) -> None:
         self._role, self._scratch = args.role, scratch
         self._tails: list[Any] = []
         self._specs = None
         tee, redirects = args.tee, getattr(args, "redirects", "0")
-        if args.log_dir or tee != "0" or redirects != "0":
+        if _wanted(args):
             from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
             try:

@@ -52,6 +52,12 @@ def visible_gpus(
     if gpu_ids not in (None, "all"):
         return Gpus(_split(str(gpu_ids)))
     lists = [_split(env[name]) for name in (*names, _ROCR) if name in env]
+    if _ROCR in names and _ROCR in env and len(lists) > 2:
+        # ROCm's second list holds places in its first.
+        first, places = lists[:2]
+        lists.insert(
+            0, tuple(first[int(p)] for p in places if p.isdecimal() and int(p) < len(first))
+        )
     if usable:
         numbered = tuple(map(str, range(usable)))
         labels = next((given[:usable] for given in lists if len(given) >= usable), numbered)
@@ -107,7 +113,11 @@ def scheduler_environment(env: Mapping[str, str]) -> dict[str, str]:
             if "--control-port" in argv[:-1]:
                 result[hydra.CONTROL_PORT] = argv[argv.index("--control-port") + 1]
                 break
-    if _typed_into_step_shell(env):
+    # A batch script inherits the step variables of the task that submitted it.
+    in_batch_script = any(
+        word.endswith("/slurm_script") for _, argv in _ancestors() for word in argv[:3]
+    )
+    if in_batch_script or _typed_into_step_shell(env):
         result.pop("SLURM_PROCID", None)
     return result
 

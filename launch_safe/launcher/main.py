@@ -8,7 +8,7 @@ import tempfile
 
 from launch_safe import variables
 from launch_safe.coordination.store import poll
-from launch_safe.launcher import bridge, machine, rank_env, start
+from launch_safe.launcher import bridge, logs, machine, rank_env, start
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.liaison import Liaison
@@ -34,9 +34,12 @@ def launch(command: Command) -> int:
     if resolved.mode == bridge.STOCK:
         warn("this Accelerate has changed inside, so the job runs with --via accelerate.")
         command = command.via_accelerate()
+    elif logs.needs_stock(command.args):
+        warn("--tee and --log_dir need torch 2.3, so the job runs with --via accelerate.")
+        command = command.via_accelerate()
 
     # A launcher inside a rank is no task of the step that the rank belongs to.
-    nested = variables.JOB in os.environ
+    nested = os.environ.get(variables.STEP) == rank_env.step_of(os.environ)
     env = {} if nested else machine.scheduler_environment(os.environ)
     started = start.Started.read(os.environ)
     step = locate.detect(env)

@@ -28,6 +28,13 @@ def inherited(env: Mapping[str, str], one_rank_per_task: bool) -> dict[str, str]
     return {name: value for name, value in env.items() if not name.startswith(dropped)}
 
 
+def step_of(env: Mapping[str, str]) -> str:
+    """Changes when a rank submits or starts a job of its own, which inherits its variables."""
+    return " ".join(
+        env.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+    )
+
+
 def add_guards(env: dict[str, str], options: Options, inbox: str) -> None:
     env[variables.SAVE_ON_EACH_NODE] = options.save_on_each_node
     env.pop(variables.NO_GUARD, None)

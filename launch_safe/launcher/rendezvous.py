@@ -136,6 +136,13 @@ class _Lead:
             poll(lambda: self.store.add("left", 0) >= arrived, timeout=_FAREWELL)
             raise Refused("", error.code) from error
 
+        others = [g["task"]["host"] for g in guests if g["digest"] != self.invitation.digest]
+        if others:
+            plan.warnings.append(
+                f"the script or its arguments differ between {self.invitation.task.host} and "
+                f"{listed(others)}, and they run as one job. For one job a node, pass "
+                "--num_machines 1."
+            )
         remote = [
             guest
             for guest, share in zip(guests, plan.shares[1:])
@@ -315,6 +322,7 @@ class _Follower:
         guest = {
             "task": asdict(task),
             "via": found.host,
+            "digest": invitation.digest,
             "reached": found.address,
             "own_address": found.own_address,
             "lifeline": self.lifelines.port,

@@ -105,7 +105,7 @@ def from_hostfile(command: Command, resolved: Resolved, request: Request, name: 
     if name == "mpirun":
         return _mpirun_per_rank(command, resolved.args.mpirun_hostfile, request)
     hosts, started = _deepspeed_hosts(resolved, request)
-    env = {**started.environment(), **_deepspeed_env_files()}
+    env = {**_deepspeed_env_files(), **started.environment()}
     if not command.options.dry_run:
         say(f"starting {listed(hosts)} with {name}")
     if name == "pdsh":
@@ -207,8 +207,8 @@ def _deepspeed_env_files() -> dict[str, str]:
             name, equals, value = line.strip().partition("=")
             if equals and name.isidentifier():
                 found[name] = value
-    # Accelerate appends a whole environment to that file on each launch. Its settings from
-    # earlier launches must not override this one's.
+    # Accelerate appends the whole environment to that file on each launch. So the shell's
+    # values win, and its own settings from earlier launches are left out.
     stale = ("ACCELERATE_", variables.PRIVATE_PREFIX)
     return {name: found[name] for name in _carried(found) if not name.startswith(stale)}
 

@@ -208,6 +208,7 @@ class TaskLauncher:
     def _specs(self, part: Part, shared: dict[str, str], attempt: int) -> list[Spec]:
         share, env = part.share, dict(shared)
         if part.world_size > 1:
+            env[variables.STEP] = rank_env.step_of(env)
             env[variables.JOB] = Ticket(
                 *(part.address, part.port, attempt, part.world_size),
                 *(share.node, part.nodes, share.leader, part.groups),

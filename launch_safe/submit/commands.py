@@ -28,27 +28,29 @@ def carried(env: Mapping[str, str], also_local: Iterable[str] = ()) -> list[str]
 
 def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: int) -> list[str]:
     """One task on each node, with all that the allocation has there."""
-    words = ["srun", "--export=ALL", "--ntasks-per-node=1", "--cpu-bind=none"]
     if allocation.components > 1:
-        return [*words, f"--het-group=0-{allocation.components - 1}"]
-    words += [f"--nodes={nodes}", f"--ntasks={nodes}"]
+        return [
+            "srun",
+            "--export=ALL",
+            "--ntasks-per-node=1",
+            f"--het-group=0-{allocation.components - 1}",
+        ]
+    allocated = max((allocation.tasks or 0) // len(allocation.hosts), 1)
+    # No step may have more GPUs per task than its job, so such a job keeps its tasks.
+    per_node = allocated if "SLURM_GPUS_PER_TASK" in env else 1
+    words = ["srun", "--export=ALL", f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
+    words.append(f"--ntasks-per-node={per_node}")
+    if (cpus := env.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        words.append(f"--cpus-per-task={int(cpus) * allocated // per_node}")
     if "SLURM_STEP_ID" in env:  # The shell is itself a step, and holds the resources.
         words.append("--overlap")
-    tasks_per_node = max((allocation.tasks or 0) // len(allocation.hosts), 1)
-    for name, flag in (
-        ("SLURM_CPUS_PER_TASK", "--cpus-per-task"),
-        ("SLURM_GPUS_PER_TASK", "--gpus-per-task"),
-    ):
-        kind, colon, count = env.get(name, "").rpartition(":")
-        if count.isdecimal():
-            words.append(f"{flag}={kind}{colon}{int(count) * tasks_per_node}")
     return words
 
 
 def srun_on(hosts: Sequence[str]) -> list[str]:
     count = len(hosts)
     return [
-        *("srun", "--export=ALL", "--ntasks-per-node=1", "--cpu-bind=none"),
+        *("srun", "--export=ALL", "--ntasks-per-node=1"),
         *(f"--nodes={count}", f"--ntasks={count}", f"--nodelist={','.join(hosts)}"),
     ]
 

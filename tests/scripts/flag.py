@@ -28,6 +28,11 @@ if RANK == 0:  # Legal upstream, so it must not wait for the others.
 accelerator = Accelerator(project_config=ProjectConfiguration(save_on_each_node=True))
 os.makedirs(f"own-{os.uname().nodename}", exist_ok=True)
 accelerator.save(torch.ones(1), f"own-{os.uname().nodename}/saved.pt")
+accelerator.save(torch.ones(1), f"node-{RANK}.pt")
+made_by_rank_0 = os.environ["PRIVATE"] + "-saves"
+if RANK == 0 or os.environ["LAUNCH_SAFE_SAVE_ON_EACH_NODE"] == "true":
+    os.makedirs(made_by_rank_0, exist_ok=True)
+Accelerator().save(torch.ones(1), f"{made_by_rank_0}/saved.pt")
 dist.barrier()
 record(found=found)
 dist.destroy_process_group()
