@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo demo-cluster test quick lint packages
+.PHONY: demo demo-cluster test quick crashes lint packages
 
 demo: .venv/.ready
 	PATH="$(BIN):$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
@@ -10,11 +10,14 @@ demo-cluster: .venv/.ready packages
 	PATH="$(BIN):$$PATH" examples/demo-cluster.sh
 
 # Without root, the tests that need the cluster are skipped with that reason.
-test: .venv/.ready .venv-old/.ready packages
+test: .venv/.ready .venv-4.36/.ready .venv-4.38/.ready packages
 	"$(BIN)/pytest" $(ARGS)
 
 quick: .venv/.ready
 	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
+
+crashes: .venv/.ready packages
+	CRASH_CASES=all "$(BIN)/pytest" tests/test_crashes.py
 
 lint: .venv/.ready
 	"$(BIN)/ruff" check
@@ -32,8 +35,8 @@ define make-environment
 	touch $@
 endef
 
-.venv/.ready: requirements-dev.txt pyproject.toml
+.venv/.ready: requirements/dev.txt pyproject.toml
 	$(make-environment)
 
-.venv-old/.ready: requirements-old.txt pyproject.toml
+.venv-%/.ready: requirements/%.txt pyproject.toml
 	$(make-environment)

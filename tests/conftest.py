@@ -1,11 +1,9 @@
 import os
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from cluster import Cluster, unavailable
-from harness import ClusterSite, Site, need
+from harness import ROOT, ClusterSite, Site, need
 
 
 def pytest_collection_modifyitems(items):
@@ -46,9 +44,27 @@ def local(tmp_path):
         yield made
 
 
-@pytest.fixture(scope="session")
-def old_stack():
-    """The `bin` folder of an environment with transformers 4.36.2 and accelerate 0.25.0."""
-    folder = Path(sys.prefix).with_name(".venv-old") / "bin"
-    need((folder / "launch-safe").exists(), "the 4.36.2 stack is missing: run `make test`")
+def _stack(version):
+    """The `bin` folder of the environment that has this transformers."""
+    folder = ROOT / f".venv-{version}" / "bin"
+    need((folder / "launch-safe").exists(), f"the {version} stack is missing: run `make test`")
     return folder
+
+
+@pytest.fixture
+def old_stack():
+    return _stack("4.36")
+
+
+@pytest.fixture
+def stack_4_38():
+    return _stack("4.38")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    cases = sum(
+        value for report in reports for name, value in report.user_properties if name == "crashes"
+    )
+    if cases:
+        terminalreporter.write_line(f"{cases} crashes were survived")

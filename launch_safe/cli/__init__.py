@@ -6,16 +6,21 @@ import contextlib
 import os
 import signal
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 from launch_safe.messages import LaunchError, say
 
+_SUBCOMMANDS = ("checkpoints",)
+
 
 def main() -> NoReturn:
-    from launch_safe.cli import launch
-
+    argv, name = sys.argv[1:], "launch"
+    # A script that has a subcommand's name is still a script.
+    if argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0]):
+        name = argv.pop(0)
     try:
-        code = launch.run(sys.argv[1:])
+        code = import_module(f"launch_safe.cli.{name}").run(argv)
     except LaunchError as error:
         if str(error):
             say(f"error: {error}")

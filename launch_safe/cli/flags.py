@@ -86,6 +86,12 @@ FLAGS = (
         "auto|true|false",
         "auto (default) fits the script's setting to the disks; true and false force it",
     ),
+    Flag(
+        "checksums",
+        _switch,
+        None,
+        "record a SHA-256 of each checkpoint file, and check it at a resume",
+    ),
 )
 
 

@@ -11,7 +11,8 @@ from launch_safe import __version__
 from launch_safe.cli import flags
 from launch_safe.messages import EXIT_REFUSED, LaunchError
 
-_USAGE = "launch-safe [flags of accelerate launch] [flags below] script [arguments]"
+_USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
+       launch-safe checkpoints [--json | --latest] [--verify] DIR"""
 _DESCRIPTION = """\
 Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
 Every flag of `accelerate launch --help` works here, with dashes or underscores."""

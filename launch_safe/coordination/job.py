@@ -21,6 +21,8 @@ EXITED = "exited"  # a rank that has exited with 0; each also has `exited/<rank>
 class PeerFailed(RuntimeError):
     """A rank that this one waited for has failed."""
 
+    from_peer = True
+
 
 @dataclass(frozen=True)
 class Ticket:

@@ -131,7 +131,8 @@ class JobTeam(Team):
             for node, part in decision.parts.items():
                 keys.set(f"{here}part/{node}", part)
                 self.job.spent.append((keys, f"{here}part/{node}"))
-            decision, form = None, "leaders" if decision.leaders_only else "nodes"
+            form = "leaders" if decision.leaders_only else "nodes"
+            decision = None
         keys.set(f"{here}decision", [form, decision])
 
     def missing(self) -> list[int]:

@@ -3,12 +3,26 @@
 The start-up stub imports this file into every Python process of a job: keep it light.
 """
 
-# Each guard's patches: the upstream module, and the function of ours that repairs it.
+# Each guard's patches: the upstream module, and the function of ours that repairs it. Where two
+# guards wrap one function, the later one runs first.
 GUARDS = {
+    "checkpoint": (
+        ("accelerate.accelerator", "accelerator_state:commit_states"),
+        ("deepspeed.runtime.engine", "deepspeed_shards:complete_saves"),
+        ("transformers.trainer", "trainer_save:commit_checkpoints"),
+        ("transformers.trainer", "trainer_model:stage_final_model"),
+        ("transformers.trainer_jit_checkpoint", "trainer_jit:agree_on_step"),
+    ),
     "cpu_ranks": (("accelerate.state", "accelerate_state:join_cpu_ranks"),),
     "main_process_first": (
         ("accelerate.state", "accelerate_state:order_blocks"),
         ("transformers.training_args", "training_args:order_blocks"),
+    ),
+    "resume": (
+        ("accelerate.accelerator", "accelerator_state:agree_on_state"),
+        ("deepspeed.runtime.engine", "deepspeed_shards:load_own_shard"),
+        ("transformers.trainer_utils", "trainer_resume:find_usable"),
+        ("transformers.trainer", "trainer_resume:agree_on_resume"),
     ),
     "save_on_each_node": (
         ("accelerate.accelerator", "accelerator:fit_flag"),

@@ -10,22 +10,32 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 
 _INTERVAL = 0.05
 
 
+def _calls(group: Any) -> int:
+    calls = 0
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):  # A backend without a counter.
+            calls += group._get_backend(device)._get_sequence_number_for_group()
+    return calls
+
+
+def in_world_groups() -> dict[str, int]:
+    """The count of each group that has all ranks. It is the same on ranks that are in step."""
+    names = dict(dist.distributed_c10d._world.pg_names)
+    size = dist.get_world_size()
+    return {name: _calls(group) for group, name in names.items() if group.size() == size}
+
+
 def count() -> tuple[int, int]:
     """Changes whenever this rank enters a collective or makes a group."""
     world = dist.distributed_c10d._world
-    calls = 0
-    for group in list(world.pg_map):
-        if group.size() > 1:
-            for device in group._device_types:
-                with contextlib.suppress(RuntimeError):  # A backend without a counter.
-                    calls += group._get_backend(device)._get_sequence_number_for_group()
-    return world.group_count, calls
+    return world.group_count, sum(_calls(group) for group in list(world.pg_map) if group.size() > 1)
 
 
 def counted_late() -> bool:

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from launch_safe.coordination.team import JobTeam
-from launch_safe.guards import blocks, node_flag, rank
+from launch_safe.guards import blocks, node_flag, rank, saving
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -34,7 +34,11 @@ def fit_flag(module: Any) -> None:
 
 
 def _fitting(engine: Any, asked: bool, folder: str) -> bool:
-    if (job := rank.member()) and node_flag.forced() is None:
+    if save := saving.current():
+        if save.place.sites > 1:
+            return asked  # The commit brings every disk what it lacks.
+        folder = os.path.abspath(save.place.folder)
+    elif (job := rank.member()) and node_flag.forced() is None:
         blocks.carry_on()
         if not JobTeam(job, "save_checkpoint").all_equal(folder):
             return asked

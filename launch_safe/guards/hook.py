@@ -84,7 +84,7 @@ def _report_collateral_deaths() -> None:
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         lost_peer = isinstance(error, RuntimeError) and any(s in str(error) for s in _PEER_GONE)
-        if os.getpid() == pid and (lost_peer or kind.__name__ == "PeerFailed"):
+        if os.getpid() == pid and (lost_peer or getattr(error, "from_peer", False)):
             reports.send(reports.COLLATERAL)
         previous(kind, error, traceback)
 

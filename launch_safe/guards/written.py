@@ -12,15 +12,16 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from launch_safe.checkpoint import mounts, storage
+from launch_safe.checkpoint import disk, mounts, storage
+from launch_safe.checkpoint.disk import LONGEST_LAG
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.store import poll
 
-LONGEST_LAG = 65.0
 _MAX_PATHS = 256
 _WRITING = os.O_WRONLY | os.O_RDWR
 _TARGET_OF = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
@@ -97,8 +98,7 @@ def await_visible(job: Job, written: dict[str, int]) -> None:
 
     def appeared() -> bool:
         for folder in {os.path.dirname(path) for path in hidden}:
-            with contextlib.suppress(OSError):
-                os.close(os.open(folder, os.O_RDONLY))  # Makes NFS check its cache of the folder.
+            disk.refresh(Path(folder))
         return all(_visible(path, size) for path, size in hidden.items())
 
     if not poll(appeared, timeout=LONGEST_LAG):

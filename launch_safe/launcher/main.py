@@ -14,6 +14,7 @@ from launch_safe.launcher.command import Command
 from launch_safe.launcher.liaison import Liaison
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
+from launch_safe.launcher.rendezvous import new_run_id
 from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.task import TaskLauncher
@@ -88,7 +89,7 @@ def _run_stock(command: Command) -> int:
         return start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)
     reaper = Reaper(scratch)
-    rank_env.add_guards(env, command.options, scratch)
+    rank_env.add_guards(env, command.options, scratch, new_run_id())
     processes = Processes(reaper, on_terminal=os.isatty(0))
     supervisor = Supervisor(processes, Liaison(), Signals(), socket.gethostname(), None)
     verdict = supervisor.run([Spec("accelerate launch", command.stock(), env)])

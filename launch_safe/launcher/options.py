@@ -17,6 +17,7 @@ class Options:
     join_timeout: float | None = None
     no_guard: tuple[str, ...] = ()
     save_on_each_node: str = "auto"
+    checksums: bool = False
 
     @property
     def guards(self) -> list[str]:

@@ -35,7 +35,9 @@ def step_of(env: Mapping[str, str]) -> str:
     )
 
 
-def add_guards(env: dict[str, str], options: Options, inbox: str) -> None:
+def add_guards(env: dict[str, str], options: Options, inbox: str, run: str) -> None:
+    env[variables.RUN] = run
+    env[variables.CHECKSUMS] = str(options.checksums).lower()
     env[variables.SAVE_ON_EACH_NODE] = options.save_on_each_node
     env.pop(variables.NO_GUARD, None)
     if options.no_guard:

@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from launch_safe.coordination.store import Store, poll
@@ -56,6 +56,10 @@ class Invitation:
         return network.ports(self.port, self.identity)
 
 
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
 @dataclass(frozen=True)
 class Part:
     """What one launcher knows of the plan. It does not grow with the job."""
@@ -69,6 +73,7 @@ class Part:
     address: str = network.LOOPBACK
     port: int = 0
     pinned: tuple[str, ...] = ()  # the interface variables whose defaults do not work
+    run: str = field(default_factory=new_run_id)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from launch_safe.checkpoint import disk
+
 # In a process of its own, since MPI can be initialised only once and may abort.
 _BROADCAST = """
 import sys
@@ -51,8 +53,7 @@ def read(identity: str) -> list[str]:
     found: list[str] = []
     for path in _paths(identity):
         with contextlib.suppress(OSError):
-            # Opening the folder makes NFS forget that the file was missing a moment ago.
-            os.close(os.open(path.parent, os.O_RDONLY))
+            disk.refresh(path.parent)  # The file may have been missing a moment ago.
             with path.open(errors="replace") as file:
                 found += _addresses(file.read(_MAX_BYTES))
     return found

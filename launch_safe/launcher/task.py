@@ -194,7 +194,7 @@ class TaskLauncher:
         unjoined = "cpu_ranks" not in self.options.guards and self.resolved.mode == bridge.SIMPLE
         if part.world_size > 1 and not self.usable_gpus and unjoined:
             env["ACCELERATE_USE_CPU"] = "True"
-        rank_env.add_guards(env, self.options, inbox)
+        rank_env.add_guards(env, self.options, inbox, part.run)
         return env
 
     def _serve_storage(self, part: Part) -> None:

@@ -1,0 +1,162 @@
+"""A claim says that a live job writes to a folder.
+
+It is a small file whose owner rewrites a counter in it every second. Only a counter that is
+seen to move proves life, so a dead job's claim blocks nobody. File locks would not do: on some
+cluster file systems they hold within one node, and on others they outlast a crashed one.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launch_safe.checkpoint import disk, names
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.coordination.store import poll
+
+FILE = names.OURS + "claim"
+BEAT = 1.0
+_MISSED_BEATS = 5
+_SIZE = 1024  # Fixed, since a lagging disk can report an old size.
+
+_held: dict[Path, str] = {}  # file to run
+_lock = threading.Lock()
+_beating: int | None = None  # the pid in which the thread runs
+
+
+def _process_table() -> str:
+    """The same for processes that can see each other's pids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')} {socket.gethostname()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _content(run: str) -> bytes:
+    claim = {
+        "run": run,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "table": _process_table(),
+        "beat": time.monotonic_ns(),
+    }
+    return json.dumps(claim).encode().ljust(_SIZE)
+
+
+def _read(file: Path) -> dict[str, Any] | None:
+    """None if there is none; empty if it cannot be understood."""
+    if disk.size(file) is None:
+        return None
+    try:
+        with file.open("rb") as stream:
+            claim = json.loads(stream.read(_SIZE))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        return {}
+    return claim if isinstance(claim, dict) else {}
+
+
+def _plainly_dead(claim: dict[str, Any], file: Path) -> bool:
+    if claim.get("table") != _process_table() or not isinstance(claim.get("pid"), int):
+        return False
+    if claim["pid"] == os.getpid():
+        return file not in _held
+    try:
+        return psutil.Process(claim["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.AccessDenied:
+        return False
+    except (psutil.Error, ValueError, OverflowError):
+        return True
+
+
+def alive(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
+    """The folders whose claims are provably alive. It may watch them for a few seconds."""
+    first = {folder: _read(folder / FILE) for folder in folders}
+    unsure = {f: c for f, c in first.items() if c is not None and not _plainly_dead(c, f / FILE)}
+    living = {}
+
+    def settled() -> bool:
+        for folder, before in list(unsure.items()):
+            now = _read(folder / FILE)
+            if now is None or (now and now != before):
+                del unsure[folder]
+                if now:
+                    living[folder] = now
+        return not unsure
+
+    poll(settled, timeout=_MISSED_BEATS * BEAT)
+    return living
+
+
+def take(folder: Path, run: str) -> None:
+    """Claim it, unless another run is provably writing there. Call it again before each save."""
+    file = folder / FILE
+    disk.refresh(folder)
+    for _ in range(3):
+        claim = _read(file)
+        if claim and claim.get("run") == run and file in _held:
+            return
+        if claim is not None and (other := alive([folder]).get(folder)):
+            if other.get("run") == run:
+                return
+            job = f", Slurm job {other['slurm_job']}" if other.get("slurm_job") else ""
+            raise CheckpointError(
+                f"another job is saving into {folder} (process {other.get('pid')} on "
+                f"{other.get('host')}{job}). Give this job an output folder of its own, or end "
+                "that one. Nothing was written."
+            )
+        if claim is not None:
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError), file.open("xb") as stream:
+            stream.write(_content(run))
+            _hold(file, run)
+            return
+        poll(lambda: disk.size(file), timeout=disk.LONGEST_LAG)  # It exists, but does not show yet.
+    raise CheckpointError(f"cannot claim {folder}. Remove {file} if no job is using that folder.")
+
+
+def _hold(file: Path, run: str) -> None:
+    global _beating
+    if _beating != os.getpid():
+        _held.clear()  # Those of the process that this one was forked from.
+        _beating = os.getpid()
+        threading.Thread(target=_beat, name="launch-safe", daemon=True).start()
+        atexit.register(_release_all, os.getpid())
+    _held[file] = run
+
+
+def _beat() -> None:
+    while True:
+        time.sleep(BEAT)
+        for file, run in list(_held.items()):
+            with _lock, contextlib.suppress(OSError):
+                if file in _held and (_read(file) or {}).get("run") == run:
+                    with file.open("r+b") as stream:
+                        stream.write(_content(run))
+
+
+def release(folder: Path) -> None:
+    file = folder / FILE
+    with _lock, contextlib.suppress(OSError):
+        run = _held.pop(file, None)
+        if run and (_read(file) or {}).get("run") == run:
+            file.unlink()
+
+
+def _release_all(pid: int) -> None:
+    if pid == os.getpid():
+        for file in list(_held):
+            release(file.parent)

@@ -1,0 +1,258 @@
+"""A save, across all ranks and disks.
+
+1. Each site's writer claims the folder, clears dead staging and makes a new one.
+2. Upstream writes into it, on all ranks.
+3. Each node flushes its files and reports their sizes.
+4. Each writer gets what its site lacks from the others, and adds the manifest.
+5. When all have, each gives its copy the real name.
+6. Every node sees that name before any rank goes on.
+
+An error before step 5 leaves nothing under a real name. `staging.py` covers a crash within it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import claim, disk, manifest, names, staging, survey, together, transfer
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.checkpoint.manifest import Entry, Manifest
+from launch_safe.checkpoint.places import Place
+from launch_safe.checkpoint.staging import Intent, Staging
+from launch_safe.coordination.store import poll
+from launch_safe.coordination.team import PerNode, Team
+
+_last_time: dict[Path, float] = {}
+
+
+@dataclass(frozen=True)
+class Label:
+    """What the manifest says of a save, beyond its files."""
+
+    kind: str
+    step: int | None
+    ranks: int
+    run: str
+    call: int = 0
+    checksums: bool = False
+
+
+class Save:
+    def __init__(
+        self, team: Team, place: Place, name: str, label: Label, mode: str = staging.SWAP
+    ) -> None:
+        """`name` is relative to the place's folder, and `.` for that folder itself.
+
+        `mode` says what happens to a folder that has the name already. With `ASIDE`, that is
+        only for a broken one: a sound one is swapped.
+        """
+        self.team, self.place, self.label, self.mode = team, place, label, mode
+        self.target = place.folder / name
+        self._name = name
+        self._staged_name = os.path.basename(os.path.abspath(self.target)) or "root"
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yields the folder to write into, and commits it afterwards. All ranks call it."""
+        team = self.team
+        self._staging: Staging | None = None
+        lead_out = " Nothing was committed, and older checkpoints are untouched."
+        try:
+            with together.one_error(
+                team, f"cannot save {self.target}", self.place.folder, lead_out
+            ):
+                staged = self._begin()
+                yield staged
+                team.exchange("write")
+                intent = self._prepare(staged)
+            with together.one_error(team, f"cannot commit {self.target}", self.place.folder):
+                self._publish(intent)
+        except BaseException:
+            if self._staging and self.place.writes:
+                self._staging.abandon()
+            raise
+
+    def _begin(self) -> Path:
+        team, place = self.team, self.place
+        root = self._open_site() if place.writes else None
+
+        def decide(roots: dict[int, Any]) -> PerNode:
+            save_id = secrets.token_hex(8)
+            of_site = {team.node_of(rank): root for rank, root in roots.items()}
+            return PerNode({n: [save_id, of_site[site]] for n, site in enumerate(place.of_node)})
+
+        self._id, (inside, folder_name) = team.exchange("begin", root, decide)
+        staged = self._home(inside) / manifest.checked_name(folder_name) / self._staged_name
+        if not place.writes:
+            # The output folder may be new too, and remembered as missing here.
+            def visible() -> bool:
+                disk.refresh(staged.parents[1])
+                return staged.is_dir()
+
+            if not poll(visible, timeout=disk.LONGEST_LAG):
+                raise CheckpointError(
+                    f"{team.name} does not see {staged.parent}, which another rank made on the "
+                    "disk that they share. Check that this folder is the same on both."
+                )
+        return staged
+
+    def _home(self, inside: bool) -> Path:
+        """The folder that holds the staging."""
+        return self.place.folder if inside else Path(os.path.abspath(self.place.folder)).parent
+
+    def _open_site(self) -> list[Any]:
+        # A checkpoint that is the named folder itself is staged beside it while it is new.
+        inside = self._name != "." or self.place.folder.exists()
+        home = self._home(inside)
+        home.mkdir(parents=True, exist_ok=True)
+        if inside:
+            claim.take(home, self.label.run)
+        # Beside it, other jobs may be saving other checkpoints.
+        staging.recover(home, committed=() if inside else None)
+        if inside and self._name == ".":
+            staging.recover(self._home(False))
+        self._staging = Staging(home / disk.scratch_name(staging.PURPOSE))
+        self._relative_target = self._name if inside else self._staged_name
+        self._staging.create(self._staged_name, self.label.run)
+        return [inside, self._staging.root.name]
+
+    def _prepare(self, staged: Path) -> Intent | None:
+        team, place = self.team, self.place
+        sizes = None
+        if team.leads_node:
+            files = [
+                name
+                for name in disk.walk(staged)
+                if place.writes or team.is_on_this_node(names.rank_of(name))
+            ]
+            disk.flush_all(staged, files)
+            sizes = {name: disk.size(staged / name) or 0 for name in files}
+        order = team.exchange("flush", sizes, self._distribute)
+        intent = None
+        if place.writes:
+            assert self._staging
+            self._await_files(staged, order["own"])
+            transfer.carry_out(team, place.site, order["transfers"], staged, staged, False)
+            disk.flush_all(staged, order["files"].keys() - (sizes or {}).keys())
+            manifest.write(staged / names.MANIFEST, self._manifest(staged, order))
+            disk.flush(staged)
+            intent = Intent(self._id, self._staged_name, self._relative_target, self._mode())
+            self._staging.prepare(intent)
+        if place.sites > 1:
+            team.exchange("copy")
+        return intent
+
+    def _distribute(self, reports: dict[int, Any]) -> PerNode:
+        """On rank 0: what each site holds, and what it must still get."""
+        site_of = self.place.of_node
+        held: dict[int, dict[str, int]] = {site: {} for site in site_of}
+        for rank, sizes in reports.items():
+            files = held[site_of[self.team.node_of(rank)]]
+            for name, size in sizes.items():
+                files[name] = max(size, files.get(name, 0))  # A stale view shows too little.
+        own = {site: dict(files) for site, files in held.items()}
+        every = {name: size for files in held.values() for name, size in files.items()}
+        readers = names.sole_readers(every, self.team.size)
+        only_for = {name: site_of[self.team.node_of(rank)] for name, rank in readers.items()}
+        orders = transfer.orders(transfer.plan(held, only_for), list(held))
+        now = self._next_time()
+        return PerNode(
+            {
+                site: {
+                    "own": own[site],
+                    "files": files,
+                    "elsewhere": {name: every[name] for name in readers if name not in files},
+                    "transfers": orders[site],
+                    "time": now,
+                }
+                for site, files in held.items()
+            },
+            leaders_only=True,
+        )
+
+    def _next_time(self) -> float:
+        folder = self.target if self._name == "." else self.target.parent
+        if folder not in _last_time:
+            others = survey.candidates(folder, self.label.kind)
+            records = [manifest.peek(self.target), *(manifest.peek(folder / n) for n in others)]
+            _last_time[folder] = max((record.time for record in records if record), default=0)
+        _last_time[folder] = round(max(time.time(), _last_time[folder] + 0.001), 3)
+        return _last_time[folder]
+
+    def _await_files(self, staged: Path, sizes: dict[str, int]) -> None:
+        waiting = dict(sizes)
+
+        def all_seen() -> bool:
+            for name in [name for name in waiting if disk.size(staged / name) == waiting[name]]:
+                del waiting[name]
+            for folder in {(staged / name).parent for name in waiting}:
+                disk.refresh(folder)
+            return not waiting
+
+        if not poll(all_seen, timeout=disk.LONGEST_LAG):
+            raise OSError(f"{next(iter(waiting))} does not have the size that its writer reported")
+
+    def _manifest(self, staged: Path, order: dict[str, Any]) -> Manifest:
+        label = self.label
+        files = {name: Entry(size, elsewhere=True) for name, size in order["elsewhere"].items()}
+        for name, size in order["files"].items():
+            files[name] = Entry(size, disk.checksum(staged / name) if label.checksums else None)
+        return Manifest(
+            self._id,
+            label.kind,
+            label.step,
+            label.ranks,
+            order["time"],
+            label.run,
+            label.call,
+            files,
+        )
+
+    def _mode(self) -> str:
+        if self.mode != staging.ASIDE:
+            return self.mode
+        holds_files = any(name != names.JIT_SENTINEL for name in disk.listing(self.target))
+        broken = survey.judge_folder(self.target, self.label.kind).state == survey.TORN
+        return staging.ASIDE if holds_files and broken else staging.SWAP
+
+    def _publish(self, intent: Intent | None) -> None:
+        team = self.team
+        if intent and self._staging:
+            self._staging.commit(intent)
+            self._staging = None
+            claim.take(self.place.folder, self.label.run)
+        team.exchange("commit")
+        if team.nodes > self.place.sites:
+            if team.leads_node and not self.place.writes:
+                together.await_view(team, self.target, self._id)
+            team.exchange("see the commit")
+
+    def refresh(self) -> None:
+        """On a writer: take into the manifest what callbacks have added, changed or removed."""
+        before = manifest.peek(self.target)
+        if not before or before.id != self._id:
+            return
+        files = {name: entry for name, entry in before.files.items() if entry.elsewhere}
+        committed = (self.target / names.MANIFEST).stat().st_mtime_ns
+        changed = []
+        for name in disk.walk(self.target):
+            status, entry = (self.target / name).stat(), before.files.get(name)
+            if not entry or entry.size != status.st_size or status.st_mtime_ns > committed:
+                changed.append(name)
+                checksum = disk.checksum(self.target / name) if self.label.checksums else None
+                entry = Entry(status.st_size, checksum)
+            files[name] = entry
+        if files != before.files:
+            disk.flush_all(self.target, changed)
+            # Drafted outside, since an upload of the checkpoint may be listing it right now.
+            draft = self.place.folder / disk.scratch_name(disk.TRASH)
+            manifest.write(draft, replace(before, files=files))
+            disk.move_file(draft, self.target / names.MANIFEST)
+            disk.flush(self.target)

@@ -1,0 +1,124 @@
+"""The manifest: one JSON file that says what a checkpoint held when it was committed.
+
+docs/checkpoints.md gives the format. A manifest is read as untrusted input.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import disk, names
+
+VERSION = 1
+MAX_BYTES = 32 << 20
+
+
+class Damaged(ValueError):
+    """The text says how."""
+
+
+class Newer(ValueError):
+    """A later release wrote it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    sha256: str | None = None
+    elsewhere: bool = False  # a shard on another node's disk
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str  # the same in every storage group's copy of one save
+    kind: str
+    step: int | None
+    ranks: int
+    time: (
+        float  # seconds since 1970; it rises with each commit in a folder, whatever the clocks say
+    )
+    run: str
+    call: int  # which `train()` of the run wrote it
+    files: dict[str, Entry] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        files = {
+            name: {key: value for key, value in asdict(entry).items() if value or key == "size"}
+            for name, entry in sorted(self.files.items())
+        }
+        return {"version": VERSION, **vars(self), "files": files}
+
+    @classmethod
+    def from_json(cls, data: Any) -> Manifest:
+        if _field(data, "version", int) > VERSION:
+            raise Newer(f"its manifest has version {data['version']}, from a later launch-safe")
+        files = {
+            checked_name(name): Entry(
+                _field(entry, "size", int),
+                _field(entry, "sha256", str, type(None)),
+                bool(_field(entry, "elsewhere", bool, type(None))),
+            )
+            for name, entry in _field(data, "files", dict).items()
+        }
+        return cls(
+            id=_field(data, "id", str),
+            kind=_field(data, "kind", str),
+            step=_field(data, "step", int, type(None)),
+            ranks=_field(data, "ranks", int),
+            time=_field(data, "time", int, float),
+            run=_field(data, "run", str),
+            call=_field(data, "call", int),
+            files=files,
+        )
+
+
+def _field(data: Any, key: str, *kinds: type) -> Any:
+    value = data.get(key) if isinstance(data, dict) else ...
+    if type(value) not in kinds or (isinstance(value, (int, float)) and not 0 <= value < 2**63):
+        raise Damaged(f"has no valid {key!r}")
+    return value
+
+
+def checked_name(name: str) -> str:
+    """A name that stays inside its folder."""
+    if "\0" in name or any(part in ("", ".", "..") for part in name.split("/")):
+        raise Damaged(f"names {name[:80]!r}, which is no path inside the checkpoint")
+    try:
+        name.encode(errors="surrogateescape")
+    except UnicodeError:
+        raise Damaged(f"names {name[:80]!a}, which is no file name") from None
+    return name
+
+
+def read(checkpoint: Path) -> Manifest | None:
+    """None if it has none."""
+    path = checkpoint / names.MANIFEST
+    size = disk.size(path)
+    if size is None:
+        if path.is_symlink() or path.exists():
+            raise Damaged("is not a regular file")
+        return None
+    if size > MAX_BYTES:
+        raise Damaged(f"is over {MAX_BYTES >> 20} MB")
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Damaged(f"cannot be read: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise Damaged("is not valid JSON") from error
+    return Manifest.from_json(data)
+
+
+def peek(checkpoint: Path) -> Manifest | None:
+    """None also if it cannot be read."""
+    try:
+        return read(checkpoint)
+    except (ValueError, OSError):
+        return None
+
+
+def write(path: Path, manifest: Manifest) -> None:
+    disk.write(path, json.dumps(manifest.to_json(), indent=1) + "\n")

@@ -1,0 +1,53 @@
+"""Where each node's copy of a folder is, and which rank writes it.
+
+A site is one real folder: a storage group's, or one host's if the script wants one per host.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import storage
+from launch_safe.coordination.team import PerNode, Team
+from launch_safe.messages import counted
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path  # spelled as the script spelled it, unless it is another rank's
+    site: int  # its number is that of its first node
+    sites: int
+    writes: bool  # this rank is the site's writer
+    of_node: tuple[int, ...] = ()  # every node's site; on rank 0 alone
+
+
+def agree(
+    team: Team, folder: str | os.PathLike[str], per_host: bool = False, quiet: bool = False
+) -> Place:
+    """All ranks call it. `per_host`: nodes that name different folders mean to."""
+    own = os.path.abspath(folder)
+    of_node: list[int] = []
+
+    def decide(given: dict[int, Any]) -> PerNode:
+        paths = {team.node_of(rank): given[rank] for rank in sorted(given, reverse=True)}
+        groups = storage.ask(team.job, paths[0]) if team.job else None
+        group_of = groups.of_node if groups else [0] * team.nodes
+        firsts: dict[tuple[int, str], int] = {}
+        for node, group in enumerate(group_of):
+            of_node.append(firsts.setdefault((group, paths[node] if per_host else ""), node))
+        moved = [r for r, path in given.items() if path != paths[of_node[team.node_of(r)]]]
+        if moved and not quiet:
+            used = paths[of_node[team.node_of(min(moved))]]
+            team.say_once(
+                f"warning: {counted(len(moved), 'rank')} named another output folder, such as "
+                f"{given[min(moved)]}. Checkpoints go to {used}.",
+                topic="folders differ",
+            )
+        return PerNode({n: [paths[site], site, len(firsts)] for n, site in enumerate(of_node)})
+
+    path, site, sites = team.exchange("choose the folder", own, decide)
+    writes = team.leads_node and site == team.node
+    return Place(Path(folder if path == own else path), site, sites, writes, tuple(of_node))

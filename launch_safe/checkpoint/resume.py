@@ -1,0 +1,247 @@
+"""The choice of resume point, across all ranks and disks.
+
+Each site's writer says what it holds. Rank 0 judges the copies together, so a checkpoint is
+usable as long as each of its files is sound on some site. Sites then fetch what they lack.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import disk, manifest, names, staging, survey, together, transfer
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.checkpoint.manifest import Entry, Manifest
+from launch_safe.checkpoint.places import Place
+from launch_safe.checkpoint.staging import Intent, Staging
+from launch_safe.checkpoint.survey import Finding, Holding
+from launch_safe.coordination.team import PerNode, Team
+from launch_safe.messages import counted
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the job that resumes is like."""
+
+    kind: str
+    ranks: int
+    run: str
+    zero: bool = False  # it loads ZeRO shards as they are, so their count must be its own
+    deepspeed: bool = False
+    verify: bool = False
+
+
+def passing_over(path: Path, finding: Finding) -> str:
+    return f"warning: passing over {path}: {finding.reason}"
+
+
+def none_usable(folder: Path, reasons: dict[str, str | None]) -> CheckpointError:
+    lines = "".join(f"\n  {name}: {reason}" for name, reason in list(reasons.items())[:8])
+    return CheckpointError(
+        f"{folder} holds {counted(len(reasons), 'checkpoint')}, and none is usable:{lines}\n"
+        "Restore one, name one that you trust, or move them away to start again from step 0."
+    )
+
+
+class Resume:
+    """All ranks make one, and call the same methods."""
+
+    def __init__(self, team: Team, place: Place, needs: Needs, within: str = ".") -> None:
+        """`within`: where in the place's folder the checkpoints are."""
+        self.team, self.place, self.needs, self._within = team, place, needs, within
+        self.folder = place.folder / within
+
+    def newest(self) -> Path | None:
+        """The usable checkpoint with the highest step; None if there is no checkpoint at all."""
+        with self._one_error():
+            reasons = {}
+            for name in self._recover(None):
+                finding = self._gather(name, named=False)
+                if finding.state != survey.TORN:
+                    return self.folder / name
+                reasons[name] = finding.reason
+                if self.team.rank == 0:
+                    self.team.say_once(passing_over(self.folder / name, finding))
+            self._on_rank_0(none_usable(self.folder, reasons) if reasons else None)
+            return None
+
+    def named(self, name: str) -> Path:
+        """That checkpoint and no other. If no node has it, upstream gets to say so."""
+        path = self.folder / name
+        with self._one_error():
+            if self._recover(name):
+                finding = self._gather(name, named=True)
+                fix = "Name another checkpoint, or restore this one."
+                if names.MANIFEST in (finding.reason or ""):
+                    fix = f"If the rest is sound, delete {names.MANIFEST} to load it unverified."
+                broken = CheckpointError(f"cannot resume from {path}: {finding.reason}. {fix}")
+                self._on_rank_0(None if finding.loadable else broken)
+        return path
+
+    def also(self, name: str) -> bool:
+        """Get a further checkpoint onto every site, if it is still to be had."""
+        with self._one_error():
+            return self._gather(name, named=True, to_resume=False).loadable
+
+    def _one_error(self) -> Any:
+        return together.one_error(self.team, f"cannot resume from {self.folder}", self.place.folder)
+
+    def _on_rank_0(self, error: CheckpointError | None) -> None:
+        if error and self.team.rank == 0:
+            raise error
+        self.team.exchange("agree")
+
+    def _recover(self, only: str | None) -> list[str]:
+        """Finish interrupted commits. Returns the names that some site has, the highest first."""
+        team, kind = self.team, self.needs.kind
+
+        def present() -> list[str]:
+            if only is None:
+                return survey.candidates(self.folder, kind)
+            return [only] if (self.folder / only).is_dir() else []
+
+        def union(lists: dict[int, Any]) -> list[str]:
+            return sorted({item for items in lists.values() for item in items})
+
+        def recover(committed: list[str] | None) -> None:
+            staging.recover(self.place.folder, committed)
+            if only:
+                staging.recover(self.folder / only, committed)
+
+        if self.place.writes:
+            recover(None)
+        if self.place.sites > 1:
+            ids = None
+            if self.place.writes:
+                records = (manifest.peek(self.folder / name) for name in present())
+                ids = [record.id for record in records if record]
+            committed = team.exchange("recover", ids, union)
+            if self.place.writes:
+                recover(committed)
+        found = team.exchange("list", present() if self.place.writes else None, union)
+        return sorted(found, key=lambda name: -(names.step_of(name, kind) or 0))
+
+    def _gather(self, name: str, named: bool, to_resume: bool = True) -> Finding:
+        team, path = self.team, self.folder / name
+        own = survey.examine(path, self.needs.verify) if self.place.writes else None
+        decision = team.exchange(
+            f"check {name}",
+            own and own.to_json(),
+            lambda held: self._decide(path, held, named, to_resume),
+        )
+        finding = Finding(**decision["finding"])
+        if decision["taken"]:
+            if own:
+                self._fetch(name, own, decision)
+            team.exchange(f"fetch {name}")
+            if team.leads_node and not own:
+                together.await_view(team, path, decision["id"])
+            team.exchange(f"see {name}")
+        return finding
+
+    def _decide(self, path: Path, given: dict[int, Any], named: bool, to_resume: bool) -> PerNode:
+        team, site_of = self.team, self.place.of_node
+        sites = [team.node_of(rank) for rank in sorted(given)]
+        holdings = survey.matching([Holding.from_json(given[rank]) for rank in sorted(given)])
+        # One rank on its own cannot speak for the other nodes' disks.
+        finding = survey.judge(holdings, self.needs.kind, all_disks=team.size == self.needs.ranks)
+        taken = finding.loadable if named else finding.state != survey.TORN
+        record = next((holding.manifest for holding in holdings if holding.manifest), None)
+        unchanged = record and finding.state == survey.WHOLE
+        common = {
+            "finding": vars(finding),
+            "taken": taken,
+            "id": record.id if record and unchanged else None,
+        }
+        decisions: dict[int, dict[str, Any]] = {node: common for node in range(team.nodes)}
+        if not taken:
+            return PerNode(decisions)
+
+        entries = {n: entry for holding in reversed(holdings) for n, entry in holding.good.items()}
+        files = (
+            [*entries, *(n for n, e in record.files.items() if e.elsewhere)]
+            if record
+            else [*entries]
+        )
+        if to_resume:
+            self._check_fit(path, files, record, finding)
+        held = {s: {n: e.size for n, e in h.good.items()} for s, h in zip(sites, holdings)}
+        readers = names.sole_readers(entries, team.size)
+        only_for = {name: site_of[team.node_of(rank)] for name, rank in readers.items()}
+        transfers = transfer.plan(held, only_for)
+        known = {site: dict(holding.good) for site, holding in zip(sites, holdings)}
+        for moved in transfers:
+            known[moved.target].update({name: known[moved.source][name] for name in moved.files})
+        for site, orders in transfer.orders(transfers, sites).items():
+            away = {n: Entry(entries[n].size, elsewhere=True) for n in readers}
+            copy = record and orders and replace(record, files={**away, **known[site]}).to_json()
+            decisions[site] = {**common, "transfers": orders, "manifest": copy or None}
+        return PerNode(decisions)
+
+    def _check_fit(
+        self, path: Path, files: list[str], record: Manifest | None, finding: Finding
+    ) -> None:
+        """Refuse what upstream cannot load on this many ranks, and say what it loses in silence."""
+        needs, say = self.needs, self.team.say_once
+        ways_out = (
+            (
+                names.zero_partitions(files) if needs.zero else None,
+                "convert it with DeepSpeed's ds_to_universal.py and set checkpoint.load_universal",
+            ),
+            (names.fsdp_partitions(files), "save it again there as a SHARDED_STATE_DICT"),
+        )
+        for saved, way_out in ways_out:
+            if saved not in (None, needs.ranks):
+                raise CheckpointError(
+                    f"{path} is sharded over {saved} ranks, and this job has {needs.ranks}. "
+                    f"Resume on {saved} ranks, or {way_out}."
+                )
+        if finding.reason:
+            say(f"warning: {path} is not as it was saved: {finding.reason}. Loading it anyway.")
+        by_deepspeed = needs.deepspeed and any(name.endswith("_states.pt") for name in files)
+        has_optimizer = by_deepspeed or (
+            any(map(names.is_optimizer, files)) and "scheduler.pt" in files
+        )
+        if needs.kind == names.TRAINER and not has_optimizer:
+            say(
+                f"warning: {path} has no optimizer state for this job, so the optimizer and "
+                "the schedule start afresh."
+            )
+        seeded = len({names.rank_of(name) for name in files if names.is_rng(name)})
+        if record and record.ranks != needs.ranks:
+            say(
+                f"warning: {path} was saved by {counted(record.ranks, 'rank')} and is resumed "
+                f"on {needs.ranks}, so batches and random numbers differ from an unbroken run's."
+            )
+        elif 0 < seeded < needs.ranks:
+            say(
+                f"warning: {path} has the random state of {seeded} of {needs.ranks} ranks, so "
+                "random numbers may differ from an unbroken run's."
+            )
+
+    def _fetch(self, name: str, own: Holding, decision: dict[str, Any]) -> None:
+        site, path, orders = self.place.site, self.folder / name, decision["transfers"]
+        incoming = [n for _, fields in orders if fields["target"] == site for n in fields["files"]]
+        stage = Staging(self.place.folder / disk.scratch_name(staging.PURPOSE))
+        inbox = stage.root / name
+        try:
+            if incoming:
+                stage.create(name, self.needs.run)
+            transfer.carry_out(self.team, site, orders, path, inbox, announce=True)
+            if incoming:
+                disk.flush_all(inbox, incoming)
+                record = decision["manifest"] and Manifest.from_json(decision["manifest"])
+                if record:
+                    manifest.write(inbox / names.MANIFEST, record)
+                same_save = not record or (own.manifest and own.manifest.id == record.id)
+                # A folder of `save_state` may hold other things, and is never moved.
+                movable = names.step_of(name, self.needs.kind) is not None
+                mode = staging.ASIDE if movable and not same_save else staging.MERGE
+                target = str(Path(self._within, name))
+                intent = Intent(record.id if record else "", name, target, mode)
+                stage.prepare(intent)
+                stage.commit(intent)
+        except BaseException:
+            stage.abandon()
+            raise

@@ -1,0 +1,174 @@
+"""A staging folder, and how what it holds gets its real name. This is one disk's side of a save.
+
+    _launch-safe-staging-<token>/
+        checkpoint-8/   what upstream writes, and then the manifest
+        intent          where that goes and how; written once it is whole on this disk
+        go              written once it is whole on every disk
+        old/            the checkpoint that had the name before
+
+From `go` on, every step can be repeated. So whoever finds a dead job's staging finishes the
+commit if `go` is there, and else deletes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from launch_safe.checkpoint import claim, disk, manifest, names
+from launch_safe.messages import say, warn
+
+PURPOSE = "staging"
+
+# What to do when the name is taken.
+MERGE = "merge"  # replace files one by one: the folder may hold other things, and stays put
+SWAP = "swap"  # replace the folder, and keep what only the old one had
+ASIDE = "aside"  # the old one is broken: keep it under another name
+
+
+@dataclass(frozen=True)
+class Intent:
+    id: str
+    name: str  # of the staged folder
+    target: str  # relative to the folder that holds the staging
+    mode: str
+
+
+class Staging:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def create(self, name: str, run: str) -> None:
+        (self.root / name).mkdir(parents=True, exist_ok=True)
+        claim.take(self.root, run)
+
+    def prepare(self, intent: Intent) -> None:
+        disk.write(self.root / "intent", json.dumps(asdict(intent)))
+        disk.flush(self.root)
+        disk.flush(self.root.parent)
+
+    def intent(self) -> Intent | None:
+        try:
+            intent = Intent(**json.loads((self.root / "intent").read_bytes()))
+            manifest.checked_name(intent.name)
+            if intent.target != ".":
+                manifest.checked_name(intent.target)
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+        return intent
+
+    @property
+    def decided(self) -> bool:
+        return (self.root / "go").exists()
+
+    def commit(self, intent: Intent) -> None:
+        disk.write(self.root / "go", "")
+        disk.flush(self.root)
+        staged, old = self.root / intent.name, self.root / "old"
+        target = self.root.parent / intent.target
+        if (staged / names.MANIFEST).exists() or (not intent.id and staged.exists()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not (self._vacate(target, intent.mode) and _rename_folder(staged, target)):
+                _merge(staged, target)
+        (target / names.INCOMPLETE).unlink(missing_ok=True)
+        if old.exists():
+            for name in disk.listing(old):
+                if names.WEIGHT_SHARD.fullmatch(name) or name == names.JIT_SENTINEL:
+                    (old / name).unlink()
+            disk.move_contents(old, target, overwrite=False)
+        disk.flush(target.parent)
+        self.discard()
+
+    def _vacate(self, target: Path, mode: str) -> bool:
+        """Free the name, if it may and can be freed."""
+        if not os.path.lexists(target):
+            return True
+        if mode == MERGE or target.is_symlink() or os.path.ismount(target):
+            return False
+        if mode == SWAP:
+            return disk.try_rename(target, self.root / "old")
+        aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
+        moved = disk.try_rename(target, aside)
+        if moved:
+            say(f"the old {target} was not usable, and is kept as {aside.name}")
+        return moved
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.root / "intent").unlink()
+        claim.release(self.root)
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def abandon(self) -> None:
+        """After an error. One that is prepared may be committed elsewhere, so `recover` decides."""
+        if self.intent():
+            claim.release(self.root)
+        else:
+            self.discard()
+
+
+def _rename_folder(staged: Path, target: Path) -> bool:
+    try:
+        return disk.try_rename(staged, target)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):  # Another rank has just made it.
+            return False
+        raise
+
+
+def _merge(staged: Path, target: Path) -> None:
+    """File by file. The manifest, moved last, marks the commit."""
+    target.mkdir(exist_ok=True)
+    has_manifest = (staged / names.MANIFEST).exists()
+    if has_manifest:
+        disk.write(target / names.INCOMPLETE, "")
+        disk.flush(target)
+    disk.move_contents(staged, target, overwrite=True)
+    if has_manifest:
+        disk.move_file(staged / names.MANIFEST, target / names.MANIFEST)
+        disk.flush(target)
+
+
+def _leftovers(folder: Path, purpose: str) -> list[Path]:
+    prefix = f"{names.OURS}{purpose}-"
+    found = [folder / name for name in disk.listing(folder) if name.startswith(prefix)]
+    return [path for path in found if not path.is_symlink()]
+
+
+def recover(folder: Path, committed: Collection[str] | None = None) -> None:
+    """Finish or clear what dead jobs left in `folder`.
+
+    `committed`: the ids of the saves that some disk has committed. Without it, a staging that is
+    whole here but undecided is left for a caller that has asked the other disks.
+    """
+    stagings = _leftovers(folder, PURPOSE)
+    living = claim.alive([folder, *stagings])
+    try:
+        for root in stagings:
+            staging = Staging(root)
+            intent = staging.intent()
+            if root in living or (folder in living and committed is None):
+                continue
+            if intent and (staging.decided or intent.id in (committed or ())):
+                staging.commit(intent)
+                say(
+                    f"finished the interrupted commit of {os.path.normpath(folder / intent.target)}"
+                )
+            elif not intent or committed is not None:
+                staging.discard()
+        if folder not in living:
+            (folder / claim.FILE).unlink(missing_ok=True)
+        if folder not in living or committed is not None:
+            for path in _leftovers(folder, disk.TRASH):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    except OSError as error:
+        # A folder that is only read from may be somebody else's, or on a read-only mount.
+        if stagings:
+            warn(f"cannot clear what an earlier job left in {folder}: {error}")

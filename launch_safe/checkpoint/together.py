@@ -1,0 +1,85 @@
+"""What a save and a resume share: failing as one, and waiting out a lagging disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from launch_safe.checkpoint import disk, manifest, names
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.coordination.job import PeerFailed
+from launch_safe.coordination.store import poll
+from launch_safe.coordination.team import Team, TeamFailed
+from launch_safe.messages import say, warn
+
+_NEARLY_FULL = 64 << 20
+
+
+@contextlib.contextmanager
+def one_error(team: Team, lead_in: str, folder: Path, lead_out: str = "") -> Iterator[None]:
+    """The first rank to fail says why, once, and every rank raises that.
+
+    It does not wait for the others, which may be held in a collective of upstream's.
+    """
+    try:
+        yield
+    except PeerFailed:
+        raise
+    except TeamFailed as failure:
+        raise _from_peer(str(failure)) from None
+    except Exception as error:
+        text = str(error)
+        if not isinstance(error, CheckpointError):
+            cause = f"{type(error).__name__}: {error}".rstrip(".")
+            text = f"{lead_in}: {team.name} got {cause}.{_advice(error, folder)}{lead_out}"
+        if (first := team.fail(text)) != text:
+            raise _from_peer(first) from None
+        say(f"error: {text}")
+        is_io = isinstance(error, OSError) or type(error).__name__ in (
+            "RuntimeError",
+            "SafetensorError",
+        )
+        if isinstance(error, CheckpointError) or not is_io:
+            raise
+        raise CheckpointError(text) from error
+
+
+def _from_peer(text: str) -> CheckpointError:
+    error = CheckpointError(text)
+    error.from_peer = True
+    return error
+
+
+def _advice(error: Exception, folder: Path) -> str:
+    """torch reports a full disk as an `unexpected pos`."""
+    if isinstance(error, PermissionError) or "Read-only file system" in str(error):
+        return f" Make {folder} writable for this job."
+    with contextlib.suppress(OSError):
+        free = shutil.disk_usage(folder).free
+        if free < _NEARLY_FULL or "No space left" in str(error) or "quota" in str(error):
+            return f" The disk is full ({disk.amount(free)} free): make room, or save elsewhere."
+    return ""
+
+
+def await_view(team: Team, checkpoint: Path, save_id: str | None) -> None:
+    """On a node that did not write it: return once this node sees the checkpoint as it is."""
+
+    def current() -> bool:
+        disk.refresh(checkpoint.parent)
+        disk.refresh(checkpoint)
+        if save_id is None:
+            return checkpoint.is_dir()
+        record = manifest.peek(checkpoint)
+        if not record or record.id != save_id or (checkpoint / names.INCOMPLETE).exists():
+            return False
+        return all(
+            disk.size(checkpoint / name) == entry.size
+            for name, entry in record.files.items()
+            if not entry.elsewhere and team.is_on_this_node(names.rank_of(name))
+        )
+
+    if not poll(current, timeout=disk.LONGEST_LAG):
+        warn(f"{os.uname().nodename} does not see {checkpoint} after {disk.LONGEST_LAG:.0f} s")

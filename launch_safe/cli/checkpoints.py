@@ -1,0 +1,157 @@
+"""`launch-safe checkpoints DIR`. It imports no torch, and changes nothing."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from launch_safe.checkpoint import disk, names, survey
+from launch_safe.messages import LaunchError, say
+
+JSON_VERSION = 1
+EXIT_NONE = 1
+_AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+
+
+@dataclass
+class Row:
+    name: str
+    path: str
+    step: int | None
+    size: int
+    time: float
+    ranks: int | None
+    state: str
+    reason: str | None
+    checksums: bool
+    shards_elsewhere: int
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "launch-safe checkpoints",
+        description="List the checkpoints in a folder, and mark the one that a resume would take.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "dir", help="Trainer's output_dir, Accelerate's project_dir, or one checkpoint"
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the list as JSON")
+    form.add_argument("--latest", action="store_true", help="print only the path to resume from")
+    parser.add_argument(
+        "--verify", action="store_true", help="read the files and check their checksums"
+    )
+    return parser
+
+
+def _looks_like_one(folder: Path) -> bool:
+    try:
+        return bool(
+            {names.MANIFEST, names.INCOMPLETE, "random_states_0.pkl"} & set(disk.listing(folder))
+        )
+    except OSError:
+        return False
+
+
+def _find(folder: Path) -> list[tuple[Path, str]]:
+    """Those that a resume chooses among, in its order; then others that `save_state` named."""
+    numbered = [
+        (home / name, kind)
+        for home, kind in (
+            (folder, names.TRAINER),
+            (folder, names.STATE),
+            (folder / "checkpoints", names.STATE),
+        )
+        for name in survey.candidates(home, kind)
+    ]
+    others = [folder / name for name in disk.listing(folder) if not name.startswith("_")]
+    named = [path for path in others if path not in dict(numbered) and _looks_like_one(path)]
+    is_trainers = names.step_of(folder.absolute().name, names.TRAINER) is not None
+    if not numbered and not named and (is_trainers or _looks_like_one(folder)):
+        return [(folder, names.TRAINER if is_trainers else names.STATE)]
+    named.sort(key=lambda path: -_describe(path, names.STATE, False).time)
+    return numbered + [(path, names.STATE) for path in named]
+
+
+def _describe(path: Path, kind: str, verify: bool) -> Row:
+    holding = survey.examine(path, verify)
+    finding, record = survey.judge([holding], kind), holding.manifest
+    name = path.absolute().name
+    step = names.step_of(name, kind)
+    entries = record.files.values() if record else ()
+    seeded = sum(map(names.is_rng, holding.good))
+    return Row(
+        name=name,
+        path=str(path),
+        step=record.step if step is None and record else step,
+        size=_size(path),
+        time=record.time if record else os.lstat(path).st_mtime,
+        ranks=record.ranks if record else seeded or None,
+        state=finding.state,
+        reason=finding.reason or (None if record else "it has no manifest; its structure is sound"),
+        checksums=any(entry.sha256 for entry in entries),
+        shards_elsewhere=sum(entry.elsewhere for entry in entries),
+    )
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(disk.size(path / name) or 0 for name in disk.walk(path))
+    except OSError:
+        return 0
+
+
+def _age(then: float) -> str:
+    seconds = max(time.time() - then, 0)
+    return next((f"{seconds // span:.0f} {unit}" for span, unit in _AGES if seconds >= span), "0 s")
+
+
+def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
+    cells = [["", "NAME", "STEP", "SIZE", "AGE", "RANKS", "STATE"]]
+    for row in reversed(rows):
+        state = f"{row.state}: {row.reason}" if row.reason else row.state
+        if verify and row.state == survey.WHOLE:
+            state += ", checksums match" if row.checksums else ", saved without --checksums"
+        if row.shards_elsewhere:
+            state += f" ({row.shards_elsewhere} of its shards are on other nodes)"
+        step, ranks = ("-" if number is None else str(number) for number in (row.step, row.ranks))
+        mark = "*" if row is chosen else ""
+        cells.append([mark, row.name, step, disk.amount(row.size), _age(row.time), ranks, state])
+    # Names come from the disk and from manifests: keep their control characters off the terminal.
+    cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in cells]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    return "\n".join([*lines, "* a resume takes this one" if chosen else "none is usable"])
+
+
+def run(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    folder = Path(args.dir)
+    try:
+        os.listdir(folder)
+        rows = [_describe(path, kind, args.verify) for path, kind in _find(folder)]
+    except OSError as error:
+        raise LaunchError(f"cannot read {error.filename or folder}: {error.strerror}.") from error
+    chosen = next((row for row in rows if row.state != survey.TORN), None)
+    torn = any(row.state == survey.TORN for row in rows)
+    if args.json:
+        listing = [asdict(row) for row in reversed(rows)]
+        print(
+            json.dumps(
+                {"version": JSON_VERSION, "latest": chosen and chosen.path, "checkpoints": listing}
+            )
+        )
+    elif args.latest and chosen:
+        os.write(1, os.fsencode(chosen.path) + b"\n")
+    elif args.latest or not rows:
+        say(f"{folder} holds no {'usable ' if rows else ''}checkpoint")
+    else:
+        print(_table(rows, chosen, args.verify))
+    if args.latest:
+        return 0 if chosen else EXIT_NONE
+    return EXIT_NONE if args.verify and torn else 0

@@ -1,0 +1,194 @@
+"""The `checkpoint` and `resume` guards for `Accelerator.save_state` and `load_state`.
+
+Upstream, in every version, writes in place, deletes old checkpoints before it saves the new one,
+loads the highest number without a look inside, and then numbers from 0 again.
+
+Without DeepSpeed, FSDP or automatic naming, either call may come from one rank alone. Ranks work
+together if all of them turn up, and else each writer commits by itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import claim, names, places, rotation, staging, storage, survey
+from launch_safe.checkpoint.commit import Save
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.checkpoint.resume import Resume
+from launch_safe.coordination.team import Team
+from launch_safe.guards import attendance, blocks, node_flag, rank, saving
+from launch_safe.guards.patching import Wrapper, bind, wraps
+
+_FOLDER = "checkpoints"
+# How long a rank waits for others that may never come. The main process is the one that often
+# saves alone, so it waits least.
+_PATIENCE, _MAIN_PATIENCE = 60.0, 10.0
+
+_claimed: list[Path] = []
+
+
+def _watch_attendance(module: Any) -> None:
+    @wraps(module.Accelerator, "prepare")
+    def _prepare(original: Wrapper, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        if accelerator.num_processes > 1 and (job := rank.member()):
+            attendance.start(job)
+        return original(accelerator, *args, **kwargs)
+
+
+def _team(accelerator: Any, title: str, collective: bool, patience: float) -> Team | None:
+    """All ranks if they come, else this one. None if the ranks are not the launcher's."""
+    job = rank.member()
+    if accelerator.num_processes == 1 or not job:
+        return saving.team_for(accelerator.num_processes, title)
+    blocks.carry_on()
+    backend = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP"}.get(accelerator.distributed_type.value)
+    if not collective and not (backend and accelerator._models):
+        return attendance.optional(job, title, patience) or saving.alone()
+    if (absent := attendance.absentee(job, title)) is not None:
+        raise CheckpointError(
+            f"{job.describe([job.rank])} called {title}, and {job.describe([absent])} went on "
+            f"without it. With {backend or 'automatic_checkpoint_naming'}, every rank must call "
+            "it: take it out of `if accelerator.is_main_process`."
+        )
+    return saving.team_for(accelerator.num_processes, title)
+
+
+def _paths(team: Team, path: str | os.PathLike[str]) -> list[str]:
+    """Up to two of the different paths that the ranks name."""
+    own = os.path.abspath(path)
+    return team.exchange("compare paths", own, lambda given: sorted(set(given.values()))[:2])
+
+
+@contextlib.contextmanager
+def _named_by_us(config: Any) -> Iterator[None]:
+    automatic, config.automatic_checkpoint_naming = config.automatic_checkpoint_naming, False
+    try:
+        yield
+    finally:
+        config.automatic_checkpoint_naming = automatic
+
+
+def commit_states(module: Any) -> None:
+    _watch_attendance(module)
+
+    @wraps(module.Accelerator, "save_state")
+    def _save_state(original: Wrapper, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, accelerator, *args, **kwargs)
+        config = accelerator.project_configuration
+        automatic = config.automatic_checkpoint_naming
+        folder = config.project_dir if automatic else call.arguments["output_dir"]
+        if folder is None or saving.current() or accelerator.distributed_type == "MEGATRON_LM":
+            return original(accelerator, *args, **kwargs)
+        patience = _MAIN_PATIENCE if accelerator.is_main_process else _PATIENCE
+        team = _team(accelerator, "save_state", automatic, patience)
+        save = team and _plan_save(team, accelerator, folder)
+        if not save:
+            return original(accelerator, *args, **kwargs)
+        iteration = config.iteration
+        try:
+            with saving.staged(save) as staged, _named_by_us(config):
+                call.arguments["output_dir"] = str(staged)
+                result = original(*call.args, **call.kwargs)
+        except BaseException:
+            config.iteration = iteration
+            raise
+        _after_commit(save, config)
+        return save.target if isinstance(result, Path) else str(save.target)
+
+
+def _plan_save(team: Team, accelerator: Any, folder: str) -> Save | None:
+    """None for a rank that writes only its own random state, and has nobody to wait for."""
+    config = accelerator.project_configuration
+    automatic = config.automatic_checkpoint_naming
+    if not automatic and len(_paths(team, folder)) > 1:
+        if accelerator.distributed_type in ("DEEPSPEED", "FSDP"):
+            return None
+        team = saving.alone()
+    on_each = config.save_on_each_node
+    writes = accelerator.is_local_main_process if on_each else accelerator.is_main_process
+    if team.size < accelerator.num_processes and not writes:
+        return None
+    place = places.agree(team, folder, node_flag.asked_for(config))
+    step = config.iteration if automatic else None
+    label = saving.label(names.STATE, step, accelerator.num_processes)
+    if not automatic:
+        return Save(team, place, ".", label, staging.MERGE)
+    save = Save(team, place, f"{_FOLDER}/checkpoint_{step}", label, staging.ASIDE)
+    taken = place.writes and survey.judge_folder(save.target, names.STATE).state != survey.TORN
+    if team.exchange("check the name", taken or None, bool):
+        raise ValueError(
+            f"{save.target} already exists. Call load_state() first to go on from it, or set the "
+            "project configuration's `iteration` to the number to start with."
+        )
+    return save
+
+
+def _after_commit(save: Save, config: Any) -> None:
+    folder = save.place.folder
+    if save.place.writes:
+        # A script that names a new folder for each save holds only the latest.
+        for earlier in _claimed:
+            if earlier != folder:
+                claim.release(earlier)
+        _claimed[:] = [folder]
+        if config.automatic_checkpoint_naming:
+            limit = None if config.total_limit is None else max(config.total_limit, 1)
+            rotation.rotate(folder / _FOLDER, names.STATE, limit, (save.target.name,), folder)
+
+
+def agree_on_state(module: Any) -> None:
+    _watch_attendance(module)
+
+    @wraps(module.Accelerator, "load_state")
+    def _load_state(original: Wrapper, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, accelerator, *args, **kwargs)
+        config, given = accelerator.project_configuration, call.arguments["input_dir"]
+        known = given is not None or (config.automatic_checkpoint_naming and config.project_dir)
+        team = _team(accelerator, "load_state", False, _PATIENCE) if known else None
+        if not team or accelerator.distributed_type == "MEGATRON_LM":
+            return original(accelerator, *args, **kwargs)
+        whole = kwargs.get("load_optimizer_states", True) and not kwargs.get("load_module_only")
+        needs = saving.needs(names.STATE, accelerator.num_processes, accelerator, whole)
+        per_host = node_flag.asked_for(config)
+        if given is None:
+            place = places.agree(team, config.project_dir, per_host)
+            path = Resume(team, place, needs, _FOLDER).newest()
+            if path:
+                team.say_once(f"resuming from {path}", topic=f"resume {path.name}")
+                call.arguments["input_dir"] = str(path)
+        else:
+            path = Path(os.path.abspath(os.path.expanduser(given)))
+            if len(_paths(team, path)) > 1:
+                team = saving.alone()
+            Resume(team, places.agree(team, path.parent, per_host), needs).named(path.name)
+        if path and team.size < accelerator.num_processes:
+            _warn_of_lone_load(path)
+        result = original(*call.args, **call.kwargs)
+        if path:
+            _go_on_numbering(config, path)
+        return result
+
+
+def _warn_of_lone_load(path: Path) -> None:
+    job = rank.member()
+    if job and (groups := storage.ask(job, path.parent)) and groups.count > 1:
+        rank.say_once(
+            f"warning: {job.describe([job.rank])} loads {path}, and other ranks load another "
+            "checkpoint or none. If the script looks for it on each node's own disk, call "
+            "load_state() with automatic_checkpoint_naming, or with one path, on every rank.",
+            topic="lone load",
+        )
+
+
+def _go_on_numbering(config: Any, loaded: Path) -> None:
+    if not config.automatic_checkpoint_naming or not config.project_dir:
+        return
+    number = names.step_of(loaded.name, names.STATE)
+    if number is not None and os.path.abspath(loaded.parent) == os.path.abspath(
+        Path(config.project_dir, _FOLDER)
+    ):
+        config.iteration = max(config.iteration, number + 1)

@@ -1,0 +1,80 @@
+"""What the checkpoint guards of Trainer, Accelerate and DeepSpeed share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launch_safe import variables
+from launch_safe.checkpoint.commit import Label, Save
+from launch_safe.checkpoint.resume import Needs
+from launch_safe.coordination.team import JobTeam, Team
+from launch_safe.guards import blocks, rank
+
+_thread = threading.local()
+
+
+def alone() -> Team:
+    return Team(rank.say_once)
+
+
+def team_for(world_size: int, title: str) -> Team | None:
+    """For a call that all of `world_size` ranks make. None if they are not the launcher's."""
+    if world_size == 1:
+        return alone()
+    job = rank.member()
+    if not job:
+        rank.say_once(
+            "warning: checkpoints are not guarded, since the script starts its ranks itself",
+            topic="own ranks",
+        )
+        return None
+    blocks.carry_on()
+    return JobTeam(job, title)
+
+
+def run_id() -> str:
+    return os.environ.get(variables.RUN, f"process-{os.getpid()}")
+
+
+def _checksums() -> bool:
+    return os.environ.get(variables.CHECKSUMS) == "true"
+
+
+def label(kind: str, step: int | None, ranks: int, call: int = 0) -> Label:
+    return Label(kind, step, ranks, run_id(), call, _checksums())
+
+
+def needs(kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True) -> Needs:
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    config = plugin.deepspeed_config if plugin else {}
+    zero = config.get("zero_optimization", {})
+    resizes = config.get("checkpoint", {}).get("load_universal") or zero.get("elastic_checkpoint")
+    split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
+    fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
+    return Needs(kind, ranks, run_id(), fixed, bool(plugin), _checksums())
+
+
+def current() -> Save | None:
+    """The save whose staging this thread is writing into."""
+    return getattr(_thread, "save", None)
+
+
+@contextlib.contextmanager
+def staged(save: Save) -> Iterator[Path]:
+    with save.staged() as folder:
+        _thread.save = save
+        try:
+            yield folder
+        finally:
+            _thread.save = None
+
+
+def as_given(path: Path, given: str | os.PathLike[str]) -> str:
+    """`path`, which lies in `given` unless the ranks disagreed, as upstream would spell it."""
+    same = os.path.abspath(path.parent) == os.path.abspath(given)
+    return os.path.join(given, path.name) if same else str(path)

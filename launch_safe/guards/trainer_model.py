@@ -1,0 +1,87 @@
+"""The `checkpoint` guard for `Trainer.save_model`.
+
+Upstream, in every version, writes the final weights under their real names, so a job that dies
+then leaves a cut file that looks like the result. Scripts call it on one rank, so nobody
+is waited for.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import disk, names, staging, together
+from launch_safe.checkpoint.staging import Intent, Staging
+from launch_safe.guards import saving
+from launch_safe.guards.patching import Wrapper, bind, wraps
+
+_inside = threading.local()
+_guarded: set[type] = set()
+
+
+def stage_final_model(module: Any) -> None:
+    _guard(module.Trainer)
+
+    @wraps(module.Trainer, "__init__")
+    def _init(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        for subclass in type(trainer).__mro__:
+            if "_save" in vars(subclass):
+                _guard(subclass)
+        original(trainer, *args, **kwargs)
+
+
+def _guard(trainer_class: type) -> None:
+    if trainer_class in _guarded:
+        return
+    _guarded.add(trainer_class)
+
+    @wraps(trainer_class, "_save")
+    def _save(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, trainer, *args, **kwargs)
+        # A model that transformers has split itself is written by all ranks into one folder.
+        by_all = getattr(trainer, "is_distributed_loading_by_transformers", False)
+        nested = getattr(_inside, "active", False) or saving.current()
+        if nested or by_all or not trainer.args.should_save or "output_dir" not in call.arguments:
+            return original(trainer, *args, **kwargs)
+        folder = Path(call.arguments["output_dir"] or trainer.args.output_dir)
+        stage = Staging(folder / disk.scratch_name(staging.PURPOSE))
+        staged = stage.root / "model"
+        call.arguments["output_dir"] = str(staged)
+        _inside.active = True
+        try:
+            with together.one_error(saving.alone(), f"cannot save the model to {folder}", folder):
+                staging.recover(folder)
+                stage.create(staged.name, saving.run_id())
+                if (folder / "README.md").is_file():  # PEFT adds to the model card that it finds.
+                    shutil.copyfile(folder / "README.md", staged / "README.md")
+                result = original(*call.args, **call.kwargs)
+                _publish(stage, staged, folder)
+                return result
+        except BaseException:
+            stage.abandon()
+            raise
+        finally:
+            _inside.active = False
+
+
+def _publish(stage: Staging, staged: Path, folder: Path) -> None:
+    files = set(disk.walk(staged))
+    disk.flush_all(staged, files)
+    intent = Intent("", staged.name, ".", staging.MERGE)
+    stage.prepare(intent)
+    stage.commit(intent)
+    # As `save_pretrained` would have: drop the shards of an earlier save in the same format.
+    formats = {
+        os.path.splitext(name)[1] for name in files if "adapter" not in name and _is_model(name)
+    }
+    for name in disk.listing(folder):
+        stale = names.WEIGHT_SHARD.fullmatch(name) and name not in files
+        if stale and os.path.splitext(name)[1] in formats:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _is_model(name: str) -> bool:
+    return names.is_weights(name) or bool(names.WEIGHT_SHARD.fullmatch(name))

@@ -1,0 +1,146 @@
+"""The `resume` guard for Trainer.
+
+Upstream, in every version, lets each rank take the highest-numbered folder on its own disk
+without a look inside, and goes on in silence if the optimizer or the random state is missing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import formats, names, places, resume, staging, storage, survey
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.checkpoint.resume import Resume
+from launch_safe.checkpoint.together import one_error
+from launch_safe.coordination import job as jobs
+from launch_safe.coordination.team import Team
+from launch_safe.guards import node_flag, rank, saving
+from launch_safe.guards.patching import Wrapper, bind, wraps
+
+# What `get_last_checkpoint` has answered. Handed to `train`, such a path means "the newest".
+_found: set[str] = set()
+
+
+def find_usable(module: Any) -> None:
+    """`transformers.trainer` and scripts import the function after this has replaced it."""
+
+    @wraps(module, "get_last_checkpoint")
+    def _last(original: Wrapper, folder: Any) -> str | None:
+        original(folder)  # For its errors.
+        name = _newest_here(Path(folder))
+        if name is None:
+            return None
+        _found.add(os.path.abspath(os.path.join(folder, name)))
+        return os.path.join(folder, name)
+
+
+def _newest_here(folder: Path) -> str | None:
+    """Scripts call this on one rank, so it looks at this node's disk alone."""
+    job = None if rank.is_worker() else jobs.current()
+    groups = None
+    if any(name.startswith(names.OURS) for name in os.listdir(folder)):
+        # The example scripts refuse a folder that holds no checkpoint and is not empty.
+        if job:
+            groups = storage.ask(job, folder)
+            group = groups.of_node[job.ticket.node] if groups else 0
+            job.once(f"recover {group} {folder.absolute()}", lambda: staging.recover(folder))
+        else:
+            staging.recover(folder)
+    reasons = {}
+    for name in survey.candidates(folder, names.TRAINER):
+        finding = survey.judge_folder(folder / name, names.TRAINER)
+        if finding.state != survey.TORN:
+            break
+        reasons[name] = finding
+    else:
+        name = ""
+    if reasons and job and (groups := groups or storage.ask(job, folder)) and groups.count > 1:
+        return name or next(iter(reasons))  # Other nodes may have the rest: `train` will ask them.
+    if reasons and not name:
+        raise resume.none_usable(folder, {n: finding.reason for n, finding in reasons.items()})
+    for torn, finding in reasons.items():
+        rank.say_once(resume.passing_over(folder / torn, finding))
+    return name or None
+
+
+def agree_on_resume(module: Any) -> None:
+    @wraps(module.Trainer, "train")
+    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, trainer, *args, **kwargs)
+        team = saving.team_for(trainer.args.world_size, "resume")
+        if team:
+            asked = call.arguments["resume_from_checkpoint"]
+            call.arguments["resume_from_checkpoint"] = _choose(team, trainer, asked)
+        return original(*call.args, **call.kwargs)
+
+
+def _wish(asked: Any, output_dir: str) -> list[Any] | None:
+    """Folder, name, whether the script chose that name itself, and whether it is `output_dir`."""
+    if asked is None or asked is False:
+        return None
+    if asked is True:
+        return [os.path.abspath(output_dir), None, False, True]
+    path = os.path.abspath(asked)
+    folder, name = os.path.split(path)
+    return [folder, name, path not in _found, folder == os.path.abspath(output_dir)]
+
+
+def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
+    """The folder, the name or None for the newest, and whether the folder is `output_dir`."""
+    if not wishes:
+        return None
+    # A script may find the checkpoint on one rank and send its path to the others.
+    found = {name for _, name, chosen, _ in wishes.values() if not chosen}
+    named = {name: r for r, (_, name, chosen, _) in wishes.items() if chosen and name not in found}
+    if len(named) > 1:
+        (one, first), (other, second) = list(named.items())[:2]
+        raise CheckpointError(
+            f"rank {first} is told to resume from {one}, and rank {second} from {other}. Name the "
+            "same checkpoint on all ranks, or pass resume_from_checkpoint=True."
+        )
+    speaker = next(iter(named.values())) if named else min(wishes)
+    return [wishes[speaker][0], next(iter(named), None), wishes[speaker][3]]
+
+
+def _choose(team: Team, trainer: Any, asked: Any) -> Any:
+    args = trainer.args
+    wish = _wish(asked, args.output_dir)
+    with one_error(team, "cannot resume", Path(args.output_dir)):
+        agreed = team.exchange("start training", wish, _reconcile)
+    if agreed is None:
+        return asked
+    folder, name, in_output_dir = agreed
+    if wish:
+        folder = wish[0]
+    elif in_output_dir:
+        folder = args.output_dir
+    if os.path.abspath(args.output_dir) == folder:
+        folder = args.output_dir  # Keep the script's spelling.
+    place = places.agree(team, folder, node_flag.asked_for(args))
+    resuming = Resume(team, place, saving.needs(names.TRAINER, team.size, trainer.accelerator))
+    path = resuming.named(name) if name else resuming.newest()
+    if path is None:
+        return asked if asked is True else None  # For True, upstream says that there is none.
+    _fetch_best(team, resuming, path)
+    if not name:
+        team.say_once(f"resuming from {path}", topic=f"resume {path.name}")
+    unchanged = wish and wish[1] and os.path.abspath(path) == os.path.join(*wish[:2])
+    return asked if unchanged else saving.as_given(path, folder)
+
+
+def _fetch_best(team: Team, resuming: Resume, path: Path) -> None:
+    """`load_best_model_at_end` reads it on every rank."""
+
+    def best(_: object) -> str | None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            name = Path(
+                formats.read_json(path / "trainer_state.json")["best_model_checkpoint"]
+            ).name
+            return name if names.step_of(name, names.TRAINER) is not None else None
+        return None
+
+    if resuming.place.sites > 1 and (name := team.exchange("find the best", None, best)):
+        resuming.also(name)

@@ -1,0 +1,221 @@
+"""The `checkpoint` guard for Trainer's saves.
+
+From 4.39 on, transformers writes a checkpoint under its real name, flushes nothing, and deletes
+older ones while other ranks are still writing. 4.36 to 4.38 stage it, but several ranks race to
+rename or delete the staging folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import claim, disk, names, places, rotation, staging, survey
+from launch_safe.checkpoint.commit import Save
+from launch_safe.guards import node_flag, saving, training_args
+from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.messages import warn
+
+_KEEP_IN_PLACE = names.OURS + "staged"
+
+
+@dataclass
+class _Training:
+    """One call of `train()`."""
+
+    call: int = 0
+    earlier: set[str] = field(default_factory=set)  # the folders that were there before it
+    running: bool = False
+    claimed: set[Path] = field(default_factory=set)
+    last: Save | None = None
+    unfinished: bool = False  # `last` still awaits its `on_save`
+    staged: Path | None = None
+    real: str = ""
+    pushes: bool = False
+
+
+_trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()
+_calls = 0
+
+
+def _training(trainer: Any) -> _Training:
+    return _trainings.setdefault(trainer, _Training())
+
+
+def commit_checkpoints(module: Any) -> None:
+    trainer_class = module.Trainer
+    for seam in ("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint"):
+        getattr(trainer_class, seam)  # Patch all or nothing.
+    handler_class, state_class = module.CallbackHandler, module.TrainerState
+    stages_itself = "staging_output_dir" in trainer_class._save_checkpoint.__code__.co_varnames
+    module.logger.addFilter(_hide_note_on_our_staging)
+
+    @wraps(trainer_class, "_save_checkpoint")
+    def _save_checkpoint(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        _finish(trainer)
+        name = f"checkpoint-{trainer.state.global_step}"
+        team = saving.team_for(trainer.args.world_size, f"save {name}")
+        if not team:
+            return original(trainer, *args, **kwargs)
+        trial = bind(original, trainer, *args, **kwargs).arguments["trial"]
+        training, run_dir = _training(trainer), trainer._get_output_dir(trial=trial)
+        in_search = trainer.hp_search_backend is not None
+        place = places.agree(team, run_dir, node_flag.asked_for(trainer.args), quiet=in_search)
+        # A folder that appeared during this training is a subclass's or a callback's.
+        mode = staging.ASIDE if name in training.earlier else staging.SWAP
+        label = saving.label(names.TRAINER, trainer.state.global_step, team.size, training.call)
+        save = Save(team, place, name, label, mode)
+        training.claimed.add(place.folder)
+        training.real, training.pushes = saving.as_given(save.target, run_dir), False
+        with saving.staged(save) as folder, _redirected(trainer, folder, stages_itself):
+            result = original(trainer, *args, **kwargs)
+        training.last, training.unfinished = save, True
+        if training.pushes:
+            trainer._push_from_checkpoint(training.real)
+        if not (training.running and trainer.control.should_save):  # No `on_save` will follow.
+            _finish(trainer)
+        return result
+
+    @wraps(state_class, "save_to_json")
+    def _save_state(original: Wrapper, state: Any, *args: Any, **kwargs: Any) -> Any:
+        for trainer in list(_trainings):
+            if trainer.state is state:
+                _name_best(trainer)
+        return original(state, *args, **kwargs)
+
+    @wraps(handler_class, "on_save")
+    def _on_save(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
+        control = original(handler, *args, **kwargs)
+        for trainer in list(_trainings):
+            if trainer.callback_handler is handler:
+                _finish(trainer)
+        return control
+
+    @wraps(trainer_class, "train")
+    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        global _calls
+        _calls += 1
+        earlier = set(disk.listing(Path(trainer.args.output_dir)))
+        training = _trainings[trainer] = _Training(_calls, earlier, running=True)
+        try:
+            result = original(trainer, *args, **kwargs)
+            _finish(trainer)
+            return result
+        finally:
+            training.unfinished = training.running = False
+            for folder in training.claimed:
+                claim.release(folder)
+
+    _guard_final_clean_up(module)
+
+
+@contextlib.contextmanager
+def _redirected(trainer: Any, folder: Path, stages_itself: bool) -> Iterator[None]:
+    """Upstream's `_save_checkpoint` writes to `folder`, rotates nothing and uploads nothing."""
+    training, args = _training(trainer), trainer.args
+
+    def staging_root(trial: Any = None) -> str:
+        return str(folder.parent)
+
+    def defer_push(_: str) -> None:
+        training.pushes = True
+
+    # On the instance, so that a subclass's own versions are redirected too.
+    shadows = {
+        "_get_output_dir": staging_root,
+        "_push_from_checkpoint": defer_push,
+    }
+    before = {name: vars(trainer)[name] for name in shadows if name in vars(trainer)}
+    vars(trainer).update(shadows)
+    training.staged, flag = folder, args.save_on_each_node
+    if training_args.is_sharded(args):
+        args.save_on_each_node = False  # Other nodes' leaders would save empty tensors.
+    if stages_itself:
+        # Finding its folder not empty, upstream writes in place and skips its own rename.
+        (folder / f"{_KEEP_IN_PLACE}-{args.process_index}").touch()
+    try:
+        yield
+    finally:
+        _name_best(trainer)
+        training.staged, args.save_on_each_node = None, flag
+        for name in shadows:
+            del vars(trainer)[name]
+        vars(trainer).update(before)
+    if stages_itself:
+        (folder / f"{_KEEP_IN_PLACE}-{args.process_index}").unlink()
+
+
+def _hide_note_on_our_staging(record: logging.LogRecord) -> bool:
+    return not (names.OURS in str(record.msg) and "already exists" in str(record.msg))
+
+
+def _name_best(trainer: Any) -> None:
+    """Give the best checkpoint its real path, where upstream has seen only the staging."""
+    training, state = _training(trainer), trainer.state
+    if training.staged is None:
+        return
+    if state.best_model_checkpoint == str(training.staged):
+        state.best_model_checkpoint = training.real
+    elif step := getattr(state, "best_global_step", None):
+        earlier = os.path.join(os.path.dirname(training.real), f"checkpoint-{step}")
+        if step != state.global_step and os.path.isdir(earlier):
+            state.best_model_checkpoint = earlier
+
+
+def _best_name(trainer: Any) -> str:
+    return Path(trainer.state.best_model_checkpoint or "").name
+
+
+def _finish(trainer: Any) -> None:
+    """After `on_save`, whose callbacks may add, prune or upload files: refresh, then rotate."""
+    training = _training(trainer)
+    save = training.last
+    if not save or not training.unfinished:
+        return
+    training.unfinished = False
+    save.team.exchange("finish on_save")
+    if save.place.writes:
+        try:
+            save.refresh()
+        except OSError as error:
+            warn(f"cannot update the manifest of {save.target}: {error}")
+            return
+        folder, keep = save.place.folder, (save.target.name, _best_name(trainer))
+        rotation.rotate(folder, names.TRAINER, trainer.args.save_total_limit, keep, folder)
+
+
+def _guard_final_clean_up(module: Any) -> None:
+    """With a limit of 1, upstream ends by deleting all but the best, in place and broken ones too.
+
+    It lists them first. We do the deleting there, and leave it nothing to do.
+    """
+
+    def cleaned_up(trainer: Any) -> bool:
+        training, best = _training(trainer), _best_name(trainer)
+        over = training.running and trainer.control.should_training_stop and not training.unfinished
+        save = training.last
+        if not (save and over and best and trainer.args.save_total_limit == 1) or saving.current():
+            return False
+        folder = save.place.folder
+        if save.place.writes and survey.judge_folder(folder / best, names.TRAINER).loadable:
+            rotation.rotate(folder, names.TRAINER, 1, (best,), folder)
+        return True
+
+    if hasattr(module, "sort_checkpoints"):
+
+        @wraps(module, "sort_checkpoints")
+        def _sort(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+            done = any(map(cleaned_up, list(_trainings)))
+            return [] if done else original(*args, **kwargs)
+
+    elif hasattr(module.Trainer, "_sorted_checkpoints"):
+
+        @wraps(module.Trainer, "_sorted_checkpoints")
+        def _sorted(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            return [] if cleaned_up(trainer) else original(trainer, *args, **kwargs)

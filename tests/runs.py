@@ -1,0 +1,24 @@
+"""Starts scripts/trainer.py and scripts/states.py, and reads what their runs recorded."""
+
+import json
+import shlex
+
+
+class Runs:
+    def __init__(self, site, starter, script, code=0, **runs):
+        site.records(clear=True)
+        words = " ".join(shlex.quote(f"{name}={json.dumps(how)}") for name, how in runs.items())
+        self.result = site.run(f"{starter} $S/{script}.py {words}", code, timeout=400)
+        self._records = site.records()
+
+    def of_ranks(self, name, key):
+        return [record[name][key] for record in self._records]
+
+    def agreed(self, name, key):
+        """The one value that all ranks have."""
+        first, *others = self.of_ranks(name, key)
+        assert all(value == first for value in others)
+        return first
+
+    def outcome(self, name):
+        return self.agreed(name, "from"), self.agreed(name, "weights")
