@@ -109,6 +109,8 @@ class Site:
 
     def use(self, bin_folder):
         self.env["PATH"] = f"{bin_folder}:{os.environ['PATH']}"
+        # The old libraries predate torch's strict loading, and cannot resume under it.
+        self.env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
     def _command(self, line, host):
         return ["bash", "-c", line], self.env

@@ -8,7 +8,7 @@ class Runs:
     def __init__(self, site, starter, script, code=0, **runs):
         site.records(clear=True)
         words = " ".join(shlex.quote(f"{name}={json.dumps(how)}") for name, how in runs.items())
-        self.result = site.run(f"{starter} $S/{script}.py {words}", code, timeout=400)
+        self.result = site.run(f"{starter} $S/{script}.py {words}", code, timeout=200)
         self._records = site.records()
 
     def of_ranks(self, name, key):

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -153,9 +154,9 @@ def test_none_usable_is_an_error_and_none_at_all_is_not(tmp_path):
 
 
 def test_edited_checkpoint_loads_with_a_warning(tmp_path, capfd):
-    checkpoint = save(tmp_path, 2)
+    checkpoint = save(tmp_path, 2, checksums=True)
     (checkpoint / "config.json").write_text('{"dropout": 0.5}')
-    assert resume(tmp_path).named("checkpoint-2") == checkpoint
+    assert resume(tmp_path, verify=True).named("checkpoint-2") == checkpoint
     assert "config.json has been edited" in capfd.readouterr().err
     (checkpoint / "optimizer.pt").unlink()
     assert resume(tmp_path).named("checkpoint-2") == checkpoint
@@ -180,6 +181,31 @@ def test_rotation_goes_by_commit_keeps_the_best_and_skips_the_broken(tmp_path):
     (tmp_path / "checkpoint-best").mkdir()
     rotation.rotate(tmp_path, names.TRAINER, 3, ("checkpoint-4", "checkpoint-1"), tmp_path)
     assert sorted(name[11:] for name in os.listdir(tmp_path)) == ["1", "2", "3", "4", "best"]
+
+
+def test_checkpoints_whose_optimizer_was_pruned_still_rotate(tmp_path):
+    for step in (1, 2, 3):
+        (save(tmp_path, step) / "optimizer.pt").unlink()
+    save(tmp_path, 4)
+    rotation.rotate(tmp_path, names.TRAINER, 2, ("checkpoint-4",), tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_scripts_files_before_and_beside_a_save_are_kept(tmp_path):
+    (tmp_path / "checkpoint-2").mkdir()
+    (tmp_path / "checkpoint-2/rollout_state.json").write_text("{}")
+    assert resume(tmp_path).newest() is None
+    with begin(tmp_path, 2).staged() as folder:
+        (fill(folder).parent / "best.txt").write_text("x")
+    assert (tmp_path / "checkpoint-2/rollout_state.json").exists()
+    assert (tmp_path / "best.txt").exists()
+
+
+def test_staging_that_was_cleared_in_mid_save_is_not_committed(tmp_path):
+    with pytest.raises(CheckpointError, match="removed"), begin(tmp_path, 2).staged() as folder:
+        shutil.rmtree(fill(folder).parent)
+        folder.mkdir(parents=True)
+    assert not (tmp_path / "checkpoint-2").exists()
 
 
 def test_manifest_follows_what_callbacks_change(tmp_path):

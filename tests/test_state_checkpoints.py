@@ -23,10 +23,13 @@ def test_kill_in_mid_save_with_a_limit_of_one(site, old_stack, stack):
         resumed={"out": "$PRIVATE/a", "load": True},
         named={"out": "$PRIVATE/named", "named": True, "steps": 4},
         replaced={"out": "$PRIVATE/named", "named": True, "load": True, "wipe": "n1"},
+        kept={"out": "kept", "limit": 5},
+        rolled_back={"out": "kept", "limit": 5, "load": "kept/checkpoints/checkpoint_1"},
         alone={"out": "alone", "named": True, "alone": True},
     )
     weights = runs.agreed("unbroken", "weights")
     assert runs.outcome("resumed") == (2, weights)
+    assert runs.agreed("rolled_back", "saved") == "kept/checkpoints/checkpoint_3"
     assert runs.outcome("replaced") == (4, weights)
     assert runs.agreed("unbroken", "saved") == "unbroken/checkpoints/checkpoint_2"
     for node in ("n1", "n2"):

@@ -112,7 +112,7 @@ def test_private_disks(site):
         ),
         only_model=private("only", save_only_model=True),
         only_model_resumed=private("only", resume=True),
-        jit=private("jit", enable_jit_checkpoint=True, jit=[1, 2], save_steps=100),
+        jit=private("jit", enable_jit_checkpoint=True, jit=[1, 2], best=2, save_total_limit=1),
         jit_resumed=private("jit", resume=True),
     )
     weights = runs.agreed("on", "weights")

@@ -1,8 +1,8 @@
 """A claim says that a live job writes to a folder.
 
-It is a small file whose owner rewrites a counter in it every second. Only a counter that is
-seen to move proves life, so a dead job's claim blocks nobody. File locks would not do: on some
-cluster file systems they hold within one node, and on others they outlast a crashed one.
+It is a small file whose owner rewrites a counter in it every second. From another host, only a
+counter that is seen to move proves life, so a dead job's claim blocks nobody. File locks would not
+do: on some cluster file systems they hold within one node, and on others they outlast a crash.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from launch_safe.coordination.store import poll
 FILE = names.OURS + "claim"
 BEAT = 1.0
 _MISSED_BEATS = 5
-_SIZE = 1024  # Fixed, since a lagging disk can report an old size.
+_SIZE = 4096  # Fixed, since a lagging disk can report an old size.
 
 _held: dict[Path, str] = {}  # file to run
 _lock = threading.Lock()
@@ -43,12 +43,14 @@ def _process_table() -> str:
         return socket.gethostname()
 
 
-def _content(run: str) -> bytes:
+def _content(file: Path, run: str) -> bytes:
     claim = {
         "run": run,
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "file": os.path.abspath(file)[-512:],
+        "started": psutil.Process().create_time(),
         "table": _process_table(),
         "beat": time.monotonic_ns(),
     }
@@ -69,24 +71,37 @@ def _read(file: Path) -> dict[str, Any] | None:
     return claim if isinstance(claim, dict) else {}
 
 
-def _plainly_dead(claim: dict[str, Any], file: Path) -> bool:
+def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
+    """Whether its process runs, if that can be seen from here."""
     if claim.get("table") != _process_table() or not isinstance(claim.get("pid"), int):
-        return False
+        return None
     if claim["pid"] == os.getpid():
-        return file not in _held
+        return file in _held
     try:
-        return psutil.Process(claim["pid"]).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(claim["pid"])
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        # A pid is reused, and a claim is copied with its folder.
+        same = (process.create_time(), os.path.abspath(file)) == (
+            claim.get("started"),
+            claim.get("file"),
+        )
+        return True if same else None
     except psutil.AccessDenied:
-        return False
+        return None
     except (psutil.Error, ValueError, OverflowError):
-        return True
+        return False
 
 
 def alive(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
     """The folders whose claims are provably alive. It may watch them for a few seconds."""
-    first = {folder: _read(folder / FILE) for folder in folders}
-    unsure = {f: c for f, c in first.items() if c is not None and not _plainly_dead(c, f / FILE)}
-    living = {}
+    living: dict[Path, dict[str, Any]] = {}
+    unsure: dict[Path, dict[str, Any]] = {}
+    for folder in folders:
+        if (claim := _read(folder / FILE)) is not None:
+            running = _seen_running(claim, folder / FILE)
+            if running is not False:
+                (living if running else unsure)[folder] = claim
 
     def settled() -> bool:
         for folder, before in list(unsure.items()):
@@ -121,7 +136,7 @@ def take(folder: Path, run: str) -> None:
         if claim is not None:
             file.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError), file.open("xb") as stream:
-            stream.write(_content(run))
+            stream.write(_content(file, run))
             _hold(file, run)
             return
         poll(lambda: disk.size(file), timeout=disk.LONGEST_LAG)  # It exists, but does not show yet.
@@ -145,7 +160,7 @@ def _beat() -> None:
             with _lock, contextlib.suppress(OSError):
                 if file in _held and (_read(file) or {}).get("run") == run:
                     with file.open("r+b") as stream:
-                        stream.write(_content(run))
+                        stream.write(_content(file, run))
 
 
 def release(folder: Path) -> None:

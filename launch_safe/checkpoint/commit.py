@@ -219,8 +219,9 @@ class Save:
         if self.mode != staging.ASIDE:
             return self.mode
         holds_files = any(name != names.JIT_SENTINEL for name in disk.listing(self.target))
-        broken = survey.judge_folder(self.target, self.label.kind).state == survey.TORN
-        return staging.ASIDE if holds_files and broken else staging.SWAP
+        finding = survey.judge_folder(self.target, self.label.kind)
+        broken = holds_files and finding.state == survey.TORN and not finding.stub
+        return staging.ASIDE if broken else staging.SWAP
 
     def _publish(self, intent: Intent | None) -> None:
         team = self.team

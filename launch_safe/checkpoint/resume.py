@@ -60,7 +60,8 @@ class Resume:
                 finding = self._gather(name, named=False)
                 if finding.state != survey.TORN:
                     return self.folder / name
-                reasons[name] = finding.reason
+                if not finding.stub:
+                    reasons[name] = finding.reason
                 if self.team.rank == 0:
                     self.team.say_once(passing_over(self.folder / name, finding))
             self._on_rank_0(none_usable(self.folder, reasons) if reasons else None)

@@ -1,6 +1,7 @@
 """Deletes the checkpoints that the user's limit asks for, the earliest commit first.
 
-A broken checkpoint is neither counted nor deleted.
+A broken checkpoint is neither counted nor deleted. One whose optimizer state was only removed,
+as scripts do to save room, takes no sound one's place, but goes when it is past the limit.
 """
 
 from __future__ import annotations
@@ -15,12 +16,15 @@ from launch_safe.messages import warn
 _SAME_TIME = 1.0
 
 
-def _usable_by_age(folder: Path, kind: str) -> list[str]:
-    committed, modified = {}, {}
+def _by_age(folder: Path, kind: str) -> dict[str, bool]:
+    """Whether each is pruned, the oldest first."""
+    committed, modified, pruned = {}, {}, {}
     for name in survey.candidates(folder, kind):
         holding = survey.examine(folder / name, formats_too=False)
-        if survey.judge([holding], kind).state == survey.TORN:
+        finding = survey.judge([holding], kind)
+        if finding.state == survey.TORN and not finding.pruned:
             continue
+        pruned[name] = finding.pruned
         if holding.manifest:
             committed[name] = holding.manifest.time
         else:
@@ -28,7 +32,8 @@ def _usable_by_age(folder: Path, kind: str) -> list[str]:
     if modified and max(modified.values()) - min(modified.values()) < _SAME_TIME:
         modified = dict.fromkeys(modified, min(modified.values()))
     times = {**modified, **committed}
-    return sorted(times, key=lambda name: (times[name], names.step_of(name, kind)))
+    order = sorted(times, key=lambda name: (times[name], names.step_of(name, kind)))
+    return {name: pruned[name] for name in order}
 
 
 def rotate(
@@ -38,9 +43,11 @@ def rotate(
     if not limit or limit <= 0 or len(survey.candidates(folder, kind)) <= limit:
         return
     try:
-        usable = _usable_by_age(folder, kind)
-        spare = [name for name in usable if name not in keep]
-        for name in spare[: max(len(usable) - limit, 0)]:
+        pruned = _by_age(folder, kind)
+        sound = [name for name in pruned if not pruned[name]]
+        doomed = [name for name in sound if name not in keep][: max(len(sound) - limit, 0)]
+        doomed += [name for name in list(pruned)[:-limit] if pruned[name] and name not in keep]
+        for name in doomed:
             if not (folder / name).is_symlink():  # Upstream leaves those too.
                 disk.delete(folder / name, scratch)
     except OSError as error:

@@ -2,12 +2,12 @@
 
     _launch-safe-staging-<token>/
         checkpoint-8/   what upstream writes, and then the manifest
-        intent          where that goes and how; written once it is whole on this disk
-        go              written once it is whole on every disk
-        old/            the checkpoint that had the name before
+        …-intent        where that goes and how; written once it is whole on this disk
+        …-go            written once it is whole on every disk
+        …-old/          the checkpoint that had the name before
 
 From `go` on, every step can be repeated. So whoever finds a dead job's staging finishes the
-commit if `go` is there, and else deletes it.
+commit if `go` is there, or if that can do no harm, and else deletes it.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from launch_safe.checkpoint import claim, disk, manifest, names
 from launch_safe.messages import say, warn
 
 PURPOSE = "staging"
+_INTENT, _GO, _OLD = (names.OURS + name for name in ("intent", "go", "old"))
 
 # What to do when the name is taken.
 MERGE = "merge"  # replace files one by one: the folder may hold other things, and stays put
@@ -50,13 +51,18 @@ class Staging:
         claim.take(self.root, run)
 
     def prepare(self, intent: Intent) -> None:
-        disk.write(self.root / "intent", json.dumps(asdict(intent)))
+        disk.write(self.root / _INTENT, json.dumps(asdict(intent)))
         disk.flush(self.root)
         disk.flush(self.root.parent)
+        # A job that took this one for dead has deleted files, and upstream may have made the
+        # folder again. Its claim is the first thing to go.
+        if not (self.root / claim.FILE).exists():
+            (self.root / _INTENT).unlink()
+            raise OSError(f"another process removed {self.root} while it was being written")
 
     def intent(self) -> Intent | None:
         try:
-            intent = Intent(**json.loads((self.root / "intent").read_bytes()))
+            intent = Intent(**json.loads((self.root / _INTENT).read_bytes()))
             manifest.checked_name(intent.name)
             if intent.target != ".":
                 manifest.checked_name(intent.target)
@@ -66,12 +72,12 @@ class Staging:
 
     @property
     def decided(self) -> bool:
-        return (self.root / "go").exists()
+        return (self.root / _GO).exists()
 
     def commit(self, intent: Intent) -> None:
-        disk.write(self.root / "go", "")
+        disk.write(self.root / _GO, "")
         disk.flush(self.root)
-        staged, old = self.root / intent.name, self.root / "old"
+        staged, old = self.root / intent.name, self.root / _OLD
         target = self.root.parent / intent.target
         if (staged / names.MANIFEST).exists() or (not intent.id and staged.exists()):
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -83,8 +89,20 @@ class Staging:
                 if names.WEIGHT_SHARD.fullmatch(name) or name == names.JIT_SENTINEL:
                     (old / name).unlink()
             disk.move_contents(old, target, overwrite=False)
-        disk.flush(target.parent)
+        # What the script wrote beside its checkpoint belongs beside the real one.
+        shutil.rmtree(staged, ignore_errors=True)
+        parent = Path(os.path.abspath(target)).parent
+        if not all(map(names.is_ours, disk.listing(self.root))):
+            disk.move_contents(self.root, parent, overwrite=True)
+        disk.flush(target if intent.target == "." else parent)
         self.discard()
+
+    def can_commit_alone(self, intent: Intent) -> bool:
+        """It is whole without the other disks, and would replace nothing."""
+        record = manifest.peek(self.root / intent.name)
+        if not record or os.path.lexists(self.root.parent / intent.target):
+            return False
+        return not any(entry.elsewhere for entry in record.files.values())
 
     def _vacate(self, target: Path, mode: str) -> bool:
         """Free the name, if it may and can be freed."""
@@ -93,7 +111,7 @@ class Staging:
         if mode == MERGE or target.is_symlink() or os.path.ismount(target):
             return False
         if mode == SWAP:
-            return disk.try_rename(target, self.root / "old")
+            return disk.try_rename(target, self.root / _OLD)
         aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
         moved = disk.try_rename(target, aside)
         if moved:
@@ -102,8 +120,10 @@ class Staging:
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
-            (self.root / "intent").unlink()
+            (self.root / _INTENT).unlink()
         claim.release(self.root)
+        with contextlib.suppress(OSError):
+            (self.root / claim.FILE).unlink()
         shutil.rmtree(self.root, ignore_errors=True)
 
     def abandon(self) -> None:
@@ -156,12 +176,16 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
             intent = staging.intent()
             if root in living or (folder in living and committed is None):
                 continue
-            if intent and (staging.decided or intent.id in (committed or ())):
+            if intent and (
+                staging.decided
+                or intent.id in (committed or ())
+                or staging.can_commit_alone(intent)
+            ):
                 staging.commit(intent)
                 say(
                     f"finished the interrupted commit of {os.path.normpath(folder / intent.target)}"
                 )
-            elif not intent or committed is not None:
+            elif not intent or not intent.id or committed is not None:
                 staging.discard()
         if folder not in living:
             (folder / claim.FILE).unlink(missing_ok=True)

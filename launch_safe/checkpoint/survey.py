@@ -47,6 +47,8 @@ class Finding:
     reason: str | None = None
     # Torn, but upstream would load it: good enough when the user asks for it by name.
     loadable: bool = True
+    pruned: bool = False  # all that it lacks is the state of the training, not the model
+    stub: bool = False  # a script's own files, written before a save that never came
 
 
 def candidates(folder: Path, kind: str) -> list[str]:
@@ -97,8 +99,8 @@ def _compare(
     flaw = formats.flaw(path, size) if essential and (changed or formats_too) else None
     if changed and essential and (flaw or not formats.is_self_checking(path)) and name != "latest":
         flaw = f"has {size} bytes, not {entry.size}"
-    if verify and entry.sha256 and not flaw and (changed or disk.checksum(path) != entry.sha256):
-        flaw = "does not match its checksum"
+    if verify and entry.sha256 and not flaw and not changed and disk.checksum(path) != entry.sha256:
+        flaw, changed = "does not match its checksum" if essential else None, True
     if flaw:
         holding.bad[name] = flaw
     elif changed:
@@ -157,7 +159,14 @@ def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Fi
             if why != _OUTSIDE and not (why == _MISSING and names.is_optional(name))
         }
         reason = listed((f"{name} {why}" for name, why in (fatal or bad).items()), limit=3)
-        return Finding(TORN, reason, loadable=not fatal)
+        pruned = all(
+            why == _MISSING
+            and (names.is_optional(name) or name.startswith("global_step") or name == "latest")
+            for name, why in bad.items()
+        )
+        found = [name for h in holdings for name in (*h.good, *h.bad)]
+        stub = bool(found) and not record and not any(map(names.is_essential, found))
+        return Finding(TORN, reason, not fatal, pruned, stub)
     notes = list(dict.fromkeys(note for holding in holdings for note in holding.notes))
     if notes or not record:
         return Finding(UNVERIFIED, listed(notes, limit=3) or None)

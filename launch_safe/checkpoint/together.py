@@ -10,12 +10,13 @@ from pathlib import Path
 
 from launch_safe.checkpoint import disk, manifest, names
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.coordination.job import PeerFailed
+from launch_safe.coordination import reports
 from launch_safe.coordination.store import poll
 from launch_safe.coordination.team import Team, TeamFailed
 from launch_safe.messages import say, warn
 
 _NEARLY_FULL = 64 << 20
+_PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the link, and then says why.
 
 
 @contextlib.contextmanager
@@ -26,11 +27,13 @@ def one_error(team: Team, lead_in: str, folder: Path, lead_out: str = "") -> Ite
     """
     try:
         yield
-    except PeerFailed:
-        raise
     except TeamFailed as failure:
         raise _from_peer(str(failure)) from None
     except Exception as error:
+        if reports.is_collateral(error):
+            if reason := poll(team.failure, timeout=_PEER_EXPLAINS):
+                raise _from_peer(reason) from None
+            raise
         text = str(error)
         if not isinstance(error, CheckpointError):
             cause = f"{type(error).__name__}: {error}".rstrip(".")

@@ -7,6 +7,7 @@ to the site that needs it. All writers follow one global order, so none can dead
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -76,15 +77,14 @@ def carry_out(
     for number, fields in own_orders:
         transfer = Transfer(**fields)
         sending = transfer.source == site
-        link = team.link(f"transfer {number}", sending)
         progress = _Progress(team, transfer, home, announce and not sending)
-        for name, size in transfer.files.items():
-            path = inbox / manifest.checked_name(name)
-            if sending:
-                _send(link, path if path.exists() else home / name, size)
-            else:
-                _receive(link, path, size, progress)
-        link.close()
+        with contextlib.closing(team.link(f"transfer {number}", sending)) as link:
+            for name, size in transfer.files.items():
+                path = inbox / manifest.checked_name(name)
+                if sending:
+                    _send(link, path if path.exists() else home / name, size)
+                else:
+                    _receive(link, path, size, progress)
 
 
 def _chunks(size: int) -> Iterator[memoryview]:

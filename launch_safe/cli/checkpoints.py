@@ -138,7 +138,7 @@ def run(argv: list[str]) -> int:
     except OSError as error:
         raise LaunchError(f"cannot read {error.filename or folder}: {error.strerror}.") from error
     chosen = next((row for row in rows if row.state != survey.TORN), None)
-    torn = any(row.state == survey.TORN for row in rows)
+    torn = any(r.state == survey.TORN or (r.checksums and r.state != survey.WHOLE) for r in rows)
     if args.json:
         listing = [asdict(row) for row in reversed(rows)]
         print(

@@ -14,6 +14,21 @@ GUARD_OFF = "guard-off."  # followed by the guard's name; holds the reason
 COLLATERAL = "collateral"  # the rank died of another rank's death
 
 
+# How gloo, NCCL and the store say that the process at the other end is gone.
+_PEER_GONE = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Broken pipe",
+    "ncclRemoteError",
+    "remote process exited",
+)
+
+
+def is_collateral(error: BaseException) -> bool:
+    lost_peer = isinstance(error, RuntimeError) and any(text in str(error) for text in _PEER_GONE)
+    return lost_peer or getattr(error, "from_peer", False)
+
+
 def send(kind: str, text: str = "") -> None:
     folder = os.environ.get(variables.REPORTS)
     if not folder:

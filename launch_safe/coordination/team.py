@@ -57,6 +57,9 @@ class Team:
         """End every wait of the team. Returns the first reason given."""
         return reason
 
+    def failure(self) -> str | None:
+        return None
+
     def say_once(self, text: str, topic: str | None = None) -> None:
         self._say_once(text, topic) if self._say_once else say(text)
 
@@ -98,6 +101,9 @@ class JobTeam(Team):
 
     def fail(self, reason: str) -> str:
         return self.keys.propose("failed", reason)
+
+    def failure(self) -> str | None:
+        return self.keys.get("failed")
 
     def exchange(self, step: str, value: Any = None, decide: Decide | None = None) -> Any:
         self._steps += 1
@@ -165,7 +171,7 @@ class JobTeam(Team):
         poll(over, remind)
 
     def _check(self) -> None:
-        if reason := self.keys.get("failed"):
+        if reason := self.failure():
             raise TeamFailed(reason)
         self.job.check_alive(self.title)
         if (gone := self.job.store.get(EXITED)) is not None:

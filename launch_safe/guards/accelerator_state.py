@@ -88,6 +88,7 @@ def commit_states(module: Any) -> None:
         save = team and _plan_save(team, accelerator, folder)
         if not save:
             return original(accelerator, *args, **kwargs)
+        _move_claim(save.place.folder)
         iteration = config.iteration
         try:
             with saving.staged(save) as staged, _named_by_us(config):
@@ -96,7 +97,7 @@ def commit_states(module: Any) -> None:
         except BaseException:
             config.iteration = iteration
             raise
-        _after_commit(save, config)
+        _rotate(save, config)
         return save.target if isinstance(result, Path) else str(save.target)
 
 
@@ -118,7 +119,7 @@ def _plan_save(team: Team, accelerator: Any, folder: str) -> Save | None:
     if not automatic:
         return Save(team, place, ".", label, staging.MERGE)
     save = Save(team, place, f"{_FOLDER}/checkpoint_{step}", label, staging.ASIDE)
-    taken = place.writes and survey.judge_folder(save.target, names.STATE).state != survey.TORN
+    taken = place.writes and _is_taken(save.target, config.total_limit)
     if team.exchange("check the name", taken or None, bool):
         raise ValueError(
             f"{save.target} already exists. Call load_state() first to go on from it, or set the "
@@ -127,17 +128,31 @@ def _plan_save(team: Team, accelerator: Any, folder: str) -> Save | None:
     return save
 
 
-def _after_commit(save: Save, config: Any) -> None:
-    folder = save.place.folder
-    if save.place.writes:
-        # A script that names a new folder for each save holds only the latest.
-        for earlier in _claimed:
-            if earlier != folder:
-                claim.release(earlier)
-        _claimed[:] = [folder]
-        if config.automatic_checkpoint_naming:
-            limit = None if config.total_limit is None else max(config.total_limit, 1)
-            rotation.rotate(folder / _FOLDER, names.STATE, limit, (save.target.name,), folder)
+def _is_taken(target: Path, limit: int | None) -> bool:
+    """Upstream makes room before it looks, so a name that the limit frees is not taken."""
+    if survey.judge_folder(target, names.STATE).state == survey.TORN:
+        return False
+    return (
+        limit is None
+        or target.name in survey.candidates(target.parent, names.STATE)[: max(limit - 1, 0)]
+    )
+
+
+def _move_claim(folder: Path) -> None:
+    """A script that names a new folder for each save holds only the latest.
+
+    This comes before the save, so that the older folder does not get the later time stamp.
+    """
+    for earlier in _claimed:
+        if earlier != folder:
+            claim.release(earlier)
+    _claimed[:] = [folder]
+
+
+def _rotate(save: Save, config: Any) -> None:
+    if save.place.writes and config.automatic_checkpoint_naming and config.total_limit is not None:
+        folder, limit = save.place.folder, max(config.total_limit, 1)
+        rotation.rotate(folder / _FOLDER, names.STATE, limit, (save.target.name,), folder)
 
 
 def agree_on_state(module: Any) -> None:
@@ -169,7 +184,7 @@ def agree_on_state(module: Any) -> None:
             _warn_of_lone_load(path)
         result = original(*call.args, **call.kwargs)
         if path:
-            _go_on_numbering(config, path)
+            _go_on_numbering(team, config, path)
         return result
 
 
@@ -184,11 +199,21 @@ def _warn_of_lone_load(path: Path) -> None:
         )
 
 
-def _go_on_numbering(config: Any, loaded: Path) -> None:
+def _go_on_numbering(team: Team, config: Any, loaded: Path) -> None:
+    """Past the one that was loaded, and past later ones that a roll-back leaves in place."""
     if not config.automatic_checkpoint_naming or not config.project_dir:
         return
-    number = names.step_of(loaded.name, names.STATE)
-    if number is not None and os.path.abspath(loaded.parent) == os.path.abspath(
-        Path(config.project_dir, _FOLDER)
-    ):
-        config.iteration = max(config.iteration, number + 1)
+    folder = Path(config.project_dir, _FOLDER)
+
+    def next_number(_: object) -> int:
+        for name in survey.candidates(folder, names.STATE):
+            if (
+                name == loaded.name
+                or survey.judge_folder(folder / name, names.STATE).state != survey.TORN
+            ):
+                return 1 + (names.step_of(name, names.STATE) or 0)
+        return 0
+
+    ours = os.path.abspath(loaded.parent) == os.path.abspath(folder)
+    number = team.exchange("number the next save", None, next_number if ours else lambda _: 0)
+    config.iteration = max(config.iteration, number)

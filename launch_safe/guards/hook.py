@@ -15,15 +15,6 @@ if TYPE_CHECKING:
     from types import ModuleType, TracebackType
     from typing import Any
 
-# How gloo, NCCL and the store say that the process at the other end is gone.
-_PEER_GONE = (
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Broken pipe",
-    "ncclRemoteError",
-    "remote process exited",
-)
-
 
 def is_on(guard: str) -> bool:
     off = os.environ.get(variables.NO_GUARD, "").split(",")
@@ -83,8 +74,7 @@ def _report_collateral_deaths() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        lost_peer = isinstance(error, RuntimeError) and any(s in str(error) for s in _PEER_GONE)
-        if os.getpid() == pid and (lost_peer or getattr(error, "from_peer", False)):
+        if os.getpid() == pid and reports.is_collateral(error):
             reports.send(reports.COLLATERAL)
         previous(kind, error, traceback)
 

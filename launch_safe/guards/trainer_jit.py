@@ -1,7 +1,7 @@
 """The `checkpoint` guard for `enable_jit_checkpoint`.
 
 Upstream (5.x) lets each rank save at whichever hook follows its own timer, so ranks can enter
-different collectives. Its save before the optimizer step stores the next step's random state,
+different collectives. A save from within a step stores random state that a resume uses twice,
 and it makes the checkpoint's folder before there is anything in it.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from launch_safe.guards import trainer_save
 from launch_safe.guards.patching import Wrapper, wraps
 
 
@@ -20,11 +21,11 @@ def agree_on_step(module: Any) -> None:
     @wraps(module.CheckpointManager, "execute_jit_checkpoint")
     def _execute(original: Wrapper, manager: Any) -> None:
         manager.is_checkpoint_requested = False
+        trainer_save.mark_interrupted(manager.trainer)
         manager.trainer._save_checkpoint(manager.trainer.model, trial=None)
 
-    @wraps(callback_class, "on_pre_optimizer_step")
-    def _too_early(original: Wrapper, *args: Any, **kwargs: Any) -> None:
-        """The end of this step follows at once."""
+    def too_early(original: Wrapper, *args: Any, **kwargs: Any) -> None:
+        """The save waits for the end of this step."""
 
     def when_agreed(original: Wrapper, callback: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
         manager = callback.jit_manager
@@ -40,5 +41,7 @@ def agree_on_step(module: Any) -> None:
         manager.is_checkpoint_requested = False  # This rank's own timer may have fired meanwhile.
         return result
 
-    for hook in ("on_step_begin", "on_step_end", "on_epoch_end"):
+    for hook in ("on_step_begin", "on_pre_optimizer_step"):
+        wraps(callback_class, hook)(too_early)
+    for hook in ("on_step_end", "on_epoch_end"):
         wraps(callback_class, hook)(when_agreed)

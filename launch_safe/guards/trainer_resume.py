@@ -7,6 +7,7 @@ without a look inside, and goes on in silence if the optimizer or the random sta
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -59,10 +60,13 @@ def _newest_here(folder: Path) -> str | None:
         name = ""
     if reasons and job and (groups := groups or storage.ask(job, folder)) and groups.count > 1:
         return name or next(iter(reasons))  # Other nodes may have the rest: `train` will ask them.
-    if reasons and not name:
-        raise resume.none_usable(folder, {n: finding.reason for n, finding in reasons.items()})
-    for torn, finding in reasons.items():
-        rank.say_once(resume.passing_over(folder / torn, finding))
+    # A script may want only the weights. If it resumes, `train` refuses such a checkpoint.
+    name = name or next((n for n, finding in reasons.items() if finding.pruned), "")
+    broken = {n: finding.reason for n, finding in reasons.items() if not finding.stub}
+    if broken and not name:
+        raise resume.none_usable(folder, broken)
+    for torn in itertools.takewhile(lambda n: n != name, reasons):
+        rank.say_once(resume.passing_over(folder / torn, reasons[torn]))
     return name or None
 
 
@@ -108,6 +112,7 @@ def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
 def _choose(team: Team, trainer: Any, asked: Any) -> Any:
     args = trainer.args
     wish = _wish(asked, args.output_dir)
+    _found.clear()  # After this training, the same path is no longer the newest.
     with one_error(team, "cannot resume", Path(args.output_dir)):
         agreed = team.exchange("start training", wish, _reconcile)
     if agreed is None:

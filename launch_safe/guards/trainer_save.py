@@ -32,6 +32,7 @@ class _Training:
     call: int = 0
     earlier: set[str] = field(default_factory=set)  # the folders that were there before it
     running: bool = False
+    interrupted: bool = False  # it will be resumed, so the newest checkpoint must outlast it
     claimed: set[Path] = field(default_factory=set)
     last: Save | None = None
     unfinished: bool = False  # `last` still awaits its `on_save`
@@ -46,6 +47,10 @@ _calls = 0
 
 def _training(trainer: Any) -> _Training:
     return _trainings.setdefault(trainer, _Training())
+
+
+def mark_interrupted(trainer: Any) -> None:
+    _training(trainer).interrupted = True
 
 
 def commit_checkpoints(module: Any) -> None:
@@ -203,6 +208,8 @@ def _guard_final_clean_up(module: Any) -> None:
         if not (save and over and best and trainer.args.save_total_limit == 1) or saving.current():
             return False
         folder = save.place.folder
+        if training.interrupted:
+            return True
         if save.place.writes and survey.judge_folder(folder / best, names.TRAINER).loadable:
             rotation.rotate(folder, names.TRAINER, 1, (best,), folder)
         return True

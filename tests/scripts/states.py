@@ -26,9 +26,9 @@ class Counter:
         self.step = state["step"]
 
 
-def run(out, steps=6, load=False, named=False, alone=False, kill_at=None, wipe=None):
+def run(out, steps=6, load=False, named=False, alone=False, kill_at=None, wipe=None, limit=1):
     out = os.path.expandvars(out)
-    config = ProjectConfiguration(out, automatic_checkpoint_naming=not named, total_limit=1)
+    config = ProjectConfiguration(out, automatic_checkpoint_naming=not named, total_limit=limit)
     accelerator = Accelerator(project_config=config)
     if wipe == socket.gethostname():
         shutil.rmtree(out)
@@ -42,7 +42,7 @@ def run(out, steps=6, load=False, named=False, alone=False, kill_at=None, wipe=N
     counter = Counter()
     accelerator.register_for_checkpointing(counter)
     if load:
-        accelerator.load_state(out if named else None)
+        accelerator.load_state(out if named else None if load is True else load)
     first, counter.kill_at, saved = counter.step, kill_at, None
     while counter.step < steps:
         accelerator.backward(model(torch.randn(2, 4)).square().mean())

@@ -43,7 +43,7 @@ def model_and_data():
 def digest(model):
     parameters = list(model.parameters())
     if hasattr(parameters[0], "ds_id"):
-        from deepspeed.zero import GatheredParameters
+        from deepspeed.runtime.zero import GatheredParameters
 
         with GatheredParameters(parameters):
             parameters = [p.detach().clone() for p in parameters]
