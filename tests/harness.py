@@ -68,7 +68,7 @@ class Running:
     def text(self):
         return self._log.read_text(errors="replace")
 
-    def wait(self, code=0, timeout=240):
+    def wait(self, code=0, timeout=120):
         """`code`: the exit code to insist on, `"fails"` for any but 0, or None."""
         try:
             self.process.wait(timeout)
@@ -131,7 +131,7 @@ class Site:
         self._started.append(process)
         return Running(process, log)
 
-    def run(self, line, code=0, host="login", timeout=240):
+    def run(self, line, code=0, host="login", timeout=120):
         return self.start(line, host).wait(code, timeout)
 
     def write(self, name, text):

@@ -208,7 +208,7 @@ def test_one_rank_per_task_leaves_mpi_to_the_script(site, starter):
     site.write("hosts", "n1\nn2\n")
     site.write("job.py", USES_MPI)
     site.add_mpich()
-    assert site.run(f"{starter} job.py").lines("sum") == ["sum 2"] * 2
+    assert site.run(f"{starter} job.py").lines("sum ") == ["sum 2"] * 2
 
 
 HOSTFILE = (

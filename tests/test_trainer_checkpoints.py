@@ -48,7 +48,6 @@ def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
             "resume": True,
             "before": ["n1", "cut", "checkpoint-2/optimizer.pt"],
         },
-        failing={"out": "failing", "fault": [1, 4, "raise"], "save_total_limit": 1},
         stamped={"out": "stamp-{rank}"},
         best={"out": "best", "best": 2, "save_total_limit": 1},
     )
@@ -61,10 +60,6 @@ def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
     assert len(runs.result.lines("passing over true/checkpoint-6: optimizer.pt has 100 bytes")) == 1
     assert list(site.folder.glob("true/_broken-checkpoint-6-*"))
     assert "none is usable" in runs.agreed("none_usable", "error")
-
-    assert "rank 1 (n2) got OSError: [Errno 5]" in runs.agreed("failing", "error")
-    assert len(runs.result.lines("launch-safe: error: cannot save")) == 1
-    assert [name for name in listing(site.folder / "failing") if name[0] != "_"] == ["checkpoint-2"]
 
     # `on_save` sees the new checkpoint on a lagging disk, and the old one not yet rotated.
     assert runs.of_ranks("unbroken", "seen")[1][-1] == [f"checkpoint-{n}" for n in (2, 4, 6)]
@@ -81,7 +76,18 @@ def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
     )
 
 
-def test_without_the_guards_the_same_kill_loses_the_job(site, old_stack):
+def test_one_ranks_error_is_every_ranks_error(site):
+    run = {"out": "out", "fault": [1, 4, "raise"], "save_total_limit": 1}
+    runs = Runs(
+        site, f"CATCH=1 {JOB}", "trainer", failing=run, goes_on={"out": "out", "resume": True}
+    )
+    assert "rank 1 (n2) got OSError: [Errno 5]" in runs.agreed("failing", "error")
+    assert len(runs.result.lines("launch-safe: error:")) == 1
+    assert runs.agreed("goes_on", "from") == 2
+    assert not list(site.folder.glob("out/_*"))
+
+
+def test_without_the_guards_the_same_kill_loses_the_job(site):
     run = {"out": "out", "resume": "last"}
     Runs(site, "launch-safe --no-guard all", "trainer", "fails", a={**run, "fault": [0, 4, "kill"]})
     assert "checkpoint-4" in listing(site.folder / "out")

@@ -10,7 +10,6 @@ import contextlib
 import resource
 import secrets
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -107,9 +106,10 @@ def meet(invitation: Invitation, make_plan: Callable[[Sequence[Task]], Plan]) ->
             raise LaunchError(f"ports {listed(ports)} are all in use. Pass --main_process_port.")
     elif placement.task is None and network.resolve_here(invitation.address or ""):
         listener = network.listen(invitation.ports[:1], loopback=False)
-    if listener:
-        return _Lead(invitation, listener, lifelines).gather(make_plan)
-    return _Follower(invitation, lifelines).join()
+    with signpost.broadcast(network.own_addresses(), invitation.may_use_mpi) as heard:
+        if listener:
+            return _Lead(invitation, listener, lifelines).gather(make_plan)
+        return _Follower(invitation, lifelines, heard).join()
 
 
 class _Lead:
@@ -135,7 +135,7 @@ class _Lead:
             guests = self._await_guests() if self.tasks > 1 else []
             plan = make_plan([self.invitation.task, *(Task.from_json(g["task"]) for g in guests)])
         except LaunchError as error:
-            say(f"error: {error}")
+            say(f"error: {str(error) or 'the lead launcher was told to stop'}")
             self.store.set("refused", error.code)
             arrived = self.store.add("arrived/count", 0)
             poll(lambda: self.store.add("left", 0) >= arrived, timeout=_FAREWELL)
@@ -176,9 +176,6 @@ class _Lead:
         def remind(waited: float) -> None:
             say(f"still waiting for {self._missing()} after {waited:.0f} s")
 
-        if invitation.may_use_mpi:
-            addresses = network.own_addresses()
-            threading.Thread(target=signpost.broadcast, args=(addresses,), daemon=True).start()
         quiet = min(_WIDEN_AFTER, invitation.timeout) if invitation.placement.hosts else 0
         if not poll(arrived, timeout=quiet):
             with contextlib.ExitStack() as stack:
@@ -237,8 +234,8 @@ def _allow_many_connections() -> None:
 
 
 class _Follower:
-    def __init__(self, invitation: Invitation, lifelines: Lifelines) -> None:
-        self.invitation, self.lifelines = invitation, lifelines
+    def __init__(self, invitation: Invitation, lifelines: Lifelines, heard: list[str]) -> None:
+        self.invitation, self.lifelines, self.heard = invitation, lifelines, heard
         self.search = Search(invitation.identity, invitation.ports)
         self.start = time.monotonic()
         self.candidates: list[tuple[float, Found]] = []
@@ -249,10 +246,6 @@ class _Follower:
         invitation, placement = self.invitation, self.invitation.placement
         first = [network.LOOPBACK] if placement.one_node else placement.hosts[:1]
         self.search.add(filter(None, (invitation.address, *first, placement.starter)))
-        if invitation.may_use_mpi:
-            threading.Thread(
-                target=lambda: self.search.add(signpost.broadcast([])), daemon=True
-            ).start()
         try:
             seat = poll(
                 self._take_seat,
@@ -290,6 +283,7 @@ class _Follower:
             if now - self.start >= _WIDEN_AFTER or not invitation.placement.hosts:
                 self.search.add(signpost.read(invitation.identity))
                 self.search.add(invitation.placement.hosts[: 2 * len(self.search.hosts)][:32])
+        self.search.add(self.heard)
         self.candidates += [(now + self._grace(found), found) for found in self.search.news()]
         for candidate in sorted(self.candidates, key=lambda pair: pair[0]):
             due, found = candidate

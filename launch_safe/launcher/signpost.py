@@ -14,6 +14,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,9 +26,11 @@ import sys
 from mpi4py import MPI
 data = bytearray(sys.argv[1].encode().ljust(4096))
 MPI.COMM_WORLD.Bcast(data, root=0)
-print(data.decode())
+print(data.decode(), flush=True)
+MPI.COMM_WORLD.Barrier()  # Without it, MPICH 4.0 often hangs in MPI_Finalize.
 """
 _MAX_BYTES = 4096
+_FINALIZE_WAIT = 10.0
 
 
 def _paths(identity: str) -> list[Path]:
@@ -59,19 +62,32 @@ def read(identity: str) -> list[str]:
     return found
 
 
-def broadcast(addresses: list[str]) -> list[str]:
-    """Task 0's addresses. All tasks must call it, and none of their ranks can then use MPI."""
-    if importlib.util.find_spec("mpi4py") is None:
-        return []
-    done = subprocess.run(
+@contextlib.contextmanager
+def broadcast(addresses: list[str], enabled: bool) -> Iterator[list[str]]:
+    """A list that task 0's addresses will show up in. No rank of the job can use MPI afterwards."""
+    heard: list[str] = []
+    if not enabled or importlib.util.find_spec("mpi4py") is None:
+        yield heard
+        return
+    process = subprocess.Popen(
         [sys.executable, "-c", _BROADCAST, json.dumps(addresses[:32])],
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
         close_fds=False,  # MPICH reaches its launcher through an inherited socket.
-        text=True,
         errors="replace",
     )
-    return _addresses(done.stdout)
+    assert process.stdout
+    read_line = process.stdout.readline
+    threading.Thread(target=lambda: heard.extend(_addresses(read_line())), daemon=True).start()
+    try:
+        yield heard
+        # mpirun takes a task that ends between MPI_Init and MPI_Finalize for a failure.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_FINALIZE_WAIT)
+    finally:
+        process.kill()
+        process.wait()
 
 
 def _addresses(text: str) -> list[str]:
