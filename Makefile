@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo demo-cluster test quick crashes lint packages
+.PHONY: demo demo-cluster test quick crashes lint environments packages
 
 demo: .venv/.ready
 	PATH="$(BIN):$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
@@ -10,7 +10,7 @@ demo-cluster: .venv/.ready packages
 	PATH="$(BIN):$$PATH" examples/demo-cluster.sh
 
 # Without root, the tests that need the cluster are skipped with that reason.
-test: .venv/.ready .venv-4.36/.ready .venv-4.38/.ready packages
+test: environments packages
 	"$(BIN)/pytest" $(ARGS)
 
 quick: .venv/.ready
@@ -23,6 +23,8 @@ lint: .venv/.ready
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
+
+environments: .venv/.ready .venv-4.36/.ready .venv-4.38/.ready
 
 packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages; fi

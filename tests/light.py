@@ -31,14 +31,15 @@ PER_NODE = 2
 DISK_CALLS = ("mkdir", "replace", "fsync", "unlink", "rmdir")
 
 
-def write(path, text):
-    """A file that passes for one of torch's, in two halves."""
+def write(path, text, padding):
+    """A file that passes for one of torch's. A rank can be stopped half-way through it."""
     path.parent.mkdir(exist_ok=True)
     if path.suffix == ".json":
         path.write_text(json.dumps({"text": text}))
         return
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("text", text)
+        archive.writestr("padding", os.urandom(padding))
         os.fsync(archive.fp.fileno())
 
 
@@ -46,6 +47,7 @@ def read(path):
     if path.suffix == ".json":
         return json.loads(path.read_text())["text"]
     with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
         return archive.read("text").decode()
 
 
@@ -65,6 +67,7 @@ class LightJob:
     limit: int = 1
     mode: str = staging.ASIDE
     tag: str = "a"
+    padding: int = 0
     guarded: bool = True
     # (rank, number of the call before which it stops, ranks that die with it)
     stop: tuple = None
@@ -175,7 +178,7 @@ class LightJob:
             with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
                 folder.mkdir(parents=True, exist_ok=True)
                 for file in (*(COMMON if rank == 0 else ()), *own_files(rank)):
-                    write(folder / file, text)
+                    write(folder / file, text, self.padding)
             self.note(committed=text)
             if writes:
                 rotation.rotate(place.folder, names.TRAINER, self.limit, (name,), place.folder)

@@ -102,6 +102,20 @@ def test_failed_save_leaves_older_ones_and_no_staging(tmp_path, error):
     assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
+def test_lost_permission(tmp_path):
+    save(tmp_path, 1)
+    tmp_path.chmod(0o555)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Permissions do not bind root.
+    try:
+        with pytest.raises(CheckpointError, match=r"PermissionError.*Make \S+ writable"):
+            save(tmp_path, 2)
+    finally:
+        os.seteuid(user)
+        tmp_path.chmod(0o755)
+    assert os.listdir(tmp_path) == ["checkpoint-1"]
+
+
 def test_scripts_own_exception_keeps_its_type(tmp_path):
     with pytest.raises(KeyError), begin(tmp_path, 2).staged():
         raise KeyError("eval_loss")

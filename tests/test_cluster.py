@@ -9,6 +9,8 @@ import pytest
 from cluster import Cluster, ClusterError
 from harness import ROOT
 
+from launch_safe.topology import hostlist
+
 
 def test_three_kinds_of_disk(site):
     site.run("mkdir $PRIVATE; touch a $PRIVATE/a", host="n1")
@@ -41,3 +43,9 @@ def test_down_leaves_other_folders_alone(tmp_path):
     with pytest.raises(ClusterError, match="not a cluster's folder"):
         Cluster(tmp_path).down()
     assert (tmp_path / "data").exists()
+
+
+def test_host_lists_expand_as_scontrol_does(site):
+    lists = ["n[3,1-2]", "gpu[008-011],login", "r[1-2]n[09-10,3]", "a,b,a", "n[99-101]"]
+    printed = site.run("; ".join(f"scontrol show hostnames '{text}'" for text in lists)).text
+    assert printed.split() == hostlist.expand(",".join(lists))

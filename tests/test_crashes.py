@@ -15,7 +15,7 @@ from cluster import unavailable
 from harness import need
 from light import COMMON, PER_NODE, LightJob, read
 
-from launch_safe.checkpoint import names, staging, survey
+from launch_safe.checkpoint import disk, names, staging, survey
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
@@ -78,14 +78,14 @@ class Trial:
         if self.number == 1:
             assert not any(first.run())
         else:
-            for disk in self.real:
-                shutil.copytree(disk / "start", disk / f"out{self.number}")
-        for disk in self.real if self.number == 1 else ():
-            shutil.copytree(disk / "out1", disk / "start")
+            for folder in self.real:
+                shutil.copytree(folder / "start", folder / f"out{self.number}")
+        for folder in self.real if self.number == 1 else ():
+            shutil.copytree(folder / "out1", folder / "start")
         return replace(first, steps=(1, 2), tag="b")
 
     def check(self, job):
-        outs = [disk / f"out{self.number}" for disk in self.real]
+        outs = [folder / f"out{self.number}" for folder in self.real]
         for torn in torn_names(outs):
             # Where a folder is filled in place, its manifest marks the commit.
             assert self.kind == "no-rename" or self.mode == staging.MERGE, f"{torn} is torn"
@@ -153,7 +153,7 @@ def private_job(tmp_path, order="012", **settings):
 
 
 def test_nodes_in_another_order_swap_their_shards(tmp_path, capfd):
-    assert not any(private_job(tmp_path, steps=(1,)).run())
+    assert not any(private_job(tmp_path, steps=(1,), padding=disk.CHUNK + 1000).run())
     job = private_job(tmp_path, "120")
     assert not any(job.run())
     assert [event["resumed"] for event in job.events("resumed")] == [["1 a"]] * 6

@@ -151,12 +151,14 @@ def test_dry_run_starts_nothing(local):
         ("--no-guard nope", "--no-guard is 'nope': use one of"),
         ("--num_proceses 2", "unrecognized arguments"),
         ("--config_file bad.yaml", "bad.yaml is not valid YAML"),
+        ("--config_file empty.yaml", "empty.yaml holds no `name: value` settings"),
         ("--cpu --multi_gpu", "You can only use one of"),
         ("missing.py", "there is no script missing.py"),
     ],
 )
 def test_bad_input_gets_one_clear_error(local, flags, message):
     local.write("bad.yaml", "a: [")
+    local.write("empty.yaml", "")
     result = local.run(f"launch-safe {flags} $S/report.py", code=2)
     assert message in result.text
     assert "Traceback" not in result.text

@@ -238,6 +238,13 @@ def test_modes_that_are_started_once(site, line):
     assert not (site.folder / ".deepspeed_env").exists()
 
 
+def test_dry_run_of_a_mode_that_is_started_once(local):
+    local.write("hosts", "n1 slots=2\nn2 slots=2\n")
+    plan = local.run(f"HF_TOKEN=secret {HOSTFILE} --dry-run --json x.py").json()
+    assert (plan["action"], [argv[0] for argv in plan["commands"]]) == ("start", ["ssh", "ssh"])
+    assert "secret" not in str(plan)
+
+
 def test_deepspeed_host_filter_and_variable_file(site):
     site.write("hosts", "n1 slots=2\nn2 slots=2\nn3 slots=2\n")
     site.write(".deepspeed_env", "NCCL_DEBUG=WARN\nRATE=stale\n")

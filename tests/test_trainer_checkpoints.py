@@ -111,6 +111,8 @@ def test_private_disks(site):
         ),
         replaced=private("on", resume=f"{site.env['PRIVATE']}/on/checkpoint-2", before=remove),
         first_replaced=private("on", resume="last", before=["n1", "remove", ""]),
+        off=private("off", flag="false"),
+        off_resumed=private("off", flag="false", resume=f"{site.env['PRIVATE']}/off/checkpoint-4"),
         best=private("best", best=2),
         lora=private("lora", lora=True),
         lora_resumed=private(
@@ -123,6 +125,10 @@ def test_private_disks(site):
     )
     weights = runs.agreed("on", "weights")
     assert runs.outcome("on_resumed") == runs.outcome("first_replaced") == (6, weights)
+    assert runs.outcome("off_resumed") == (4, weights)
+    assert same_tensors(
+        *(site.private(n) / "off/checkpoint-2/model.safetensors" for n in ("n1", "n2"))
+    )
     assert runs.outcome("replaced") == (2, weights)
     assert runs.outcome("jit_resumed") == (3, weights)
     assert runs.outcome("lora_resumed") == (4, runs.agreed("lora", "weights"))

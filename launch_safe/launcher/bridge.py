@@ -101,7 +101,7 @@ def read_request(args: argparse.Namespace) -> Request:
     if path := _config_path(args):
         try:
             with _explained(args):
-                loaded = _upstream().load_config_from_file(path)
+                loaded = _load_config(path)
         except yaml.YAMLError as error:
             raise LaunchError(f"{path} is not valid YAML: {error}") from error
         config = {name: _config_value(path, name, getattr(loaded, name, None)) for name in names}
@@ -109,6 +109,15 @@ def read_request(args: argparse.Namespace) -> Request:
             config["num_processes"] = None
     flags = Wiring(**{name: getattr(args, name) for name in names})
     return Request(flags, Wiring(**config), by_arrival=args.rdzv_backend != "static")
+
+
+def _load_config(path: str) -> Any:
+    try:
+        return _upstream().load_config_from_file(path)
+    except AttributeError as error:  # Accelerate's answer to an empty file, a list or plain text.
+        raise LaunchError(
+            f"{path} holds no `name: value` settings. Write it with `accelerate config`."
+        ) from error
 
 
 def _config_value(path: str, name: str, value: Any) -> Any:

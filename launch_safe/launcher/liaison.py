@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
-from launch_safe.launcher.rendezvous import Meeting
+from launch_safe.launcher.meeting import FAREWELL, Meeting
 from launch_safe.messages import EXIT_LOST, say
 
 _TICK = 0.25
@@ -110,7 +110,7 @@ class StoreLiaison(Liaison):
 
     def close(self) -> None:
         self._errands.put(None)
-        self._thread.join(_TICK if self.lost else None)
+        self._thread.join(_TICK if self.lost else FAREWELL)
 
     def _lose(self, name: str) -> None:
         self.lost = name

@@ -8,15 +8,11 @@ import tempfile
 
 from launch_safe import variables
 from launch_safe.coordination.store import poll
-from launch_safe.launcher import bridge, logs, machine, rank_env, start
+from launch_safe.launcher import bridge, hostfiles, logs, machine, rank_env, start
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
-from launch_safe.launcher.liaison import Liaison
-from launch_safe.launcher.processes import Processes, Spec
-from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.rendezvous import new_run_id
-from launch_safe.launcher.signals import Signals
-from launch_safe.launcher.supervisor import Supervisor
+from launch_safe.launcher.meeting import new_run_id
+from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.task import TaskLauncher
 from launch_safe.messages import say, warn
 from launch_safe.topology import locate, slurm
@@ -44,12 +40,12 @@ def launch(command: Command) -> int:
     env = {} if nested else machine.scheduler_environment(os.environ)
     started = start.Started.read(os.environ)
     step = locate.detect(env)
-    launcher = None if started else start.hostfile_launcher(resolved, request)
-    if launcher and start.is_given_once(launcher, request, step):
+    launcher = None if started else hostfiles.hostfile_launcher(resolved, request)
+    if launcher and hostfiles.is_given_once(launcher, request, step):
         if request.flags.machine_rank:
             say(f"machine 0 starts every node with {launcher}; nothing to do on this one")
             return 0
-        return start.run(command, start.from_hostfile(command, resolved, request, launcher))
+        return start.run(command, hostfiles.from_hostfile(command, resolved, request, launcher))
 
     allocation = slurm.allocation(env)
     if started and step:
@@ -88,10 +84,6 @@ def _run_stock(command: Command) -> int:
     if command.options.dry_run:
         return start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)
-    reaper = Reaper(scratch)
     rank_env.add_guards(env, command.options, scratch, new_run_id())
-    processes = Processes(reaper, on_terminal=os.isatty(0))
-    supervisor = Supervisor(processes, Liaison(), Signals(), socket.gethostname(), None)
-    verdict = supervisor.run([Spec("accelerate launch", command.stock(), env)])
-    reaper.close()
-    return verdict.code
+    specs = [Spec("accelerate launch", command.stock(), env)]
+    return start.supervise(specs, scratch, on_terminal=os.isatty(0)).code

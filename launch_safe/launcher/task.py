@@ -21,16 +21,14 @@ from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.liaison import Liaison, StoreLiaison
 from launch_safe.launcher.logs import Logs
+from launch_safe.launcher.meeting import FAREWELL, Invitation, Meeting, Part, part_of
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.rendezvous import Invitation, Meeting, Part
 from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
-from launch_safe.messages import say, warn
+from launch_safe.messages import EXIT_LOST, LaunchError, say, warn
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Gpus, Placement, Plan, Request, Task
-
-_FAREWELL = 5.0
 
 
 class TaskLauncher:
@@ -108,10 +106,10 @@ class TaskLauncher:
                 ]
             )
             plan.warnings.append("this dry run takes the other machines to be like this one.")
-            return plan, rendezvous.part_of(plan, placement.task or 0)
+            return plan, part_of(plan, placement.task or 0)
         if placement.tasks == 1:
             plan = self._make_plan([task])
-            part = rendezvous.part_of(plan, 0)
+            part = part_of(plan, 0)
             needs_store = rank_env.has_rank_variables(self.resolved, part)
             if self.options.dry_run or not needs_store:
                 return plan, part
@@ -269,11 +267,14 @@ class TaskLauncher:
             self._stores = [Store.host(listener)] if serve else []
             listener.close()
             keys.set("port", port)
-        return poll(lambda: keys.get("port")) or 0
+        try:
+            return poll(lambda: keys.get("port")) or 0
+        except RuntimeError as error:
+            raise LaunchError("the lead launcher is gone.", EXIT_LOST) from error
 
     def _leave(self) -> None:
         """The lead's store stays open until the others have no more use for it."""
         meeting = self.meeting
         if meeting and meeting.index == 0:
             others = meeting.part.tasks - 1
-            poll(lambda: len(meeting.lifelines.closed) >= others, timeout=_FAREWELL)
+            poll(lambda: len(meeting.lifelines.closed) >= others, timeout=FAREWELL)

@@ -95,6 +95,8 @@ def main():
     )
     sft.train()
     sft.save_model("final")
+    reloaded = type(model).from_pretrained("sft/checkpoint-4")
+    assert reloaded.lm_head.weight.equal(model.lm_head.weight)
     record(uploads=uploads, final=Path("final/model.safetensors").stat().st_size)
 
     def die_in_mid_write(folder, **kwargs):

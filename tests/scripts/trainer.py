@@ -102,6 +102,7 @@ def run(
     before=None,
     **more,
 ):
+    os.environ["LAUNCH_SAFE_SAVE_ON_EACH_NODE"] = more.pop("flag", "auto")
     out = os.path.expandvars(out).format(rank=RANK)
     if before:
         dist.barrier()

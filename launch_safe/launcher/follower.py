@@ -1,0 +1,145 @@
+"""The other launchers' side of the rendezvous: find the lead, check in, get a part."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from launch_safe.coordination.store import poll
+from launch_safe.launcher import network, signpost
+from launch_safe.launcher.lifeline import Lifelines
+from launch_safe.launcher.meeting import (
+    WIDEN_AFTER,
+    Invitation,
+    Meeting,
+    Part,
+    Refused,
+    launcher_name,
+)
+from launch_safe.launcher.search import Found, Search
+from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
+from launch_safe.topology.records import Share
+
+# How long a slower but better route is waited for: the user's address, or the lead whose
+# script and arguments are ours when one step runs several launches at once.
+_ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
+
+
+class Follower:
+    def __init__(self, invitation: Invitation, lifelines: Lifelines, heard: list[str]) -> None:
+        self.invitation, self.lifelines, self.heard = invitation, lifelines, heard
+        self.search = Search(invitation.identity, invitation.ports)
+        self.start = time.monotonic()
+        self.candidates: list[tuple[float, Found]] = []
+        self.next_widening = 0.0
+        self.taken = False
+
+    def join(self) -> Meeting:
+        invitation, placement = self.invitation, self.invitation.placement
+        first = [network.LOOPBACK] if placement.one_node else placement.hosts[:1]
+        self.search.add(filter(None, (invitation.address, *first, placement.starter)))
+        try:
+            seat = poll(
+                self._take_seat,
+                lambda waited: say(f"{self._where()} after {waited:.0f} s; still trying"),
+                invitation.timeout,
+            )
+        finally:
+            self.search.stop()
+        if not seat:
+            raise LaunchError(
+                f"{self._where()} within {invitation.timeout:g} s. Check that it was started and "
+                "can be reached, pass --main_process_ip, or raise --join-timeout.",
+                EXIT_LOST,
+            )
+        try:
+            return self._await_plan(*seat)
+        except RuntimeError as error:
+            lead = launcher_name(0, seat[1].hello["host"])
+            raise LaunchError(f"{lead} ended before the start.", EXIT_LOST) from error
+
+    def _where(self) -> str:
+        placement = self.invitation.placement
+        text = (
+            f"{self.invitation.task.host} found no lead launcher (task 0 of {placement.tasks}) at "
+            f"{listed(self.search.hosts) or 'any known address'}, port {self.invitation.ports[0]},"
+        )
+        if self.taken:
+            text += f" that lacks a machine {placement.task} (another launcher has that number),"
+        return text
+
+    def _take_seat(self) -> tuple[int, Found] | None:
+        invitation, now = self.invitation, time.monotonic()
+        if now >= self.next_widening and not invitation.placement.one_node:
+            self.next_widening = now + 1
+            if now - self.start >= WIDEN_AFTER or not invitation.placement.hosts:
+                self.search.add(signpost.read(invitation.identity))
+                self.search.add(invitation.placement.hosts[: 2 * len(self.search.hosts)][:32])
+        self.search.add(self.heard)
+        self.candidates += [(now + self._grace(found), found) for found in self.search.news()]
+        for candidate in sorted(self.candidates, key=lambda pair: pair[0]):
+            due, found = candidate
+            if due <= now:
+                self.candidates.remove(candidate)
+                with contextlib.suppress(RuntimeError):  # That store has just closed.
+                    if (index := self._check_in(found)) is not None:
+                        return index, found
+        return None
+
+    def _grace(self, found: Found) -> float:
+        other_address = self.invitation.address not in (None, found.host)
+        other_command = found.hello["digest"] != self.invitation.digest
+        return _ADDRESS_GRACE * other_address + _COMMAND_GRACE * other_command
+
+    def _check_in(self, found: Found) -> int | None:
+        invitation, store, hello = self.invitation, found.store, found.hello
+        index = invitation.placement.task
+        if index is None:
+            index = store.add("seats")
+        if index >= invitation.placement.tasks or not store.first_to(f"seat {index}"):
+            self.taken = True
+            return None
+        self.lifelines.attach(
+            found.address,
+            hello["lifeline"],
+            own_name=launcher_name(index, invitation.task.host),
+            lead_name=launcher_name(0, hello["host"]),
+        )
+        task = invitation.task
+        if invitation.placement.kind == "flags":
+            task = replace(task, node=str(index))
+        elsewhere = not network.is_loopback(found.own_address) and task.node != hello["node"]
+        lead = (hello["defaults"], found.address, hello["lifeline"])
+        guest = {
+            "task": asdict(task),
+            "via": found.host,
+            "digest": invitation.digest,
+            "reached": found.address,
+            "own_address": found.own_address,
+            "lifeline": self.lifelines.port,
+            "defaults": network.backend_defaults(),
+            "unusable": network.unusable(*lead) if elsewhere else [],
+        }
+        store.set(f"guest/{index}", guest)
+        store.arrive("arrived", invitation.placement.tasks - 1)
+        return index
+
+    def _await_plan(self, index: int, found: Found) -> Meeting:
+        store = found.store
+
+        def planned() -> dict[str, Any] | None:
+            if code := store.get("refused"):
+                store.add("left")
+                raise Refused("", code)
+            if self.lifelines.closed:
+                raise RuntimeError("the lead is gone")
+            return store.get(f"part/{index}")
+
+        data = poll(planned) or {}
+        part = Part(**{**data, "share": Share(**data["share"])})
+        own_address = found.own_address
+        if part.share.node == 0 or network.is_loopback(own_address):
+            own_address = store.fetch("lead-address")
+        return Meeting(index, part, store, self.lifelines, own_address, None)
