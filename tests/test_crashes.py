@@ -65,7 +65,7 @@ def torn_names(real_folders):
 
 
 class Trial:
-    """A job that committed step 1, and one that goes on to save 2, 2 again, and 3."""
+    """A job that committed step 1, and one that saves 1 again and then 2."""
 
     def __init__(self, kind, root, views, real, mode):
         self.kind, self.root, self.views, self.real, self.mode = kind, root, views, real, mode
@@ -90,6 +90,8 @@ class Trial:
             # Where a folder is filled in place, its manifest marks the commit.
             assert self.kind == "no-rename" or self.mode == staging.MERGE, f"{torn} is torn"
             assert survey.judge_folder(torn, names.TRAINER).state == survey.TORN
+        if self.kind not in BINDFS and self.mode != staging.MERGE:
+            assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
         committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
 
         successor = replace(job, steps=(3,), tag="c", stop=None)

@@ -106,6 +106,17 @@ def try_rename(source: Path, target: Path) -> bool:
     return True
 
 
+def try_exchange(one: Path, other: Path) -> bool:
+    """Swap two names in one step. Linux can on local disks; NFS cannot."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    at_cwd, exchange = -100, 2
+    if not renameat2:
+        return False
+    return renameat2(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0
+
+
 def move_file(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if not try_rename(source, target):

@@ -79,16 +79,16 @@ class Staging:
         disk.flush(self.root)
         staged, old = self.root / intent.name, self.root / _OLD
         target = self.root.parent / intent.target
-        if (staged / names.MANIFEST).exists() or (not intent.id and staged.exists()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if not (self._vacate(target, intent.mode) and _rename_folder(staged, target)):
-                _merge(staged, target)
+        record = manifest.peek(staged)
+        if (record and record.id == intent.id) if intent.id else staged.exists():
+            self._put_in_place(staged, target, intent.mode)
         (target / names.INCOMPLETE).unlink(missing_ok=True)
-        if old.exists():
-            for name in disk.listing(old):
+        # After an exchange, the folder that had the name is where the staged one was.
+        for replaced in (old, staged) if intent.mode == SWAP else ():
+            for name in disk.listing(replaced):
                 if names.WEIGHT_SHARD.fullmatch(name) or name == names.JIT_SENTINEL:
-                    (old / name).unlink()
-            disk.move_contents(old, target, overwrite=False)
+                    (replaced / name).unlink()
+            disk.move_contents(replaced, target, overwrite=False)
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
         parent = Path(os.path.abspath(target)).parent
@@ -104,12 +104,20 @@ class Staging:
             return False
         return not any(entry.elsewhere for entry in record.files.values())
 
-    def _vacate(self, target: Path, mode: str) -> bool:
-        """Free the name, if it may and can be freed."""
+    def _put_in_place(self, staged: Path, target: Path, mode: str) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
         if not os.path.lexists(target):
-            return True
-        if mode == MERGE or target.is_symlink() or os.path.ismount(target):
-            return False
+            free = True
+        elif mode == MERGE or target.is_symlink() or os.path.ismount(target):
+            free = False
+        elif mode == SWAP and disk.try_exchange(staged, target):
+            return
+        else:
+            free = self._vacate(target, mode)
+        if not (free and _rename_folder(staged, target)):
+            _merge(staged, target)
+
+    def _vacate(self, target: Path, mode: str) -> bool:
         if mode == SWAP:
             return disk.try_rename(target, self.root / _OLD)
         aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
