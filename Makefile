@@ -17,7 +17,7 @@ quick: .venv/.ready
 	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
 
 crashes: .venv/.ready packages
-	CRASH_CASES=all "$(BIN)/pytest" tests/test_crashes.py
+	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" tests/test_crashes.py
 
 lint: .venv/.ready
 	"$(BIN)/ruff" check

@@ -167,6 +167,14 @@ def test_none_usable_is_an_error_and_none_at_all_is_not(tmp_path):
         resume(tmp_path).newest()
 
 
+def test_empty_folder_is_refused_and_a_whole_one_named(tmp_path):
+    save(tmp_path / "step_2", None, name=".", mode=staging.MERGE)
+    (tmp_path / "step_4").mkdir()
+    resuming = Resume(Team(), places.agree(Team(), tmp_path), Needs(names.STATE, 1, "run"))
+    with pytest.raises(CheckpointError, match=r"every file is missing\. step_2 is whole"):
+        resuming.named("step_4")
+
+
 def test_edited_checkpoint_loads_with_a_warning(tmp_path, capfd):
     checkpoint = save(tmp_path, 2, checksums=True)
     (checkpoint / "config.json").write_text('{"dropout": 0.5}')

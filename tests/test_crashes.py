@@ -19,7 +19,7 @@ from launch_safe.checkpoint import disk, names, staging, survey
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
-EVERY_POINT = os.environ.get("CRASH_CASES") == "all"
+POINTS = os.environ.get("CRASH_POINTS", "4")  # for each kind of disk; or "all"
 SEED = int(os.environ.get("CRASH_SEED", 1))
 SITES = {
     "shared": (0, 0),
@@ -119,8 +119,8 @@ def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_prope
             (e["rank"], call + 1) for e in unbroken.events("calls") for call in range(e["calls"])
         ]
         points.sort()
-        if not EVERY_POINT:
-            points = chance.sample(points, 4)
+        if POINTS != "all":
+            points = chance.sample(points, min(int(POINTS), len(points)))
 
         def victims(rank):
             node = [r for r in range(unbroken.size) if r // PER_NODE == rank // PER_NODE]
@@ -131,7 +131,7 @@ def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_prope
             print("stopping", job.stop)
             job.run()
             trial.check(job)
-        timed = 10 if EVERY_POINT else 1
+        timed = min(len(points) // 4, 10)
         for _ in range(timed):
             job = trial.start()
             job.run(chance.uniform(0, 0.4), victims(chance.randrange(job.size)))

@@ -47,6 +47,15 @@ def test_without_the_guards_that_kill_leaves_nothing(site):
     )
 
 
+def test_script_that_takes_the_newest_folder_itself(site):
+    first = {"out": "$PRIVATE/step_2", "named": True, "steps": 2}
+    later = {"out": "$PRIVATE/step_4", "named": True, "steps": 4, "load": "newest folder"}
+    Runs(site, JOB, "states", "fails", a=first, b={**later, "kill_at": 4})
+    assert Runs(site, JOB, "states", a=later).agreed("a", "from") == 2
+    replaced = Runs(site, "srun -w n2,n3 launch-safe", "states", "fails", a=later)
+    assert replaced.result.lines("other ranks load another checkpoint or none")
+
+
 def test_fsdp_layout_on_private_disks(site):
     runs = Runs(site, JOB, "states", sharded={"out": "$PRIVATE/state", "wipe": "n1"})
     assert runs.agreed("sharded", "files") == [".metadata", "__0_0.distcp", "__1_0.distcp"]

@@ -129,6 +129,7 @@ def test_private_disks(site):
     assert same_tensors(
         *(site.private(n) / "off/checkpoint-2/model.safetensors" for n in ("n1", "n2"))
     )
+    assert same_tensors(*(site.private(n) / "final/model.safetensors" for n in ("n1", "n2")))
     assert runs.outcome("replaced") == (2, weights)
     assert runs.outcome("jit_resumed") == (3, weights)
     assert runs.outcome("lora_resumed") == (4, runs.agreed("lora", "weights"))

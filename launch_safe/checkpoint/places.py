@@ -46,6 +46,13 @@ def agree(
                 f"{given[min(moved)]}. Checkpoints go to {used}.",
                 topic="folders differ",
             )
+        elif not per_host and not quiet and len(set(paths.values())) > 1:
+            team.say_once(
+                f"warning: the nodes name different output folders, such as {paths[0]} and "
+                f"{next(path for path in paths.values() if path != paths[0])}. Each disk keeps "
+                "its checkpoints in its own.",
+                topic="folders differ",
+            )
         return PerNode({n: [paths[site], site, len(firsts)] for n, site in enumerate(of_node)})
 
     path, site, sites = team.exchange("choose the folder", own, decide)

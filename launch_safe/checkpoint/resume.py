@@ -74,6 +74,9 @@ class Resume:
             if self._recover(name):
                 finding = self._gather(name, named=True)
                 fix = "Name another checkpoint, or restore this one."
+                speaks = self.team.rank == 0 and not finding.loadable
+                if speaks and (other := survey.latest_whole(self.folder)):
+                    fix = f"{other.name} is whole: name it, or move this one away."
                 if names.MANIFEST in (finding.reason or ""):
                     fix = f"If the rest is sound, delete {names.MANIFEST} to load it unverified."
                 broken = CheckpointError(f"cannot resume from {path}: {finding.reason}. {fix}")

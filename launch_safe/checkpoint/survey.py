@@ -188,6 +188,8 @@ def _lacking(files: Collection[str], kind: str) -> Iterator[str]:
             yield "optimizer.pt"
         if by_deepspeed and "latest" not in files and "latest_universal" not in files:
             yield "latest"
+    elif not files:
+        yield "every file"
     elif "random_states_0.pkl" not in files:  # Rank 0 writes it after the model and optimizer.
         yield "random_states_0.pkl"
     for folder in {name.partition("/")[0] for name in files if name.endswith(".distcp")}:
@@ -197,6 +199,14 @@ def _lacking(files: Collection[str], kind: str) -> Iterator[str]:
     for rank in range(min(names.zero_partitions(files) or 0, len(files) + 1)):
         if rank not in present:
             yield f"the ZeRO shard of rank {rank}"
+
+
+def latest_whole(folder: Path) -> Path | None:
+    """Among folders of any name: the last one committed that is still whole."""
+    records = {folder / n: manifest.peek(folder / n) for n in disk.listing(folder) if n[0] != "_"}
+    times = {path: record.time for path, record in records.items() if record}
+    by_age = sorted(times, key=times.__getitem__, reverse=True)
+    return next((path for path in by_age if judge_folder(path, names.STATE).state == WHOLE), None)
 
 
 def judge_folder(checkpoint: Path, kind: str, **how: bool) -> Finding:

@@ -126,7 +126,10 @@ def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
     cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-    return "\n".join([*lines, "* a resume takes this one" if chosen else "none is usable"])
+    footer = "* a resume takes this one" if chosen else "none is usable"
+    if chosen and chosen.step is None:
+        footer = "* the newest usable one; the script decides which it loads"
+    return "\n".join([*lines, footer])
 
 
 def run(argv: list[str]) -> int:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from launch_safe import __version__
 from launch_safe.cli import flags
-from launch_safe.messages import EXIT_REFUSED, LaunchError
+from launch_safe.messages import LaunchError
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
        launch-safe checkpoints [--json | --latest] [--verify] DIR"""
@@ -44,8 +44,7 @@ def _terminated(number: int, _: object) -> NoReturn:
 def run(argv: list[str]) -> int:
     own = _own_parser()
     if not argv:
-        own.print_help()
-        return EXIT_REFUSED
+        _refuse("no script was given")
     if argv[0] in ("-h", "--help", "--version"):
         own.parse_args(argv[:1])
     # Until there are ranks to pass them to, these must not end the job.

@@ -65,7 +65,7 @@ def _fit(accelerator: Any, path: str, folder: str) -> None:
 def is_sharded(accelerator: Any) -> bool:
     return accelerator.distributed_type in ("FSDP", "MEGATRON_LM") or (
         accelerator.distributed_type == "DEEPSPEED"
-        and accelerator.state.deepspeed_plugin.hf_ds_config.is_zero3()
+        and node_flag.splits_model(accelerator.state.deepspeed_plugin)
     )
 
 

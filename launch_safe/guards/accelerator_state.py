@@ -15,7 +15,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import claim, names, places, rotation, staging, storage, survey
+from launch_safe.checkpoint import (
+    claim,
+    manifest,
+    names,
+    places,
+    rotation,
+    staging,
+    storage,
+    survey,
+)
 from launch_safe.checkpoint.commit import Save
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.resume import Resume
@@ -27,6 +36,7 @@ _FOLDER = "checkpoints"
 # How long a rank waits for others that may never come. The main process is the one that often
 # saves alone, so it waits least.
 _PATIENCE, _MAIN_PATIENCE = 60.0, 10.0
+_RESUME_PATIENCE = 600.0
 
 _claimed: list[Path] = []
 
@@ -163,7 +173,9 @@ def agree_on_state(module: Any) -> None:
         call = bind(original, accelerator, *args, **kwargs)
         config, given = accelerator.project_configuration, call.arguments["input_dir"]
         known = given is not None or (config.automatic_checkpoint_naming and config.project_dir)
-        team = _team(accelerator, "load_state", False, _PATIENCE) if known else None
+        resumes = bool(accelerator._optimizers) and not _claimed
+        patience = _RESUME_PATIENCE if resumes else _PATIENCE
+        team = _team(accelerator, "load_state", False, patience) if known else None
         if not team or accelerator.distributed_type == "MEGATRON_LM":
             return original(accelerator, *args, **kwargs)
         whole = kwargs.get("load_optimizer_states", True) and not kwargs.get("load_module_only")
@@ -177,26 +189,36 @@ def agree_on_state(module: Any) -> None:
                 call.arguments["input_dir"] = str(path)
         else:
             path = Path(os.path.abspath(os.path.expanduser(given)))
+            if path.name.startswith(names.OURS) and (whole := survey.latest_whole(path.parent)):
+                # The script has taken the newest folder, which a killed save left behind.
+                rank.say_once(f"warning: {path.name} is an unfinished save. Loading {whole.name}.")
+                path, call.arguments["input_dir"] = whole, str(whole)
             if len(_paths(team, path)) > 1:
                 team = saving.alone()
             Resume(team, places.agree(team, path.parent, per_host), needs).named(path.name)
         if path and team.size < accelerator.num_processes:
-            _warn_of_lone_load(path)
+            _check_lone_load(path, resumes)
         result = original(*call.args, **call.kwargs)
         if path:
             _go_on_numbering(team, config, path)
         return result
 
 
-def _warn_of_lone_load(path: Path) -> None:
+def _check_lone_load(path: Path, resumes: bool) -> None:
+    """Fine for an evaluation. At a resume on private disks, the ranks would train apart."""
     job = rank.member()
-    if job and (groups := storage.ask(job, path.parent)) and groups.count > 1:
-        rank.say_once(
-            f"warning: {job.describe([job.rank])} loads {path}, and other ranks load another "
-            "checkpoint or none. If the script looks for it on each node's own disk, call "
-            "load_state() with automatic_checkpoint_naming, or with one path, on every rank.",
-            topic="lone load",
-        )
+    if not job or not (groups := storage.ask(job, path.parent)) or groups.count == 1:
+        return
+    text = (
+        f"{job.describe([job.rank])} loads {path}, and other ranks load another checkpoint or "
+        "none. If the script looks on each node's own disk, have every rank pass one path to "
+        "load_state(), or use automatic_checkpoint_naming: nodes then fetch what they lack."
+    )
+    record = manifest.peek(path)
+    saved_by_all = record and sum(map(names.is_rng, record.files)) == job.world_size
+    if resumes and saved_by_all:
+        raise CheckpointError(text)
+    rank.say_once(f"warning: {text}", topic="lone load")
 
 
 def _go_on_numbering(team: Team, config: Any, loaded: Path) -> None:

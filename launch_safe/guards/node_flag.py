@@ -41,6 +41,11 @@ def apply(holder: Any, asked: bool, value: bool) -> None:
     holder.save_on_each_node = value
 
 
+def splits_model(deepspeed_plugin: Any) -> bool:
+    config = deepspeed_plugin.hf_ds_config
+    return config.is_zero3() or config.get_value("tensor_parallel.autotp_size", 0) > 1
+
+
 def forced() -> bool | None:
     return {"true": True, "false": False}.get(os.environ.get(variables.SAVE_ON_EACH_NODE, ""))
 

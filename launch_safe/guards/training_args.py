@@ -47,6 +47,6 @@ def settle(args: Any, keep: bool = False) -> None:
 
 def is_sharded(args: Any) -> bool:
     plugin = getattr(args, "deepspeed_plugin", None)
-    zero3 = plugin is not None and plugin.hf_ds_config.is_zero3()
+    zero3 = plugin is not None and node_flag.splits_model(plugin)
     fsdp = getattr(args, "fsdp", None) or os.environ.get("ACCELERATE_USE_FSDP") == "true"
     return bool(zero3 or fsdp)

@@ -13,6 +13,12 @@ from dataclasses import dataclass, replace
 from launch_safe.launcher.options import DEFAULT_JOIN_TIMEOUT, Options
 from launch_safe.messages import LaunchError
 
+_HINTS = {
+    "checkpoint": "To list checkpoints, run `launch-safe checkpoints DIR`.",
+    "launch": "launch-safe stands for both words of `accelerate launch`: leave `launch` out.",
+    **dict.fromkeys(("python", "python3"), "Name the script alone: launch-safe runs Python."),
+}
+
 
 @dataclass(frozen=True)
 class Command:
@@ -53,5 +59,5 @@ class Command:
         elif not self.args.module and script != "-" and not os.path.exists(script):
             raise LaunchError(
                 f"there is no script {script} in {os.getcwd()} on {os.uname().nodename}. "
-                "Check its path, and that every node can see it."
+                + _HINTS.get(script, "Check its path, and that every node can see it.")
             )

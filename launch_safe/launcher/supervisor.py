@@ -107,7 +107,9 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         if number in PASSED_ON:
-            self._processes.send(number, to_children=False)
+            # Slurm signals every process of a step, so the ranks have had it already.
+            if "SLURM_STEP_ID" not in os.environ:
+                self._processes.send(number, to_children=False)
         elif not self.interrupted:
             text = f"the launcher on {self._host} received {signal_names.name(number)}"
             self.interrupted = Verdict(128 + number, text, signal=number)

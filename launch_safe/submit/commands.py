@@ -14,6 +14,8 @@ _LOCAL_NAMES = frozenset(
     "RANK LOCAL_RANK WORLD_SIZE".split()
 )
 _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "SLURM", "OMPI_", "PMI", "HYDRA_")
+# The user has not typed srun, so one Ctrl-C must reach the job and not only print its state.
+_SRUN = ("srun", "--export=ALL", "--disable-status")
 
 
 def carried(env: Mapping[str, str], also_local: Iterable[str] = ()) -> list[str]:
@@ -30,15 +32,14 @@ def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: in
     """One task on each node, with all that the allocation has there."""
     if allocation.components > 1:
         return [
-            "srun",
-            "--export=ALL",
+            *_SRUN,
             "--ntasks-per-node=1",
             f"--het-group=0-{allocation.components - 1}",
         ]
     allocated = max((allocation.tasks or 0) // len(allocation.hosts), 1)
     # No step may have more GPUs per task than its job, so such a job keeps its tasks.
     per_node = allocated if "SLURM_GPUS_PER_TASK" in env else 1
-    words = ["srun", "--export=ALL", f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
+    words = [*_SRUN, f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
     words.append(f"--ntasks-per-node={per_node}")
     if (cpus := env.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         words.append(f"--cpus-per-task={int(cpus) * allocated // per_node}")
@@ -50,7 +51,7 @@ def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: in
 def srun_on(hosts: Sequence[str]) -> list[str]:
     count = len(hosts)
     return [
-        *("srun", "--export=ALL", "--ntasks-per-node=1"),
+        *(*_SRUN, "--ntasks-per-node=1"),
         *(f"--nodes={count}", f"--ntasks={count}", f"--nodelist={','.join(hosts)}"),
     ]
 

@@ -41,7 +41,11 @@ def run(out, steps=6, load=False, named=False, alone=False, kill_at=None, wipe=N
     torch.manual_seed(RANK)
     counter = Counter()
     accelerator.register_for_checkpointing(counter)
-    if load:
+    if load == "newest folder":
+        folders = [path for path in Path(out).parent.glob("*") if path.is_dir()]
+        if folders:
+            accelerator.load_state(max(folders, key=os.path.getctime))
+    elif load:
         accelerator.load_state(out if named else None if load is True else load)
     first, counter.kill_at, saved = counter.step, kill_at, None
     while counter.step < steps:

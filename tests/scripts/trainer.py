@@ -149,7 +149,7 @@ def run(
             raise
         return {"error": str(error)}
     if final:
-        trainer.save_model()
+        trainer.save_model(f"{out}/../final")
     assert bool(zero) == trainer.is_deepspeed_enabled
     best_path = trainer.state.best_model_checkpoint
     return {
