@@ -23,6 +23,7 @@ from launch_safe.checkpoint.commit import Label, Save
 from launch_safe.checkpoint.places import Place
 from launch_safe.checkpoint.resume import Needs, Resume
 from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
+from launch_safe.coordination.link import Link
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
 
@@ -150,6 +151,9 @@ class LightJob:
             setattr(os, name, counted(getattr(os, name)))
         JobTeam.exchange = counted(JobTeam.exchange)
         JobTeam.link = counted(JobTeam.link)
+        Link.__init__ = counted(Link.__init__)
+        if self.stop and self.stop[:2] == (rank, "link"):
+            Link.__init__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     def _rank(self, rank, port):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -154,6 +154,11 @@ def private_job(tmp_path, order="012", **settings):
     return LightJob(folders, tuple(range(len(order))), tmp_path / "log", limit=0, **settings)
 
 
+def test_peer_that_dies_while_connecting_causes_no_hang(tmp_path):
+    job = private_job(tmp_path, "01", steps=(1,), stop=(2, "link", [2]))
+    assert job.run(timeout=20) == [1, 1, -9, 1]
+
+
 def test_nodes_in_another_order_swap_their_shards(tmp_path, capfd):
     assert not any(private_job(tmp_path, steps=(1,), padding=disk.CHUNK + 1000).run())
     job = private_job(tmp_path, "120")

@@ -58,11 +58,11 @@ class Store:
     def path(self, key: str) -> str:
         return self._prefix + key
 
-    def for_torch(self) -> Any:
-        """This part of the store, for a process group to meet in."""
+    def for_torch(self, prefix: str) -> Any:
+        """A part of the store, for a process group to meet in."""
         from torch.distributed import PrefixStore
 
-        return PrefixStore(self._prefix, self._client)
+        return PrefixStore(prefix, self._client)
 
     def set(self, key: str, value: Any = True) -> None:
         self._client.set(self._prefix + key, json.dumps(value))

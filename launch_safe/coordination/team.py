@@ -6,8 +6,10 @@ A wait here has no timeout. It names who is missing, and ends when a rank fails 
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -184,4 +186,17 @@ class JobTeam(Team):
         """The other end calls it with the same name."""
         self.keys.arrive(name, 2)
         self.wait("copy files", lambda: self.keys.has(name))
-        return Link(self.keys.under(name).for_torch(), sending)
+        # gloo waits out its whole timeout for a peer that dies while they connect. So another
+        # thread connects, through a store client of its own, and this one watches the job.
+        ticket, made = self.job.ticket, Future[Link]()
+
+        def connect() -> None:
+            try:
+                client = Store.connect(ticket.address, ticket.port)
+                made.set_result(Link(client.for_torch(self.keys.path(name)), sending))
+            except Exception as error:
+                made.set_exception(error)
+
+        threading.Thread(target=connect, name="launch-safe", daemon=True).start()
+        self.wait("copy files", made.done)
+        return made.result()
