@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -273,6 +274,17 @@ def test_claim_from_a_lost_node_blocks_nobody(tmp_path, monkeypatch, text):
     monkeypatch.setattr(claim, "_MISSED_BEATS", 0.1)
     (tmp_path / claim.FILE).write_text(text)
     assert save(tmp_path, 2).is_dir()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_fork_in_mid_heartbeat_can_still_save(tmp_path):
+    child = multiprocessing.get_context("fork").Process(
+        target=save, args=(tmp_path, 1), daemon=True
+    )
+    with claim._lock:
+        child.start()
+    child.join(20)
+    assert child.exitcode == 0
 
 
 @settings(deadline=None, derandomize=True)

@@ -31,7 +31,17 @@ _SIZE = 4096  # Fixed, since a lagging disk can report an old size.
 
 _held: dict[Path, str] = {}  # file to run
 _lock = threading.Lock()
-_beating: int | None = None  # the pid in which the thread runs
+_beating = False
+
+
+def _after_fork() -> None:
+    """The claims stay the parent's, whose thread may have held the lock at that instant."""
+    global _lock, _beating
+    _lock, _beating = threading.Lock(), False
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _process_table() -> str:
@@ -145,11 +155,9 @@ def take(folder: Path, run: str) -> None:
 
 def _hold(file: Path, run: str) -> None:
     global _beating
-    if _beating != os.getpid():
-        _held.clear()  # Those of the process that this one was forked from.
-        _beating = os.getpid()
+    if not _beating:
+        _beating = True
         threading.Thread(target=_beat, name="launch-safe", daemon=True).start()
-        atexit.register(_release_all, os.getpid())
     _held[file] = run
 
 
@@ -171,7 +179,7 @@ def release(folder: Path) -> None:
             file.unlink()
 
 
-def _release_all(pid: int) -> None:
-    if pid == os.getpid():
-        for file in list(_held):
-            release(file.parent)
+@atexit.register
+def _release_all() -> None:
+    for file in list(_held):
+        release(file.parent)
