@@ -24,8 +24,8 @@ FOUR = "launch-safe --num_processes 4 $S/report.py"
         (f"salloc -N2 --ntasks-per-node=2 $MPIRUN {JOB}", BLOCK),
         (f"mpirun.mpich -hosts n2,n1 -n 2 {JOB}", "n2:0/0 n1:0/1"),
         ("salloc -N2 launch-safe --num_machines 2 $S/report.py", PAIR),
-        (f"sbatch --wait -N2 --gpus-per-node=2 --wrap '{FOUR}'", BLOCK),
-        (f"sbatch --wait -N2 --ntasks-per-node=2 --gpus-per-task=1 --wrap '{FOUR}'", BLOCK),
+        (f"$S/sbatch-wait -N2 --gpus-per-node=2 --wrap '{FOUR}'", BLOCK),
+        (f"$S/sbatch-wait -N2 --ntasks-per-node=2 --gpus-per-task=1 --wrap '{FOUR}'", BLOCK),
         ("srun -N2 launch-safe --via accelerate --num_processes 4 $S/report.py", BLOCK),
     ],
     ids=[
@@ -54,7 +54,7 @@ WIRED = "launch-safe --num_machines 2 --main_process_ip n1 --num_processes 4"
 )
 def test_machine_rank_flags_in_a_batch_script(site, script):
     site.write("job.sh", f"#!/bin/bash\n{script}\n")
-    site.run("sbatch --wait -N2 job.sh")
+    site.run("$S/sbatch-wait -N2 job.sh")
     assert site.layout() == BLOCK
 
 
@@ -69,7 +69,7 @@ def test_flags_without_a_scheduler(site, wiring):
 
 
 def test_batch_script_that_asks_for_one_node_waits_for_nobody(site):
-    site.run(f"sbatch --wait -N2 -n2 -o log --wrap '{JOB}'")
+    site.run(f"$S/sbatch-wait -N2 -n2 -o log --wrap '{JOB}'")
     assert len(site.records()) == 1
     assert (
         "has 2 nodes, and this command runs on this host alone" in (site.folder / "log").read_text()

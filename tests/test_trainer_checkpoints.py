@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from launch_safe.checkpoint import manifest
 
 JOB = "srun -N2 launch-safe"
-UNGUARDED = f"{JOB} --no-guard checkpoint,resume"
+UNGUARDED = f"{JOB} --no-guard checkpoint,resume,save_on_each_node"
 
 
 def listing(folder):
