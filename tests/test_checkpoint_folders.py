@@ -117,6 +117,11 @@ def test_lost_permission(tmp_path):
     assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
+def test_commit_does_not_depend_on_reading_its_manifest_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "peek", lambda _: None)
+    assert (save(tmp_path, 1) / "model.safetensors").read_bytes() == WEIGHTS
+
+
 def test_scripts_own_exception_keeps_its_type(tmp_path):
     with pytest.raises(KeyError), begin(tmp_path, 2).staged():
         raise KeyError("eval_loss")

@@ -75,12 +75,12 @@ class Staging:
         return (self.root / _GO).exists()
 
     def commit(self, intent: Intent) -> None:
+        begun = self.decided
         disk.write(self.root / _GO, "")
         disk.flush(self.root)
         staged, old = self.root / intent.name, self.root / _OLD
         target = self.root.parent / intent.target
-        record = manifest.peek(staged)
-        if (record and record.id == intent.id) if intent.id else staged.exists():
+        if not begun or _still_staged(staged, intent):
             self._put_in_place(staged, target, intent.mode)
         (target / names.INCOMPLETE).unlink(missing_ok=True)
         # After an exchange, the folder that had the name is where the staged one was.
@@ -140,6 +140,14 @@ class Staging:
             claim.release(self.root)
         else:
             self.discard()
+
+
+def _still_staged(staged: Path, intent: Intent) -> bool:
+    """Whether an interrupted commit has yet to put this folder in place."""
+    if not intent.id:
+        return staged.exists()
+    record = manifest.peek(staged)
+    return record is not None and record.id == intent.id
 
 
 def _rename_folder(staged: Path, target: Path) -> bool:
