@@ -43,8 +43,14 @@ SlurmdPidFile=/run/slurmd.pid
 SlurmctldLogFile={root}/log/slurmctld.log
 SlurmdLogFile={root}/log/slurmd-%n.log
 GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 {nodes}
-PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=DEFAULT Nodes=ALL MaxTime=INFINITE State=UP PriorityTier=1
+PartitionName=all Default=YES PreemptMode=OFF
+# A job in `high` that needs their nodes preempts the jobs in `low`.
+PartitionName=low PreemptMode=REQUEUE GraceTime=30
+PartitionName=high PreemptMode=OFF PriorityTier=2
 """
 
 SSHD_CONFIG = """\

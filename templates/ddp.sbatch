@@ -1,13 +1,18 @@
 #!/bin/bash
+# Data parallel under srun: one launcher per node, and one rank per GPU.
+# Usage: sbatch ddp.sbatch train.py [arguments]
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=8
 #SBATCH --time=4:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
-# Usage: sbatch ddp.sbatch train.py [arguments]
+trap 'export LAUNCH_SAFE_STOP_ASKED=1' USR1  # SIGUSR1 asks to save and stop, even this early.
 # Load your modules and activate your Python environment here.
 
-# One launcher per node, and one rank per GPU. srun does not inherit --cpus-per-task.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" launch-safe "$@"
+export LAUNCH_SAFE_REQUEUE=${LAUNCH_SAFE_REQUEUE:-true}
+trap '' USR1
+exec launch-safe srun -- "$@"

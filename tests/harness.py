@@ -183,7 +183,7 @@ class ClusterSite(Site):
     def __exit__(self, *_):
         for undo in reversed(self._undo):
             undo()
-        self.run("scancel --signal=KILL --full --partition=all; scancel --partition=all", None)
+        self.run("scancel --signal=KILL --full --user=root; scancel --user=root", None)
         until(lambda: not self.run("squeue --noheader").text)
         super().__exit__()
 

@@ -11,14 +11,20 @@ from typing import NoReturn
 
 from launch_safe.messages import LaunchError, say
 
-_SUBCOMMANDS = ("checkpoints",)
+_WRAPPERS = ("srun", "mpirun", "sbatch")
+_SUBCOMMANDS = (*_WRAPPERS, "template", "checkpoints", "doctor", "status", "report")
 
 
 def main() -> NoReturn:
-    argv, name = sys.argv[1:], "launch"
-    # A script that has a subcommand's name is still a script.
-    if argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0]):
-        name = argv.pop(0)
+    argv = sys.argv[1:]
+    # A script that has a subcommand's name is still a script, unless a wrapper's `--` follows.
+    wraps = "--" in argv and argv[0] in _WRAPPERS
+    if wraps or (argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0])):
+        run_subcommand(argv[0], argv[1:])
+    run_subcommand("launch", argv)
+
+
+def run_subcommand(name: str, argv: list[str]) -> NoReturn:
     try:
         code = import_module(f"launch_safe.cli.{name}").run(argv)
     except LaunchError as error:

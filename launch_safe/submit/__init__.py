@@ -1,1 +1,1 @@
-"""Pure functions that build srun, mpirun and ssh command lines."""
+"""Builds srun, mpirun, sbatch and ssh command lines, and asks Slurm about the job. No torch."""

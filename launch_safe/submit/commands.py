@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
+from launch_safe import variables
 from launch_safe.topology.slurm import Allocation
 
 # Variables that describe one host, one login or one task, and would be wrong on another.
@@ -14,6 +15,13 @@ _LOCAL_NAMES = frozenset(
     "RANK LOCAL_RANK WORLD_SIZE".split()
 )
 _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "SLURM", "OMPI_", "PMI", "HYDRA_")
+DEVICE_NAMES = (
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    *("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+)
+_RANK_NAMES = (
+    "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
+)
 # The user has not typed srun, so one Ctrl-C must reach the job and not only print its state.
 _SRUN = ("srun", "--export=ALL", "--disable-status")
 
@@ -26,6 +34,20 @@ def carried(env: Mapping[str, str], also_local: Iterable[str] = ()) -> list[str]
         for name in env
         if name.isidentifier() and name not in local and not name.startswith(_LOCAL_PREFIXES)
     )
+
+
+def outside_job(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` for sbatch. A new job would inherit each variable that Slurm does not set anew."""
+    if "SLURM_JOB_ID" not in env:
+        return dict(env)
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_TIME_FORMAT")
+    stale = ("SLURM", "SRUN_DEBUG", "PMI", "OMPI_COMM_", variables.PRIVATE_PREFIX)
+    names = (*DEVICE_NAMES, *(_RANK_NAMES if "RANK" in env else ()))
+    return {
+        name: value
+        for name, value in env.items()
+        if name in kept or not (name.startswith(stale) or name in names)
+    }
 
 
 def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: int) -> list[str]:
@@ -56,7 +78,7 @@ def srun_on(hosts: Sequence[str]) -> list[str]:
     ]
 
 
-def _exports(names: Iterable[str]) -> list[str]:
+def exports(names: Iterable[str]) -> list[str]:
     """Names alone: mpirun takes the values from its environment, so `ps` shows none."""
     return [word for name in names for word in ("-x", name)]
 
@@ -65,7 +87,7 @@ def open_mpi_on(program: str, hosts: Sequence[str], names: Iterable[str]) -> lis
     """One task per host. Unbound, since its ranks would inherit a single core."""
     return [
         *(program, "-n", str(len(hosts)), "--host", ",".join(hosts)),
-        *("--map-by", "node", "--bind-to", "none", *_exports(names)),
+        *("--map-by", "node", "--bind-to", "none", *exports(names)),
     ]
 
 
@@ -83,7 +105,7 @@ def mpirun_per_rank(
     return [
         *(program, "-n", str(len(hosts) * per_host), "--npernode", str(per_host)),
         *("--host", ",".join(f"{host}:{per_host}" for host in hosts)),
-        *("--bind-to", "socket", *_exports(names)),
+        *("--bind-to", "socket", *exports(names)),
     ]
 
 

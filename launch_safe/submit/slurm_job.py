@@ -1,0 +1,208 @@
+"""The Slurm job around this process: when it ends, which run of it this is, and its requeue.
+
+What Slurm 22.05 does, and this module allows for:
+
+- `scontrol requeue` revives a cancelled job, so the job's state is read first.
+- A job that is cancelled, timed out or preempted is COMPLETING until its processes have ended.
+- A preempted job that exits within its grace time has just ended: Slurm does not requeue it.
+- A requeue sends SIGTERM to the whole job at once, the caller included.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launch_safe import variables
+from launch_safe.messages import say, warn
+from launch_safe.submit import chain, control, job_logs
+from launch_safe.submit.control import SlurmError
+
+# The exit codes with which attended launchers ask their wrapper for a requeue.
+ASK_STOPPED = 76
+ASK_TERMINATED = 77
+
+ATTENDED = variables.PRIVATE_PREFIX + "ATTENDED"  # the job's id, and the wrapper's pid
+END_TIME = "SLURM_JOB_END_TIME"
+_NO_LIMIT = 365 * 86400  # Slurm ends a job without a limit after a year
+_LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
+_WARNING = re.compile(r"--signal[= ]+\W?(?:[RB]+:)?(?:(?:SIG)?TERM|15)\b(?:@([0-9]+))?", re.I)
+_overtimes: dict[tuple[str, str], str] = {}
+
+
+@dataclass(frozen=True)
+class Life:
+    job: str  # the same across requeues and along a chain; each array task has its own
+    cluster: str
+    requeues: int
+    batch: bool
+
+
+def life(env: Mapping[str, str]) -> Life | None:
+    if not (job := env.get("SLURM_JOB_ID")):
+        return None
+    link = chain.Link.read(env)
+    # An environment without HOME was cut down by --export, and tells nothing.
+    batch = env.get("ENVIRONMENT") == "BATCH" or "HOME" not in env or link is not None
+    return Life(
+        job=(link and link.first) or job,
+        cluster=env.get("SLURM_CLUSTER_NAME", ""),
+        requeues=_restarts(env) + (link.requeues if link else 0),
+        batch=batch,
+    )
+
+
+def is_attended(env: Mapping[str, str]) -> bool:
+    """Whether a wrapper of this very job waits for ASK_STOPPED and ASK_TERMINATED."""
+    return ATTENDED in env and env[ATTENDED].partition(" ")[0] == env.get("SLURM_JOB_ID")
+
+
+def attended(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` for the launchers of a wrapper that stays."""
+    result = {**env, ATTENDED: f"{env['SLURM_JOB_ID']} {os.getpid()}"}
+    with contextlib.suppress(SlurmError, KeyError, ValueError):
+        job = control.job(env)
+        end = _end_of(env, job)
+        # Either may be inherited from the job that submitted this one.
+        for name, value in ((END_TIME, int(end or 0)), ("SLURM_RESTART_COUNT", job["Restarts"])):
+            result.pop(name, None)
+            if int(value):
+                result[name] = str(value)
+    return result
+
+
+def end_time(env: Mapping[str, str]) -> float | None:
+    """When Slurm will end this job, in seconds since the epoch. None: never, or unknown."""
+    if not env.get("SLURM_JOB_ID"):
+        return None
+    try:
+        return _end_of(env, control.job(env))
+    except (SlurmError, KeyError, ValueError):
+        told = env.get(END_TIME, "")
+        # A job that has outlived this time has had its limit raised.
+        return float(told) if told.isdecimal() and 0 < int(told) - time.time() < _NO_LIMIT else None
+
+
+def _end_of(env: Mapping[str, str], job: Mapping[str, str]) -> float | None:
+    if not job["EndTime"].isdecimal():
+        return None
+    end = float(job["EndTime"])
+    if _is_preempted(job) or job["JobState"] not in _LIVE:
+        return end
+    if job["TimeLimit"] == "UNLIMITED" or end - int(job["StartTime"]) >= _NO_LIMIT:
+        return None
+    key = (env.get("SLURM_CONF", ""), job["Partition"])
+    if key not in _overtimes:
+        with contextlib.suppress(SlurmError):
+            own = control.partition(env, job).get("OverTimeLimit", "NONE")
+            _overtimes[key] = control.setting(env, "OverTimeLimit") if own == "NONE" else own
+    minutes = _overtimes.get(key) or "0"
+    return None if minutes == "UNLIMITED" else end + 60 * int(minutes)
+
+
+def requeue(env: Mapping[str, str], terminated: bool) -> bool:
+    """Make the job run again, and say so. `terminated`: the training stopped for a SIGTERM."""
+    if not (number := env.get("SLURM_JOB_ID")):
+        return False
+    try:
+        return _requeue(env, terminated)
+    except (SlurmError, KeyError, ValueError) as error:
+        warn(
+            f"job {number} is not requeued: {error}. Submit it again with --resume. In a "
+            "container, start it with `launch-safe srun --prefix`, which requeues from outside."
+        )
+        return False
+
+
+def _requeue(env: Mapping[str, str], terminated: bool) -> bool:
+    job = control.job(env)
+    name = control.name_of(job)
+    if job["BatchFlag"] == "0":
+        say(f"job {name} is no batch job, so it cannot be requeued. Start it again with --resume.")
+        return False
+    if _is_requeued(env, job):
+        say(f"Slurm has requeued job {name}")
+        job_logs.keep(env, job)
+        return True
+    if _is_cancelled(env, job):
+        say(f"job {name} was cancelled, so it is not requeued")
+        return False
+    if terminated and job["JobState"] in _LIVE and not (_is_preempted(job) or _is_warned(env, job)):
+        say(f"SIGTERM came from neither a preemption nor the time limit: job {name} ends here")
+        return False
+    refusal = "it has Requeue=0"
+    if job["Requeue"] != "0":
+        kept = job_logs.keep(env, job)
+        # Look again, so that only the time of one call is left for a scancel to slip into.
+        if _is_cancelled(env, control.job(env)):
+            job_logs.put_back(kept)
+            say(f"job {name} was cancelled, so it is not requeued")
+            return False
+        say(f"requeueing job {name}")  # Afterwards, nobody may be left to carry our output.
+        try:
+            control.scontrol(env, "requeue", name)
+            return True
+        except SlurmError as error:
+            if _is_requeued(env, control.job(env)):
+                return True
+            job_logs.put_back(kept)
+            refusal = str(error)
+    return _chain(env, job, f"Slurm will not requeue job {name} ({refusal})")
+
+
+def _chain(env: Mapping[str, str], job: Mapping[str, str], refusal: str) -> bool:
+    link, current = chain.Link.read(env), life(env)
+    if not link or not current:
+        warn(
+            f"{refusal}. Submit it again with --resume. To go on by itself, a job needs "
+            "`#SBATCH --requeue`, or `launch-safe sbatch` where the site forbids that."
+        )
+        return False
+    successor = chain.extend(env, job, link._replace(first=current.job, requeues=current.requeues))
+    with contextlib.suppress(SlurmError):
+        if _is_cancelled(env, control.job(env)):
+            control.run(["scancel", successor], env)
+            say(f"job {control.name_of(job)} was cancelled, so no job follows it")
+            return False
+    say(f"{refusal}, so job {successor} follows it")
+    return True
+
+
+def _restarts(env: Mapping[str, str]) -> int:
+    count = env.get("SLURM_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
+
+
+def _is_preempted(job: Mapping[str, str]) -> bool:
+    return job.get("PreemptTime", "").isdecimal()
+
+
+def _is_requeued(env: Mapping[str, str], job: Mapping[str, str]) -> bool:
+    if job["JobState"] == "COMPLETING":
+        return int(job["Restarts"]) > _restarts(env) or not job["EndTime"].isdecimal()
+    return job["JobState"].startswith(("PENDING", "REQUEUE", "SPECIAL_EXIT"))
+
+
+def _is_cancelled(env: Mapping[str, str], job: Mapping[str, str]) -> bool:
+    """Whether the job is ending for a reason other than its limit or a preemption."""
+    if job["JobState"] in (*_LIVE, "TIMEOUT", "PREEMPTED") or _is_requeued(env, job):
+        return False
+    if job["JobState"] != "COMPLETING":
+        return True
+    if not _is_preempted(job):
+        return job["Reason"] != "TimeLimit"
+    # A scancel cuts the grace time short. A QOS's grace time is not known here: then stay down.
+    grace = int(control.partition(env, job).get("GraceTime", 0))
+    waited = int(job["EndTime"]) - int(job["PreemptTime"])
+    return waited < grace if grace else waited > 1
+
+
+def _is_warned(env: Mapping[str, str], job: Mapping[str, str]) -> bool:
+    """`#SBATCH --signal=TERM@300` announces the limit, up to 60 s earlier than it says."""
+    lines = control.batch_script(env, job).splitlines()
+    asked = _WARNING.search("\n".join(line for line in lines if line.startswith("#SBATCH")))
+    return bool(asked and int(job["EndTime"]) - time.time() <= int(asked[1] or 60) + 60)

@@ -1,0 +1,101 @@
+"""srun's flags: the user's, and what a correct job needs besides."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from launch_safe import variables
+from launch_safe.messages import LaunchError
+from launch_safe.submit import slurm_flags
+from launch_safe.submit.slurm_flags import TASK_COUNTS, Flag
+from launch_safe.topology import hostlist
+
+# The allocation exports these, and srun reads them as if they were flags.
+_TASK_VARIABLES = ("SLURM_NPROCS", *(f"SLURM_{n.upper().replace('-', '_')}" for n in TASK_COUNTS))
+_PLACES = {"het-group", "nodes", "nodelist", "nodefile", *TASK_COUNTS}
+
+
+def flags(components: Sequence[Sequence[Flag]], env: Mapping[str, str]) -> list[str]:
+    groups = _number(env.get("SLURM_HET_SIZE")) or 0
+    if groups and len(components) == 1 and not _PLACES & set(slurm_flags.said(components[0])):
+        components = [components[0]] * groups  # srun alone would use only the first.
+    words = []
+    for index, given in enumerate(components):
+        said = slurm_flags.said(given)
+        shape = _of_group(env, said.get("het-group", str(index))) if groups else env
+        if "jobid" in said and said["jobid"] != env.get("SLURM_JOB_ID"):
+            shape = {}
+        added = _tasks(said, shape) + _cpus(said, shape)
+        if "kill-on-bad-exit" not in said and "SLURM_KILL_BAD_EXIT" not in env:
+            added.append("--kill-on-bad-exit=1")
+        words += [":", *slurm_flags.words_of([given]), *added, *_export(said, env)]
+    return words[1:]
+
+
+def in_container(components: Sequence[Sequence[Flag]], env: Mapping[str, str]) -> bool:
+    """Pyxis, or Slurm's own --container."""
+    names = {flag.name for given in components for flag in given}
+    variables = {"SRUN_CONTAINER", "PYXIS_CONTAINER_IMAGE"} & set(env)
+    return bool(variables or names & {"container", "container-image", "container-name"})
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None
+
+
+def _of_group(env: Mapping[str, str], group: str) -> dict[str, str]:
+    suffix = f"_HET_GROUP_{group}"
+    own = {name.removesuffix(suffix): value for name, value in env.items() if name.endswith(suffix)}
+    shape = (*_TASK_VARIABLES, "SLURM_CPUS_PER_TASK")
+    return {name: value for name, value in env.items() if name not in shape} | own
+
+
+def _nodes(said: Mapping[str, str]) -> int | None:
+    if "nodes" not in said and "/" not in said.get("nodelist", "/"):
+        with contextlib.suppress(LaunchError):
+            return len(set(hostlist.expand(said["nodelist"])))
+    return _number(said.get("nodes"))
+
+
+def _allocated_per_node(env: Mapping[str, str]) -> int | None:
+    tasks, nodes = _number(env.get("SLURM_NTASKS")), _number(env.get("SLURM_JOB_NUM_NODES"))
+    return tasks // nodes if tasks and nodes and tasks % nodes == 0 else None
+
+
+def _tasks(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    if said.keys() & TASK_COUNTS or said.get("distribution", "").startswith("arbitrary"):
+        return []
+    if not env.keys() & _TASK_VARIABLES:
+        return ["--ntasks-per-node=1"]
+    # On a part of the allocation, srun would still start the tasks of all of it.
+    nodes, per_node = _nodes(said), _allocated_per_node(env)
+    if nodes and per_node:
+        return [*([] if "nodes" in said else [f"--nodes={nodes}"]), f"--ntasks={nodes * per_node}"]
+    return []
+
+
+def _cpus(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """Since 22.05, srun does not inherit them."""
+    cpus = _number(env.get("SLURM_CPUS_PER_TASK"))
+    chosen = said.keys() & {"cpus-per-task", "cpus-per-gpu"}
+    if not cpus or chosen or env.keys() & {"SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU"}:
+        return []
+    # More tasks than the allocation has must share its CPUs.
+    nodes = _nodes(said) or _number(env.get("SLURM_JOB_NUM_NODES")) or 1
+    per_node = _number(said.get("ntasks-per-node") or said.get("tasks-per-node"))
+    per_node = per_node or -(-(_number(said.get("ntasks")) or 1) // nodes)
+    allocated = _allocated_per_node(env) or (per_node if "SLURM_NTASKS" in env else 1)
+    return [f"--cpus-per-task={max(min(cpus, cpus * allocated // per_node), 1)}"]
+
+
+def _export(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """launch-safe's own variables pass even a narrow --export. Only names are added."""
+    chosen = said.get("export") or env.get("SRUN_EXPORT_ENV") or env.get("SLURM_EXPORT_ENV", "ALL")
+    prefixes = (variables.PREFIX, variables.PRIVATE_PREFIX)
+    ours = sorted(name for name in env if name.startswith(prefixes) and f"{name}=" not in chosen)
+    if not ours or "ALL" in chosen.upper().split(","):
+        return []
+    # Values that came in a variable stay off the command line; the job has them already.
+    items = chosen.split(",") if "export" in said else [i.split("=")[0] for i in chosen.split(",")]
+    return ["--export=" + ",".join([i for i in items if i.upper() not in ("NONE", "NIL")] + ours)]
