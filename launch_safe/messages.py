@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 EXIT_LOST = 1
 EXIT_REFUSED = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
+EXIT_HUNG = 124  # as `timeout` has it
+
+_before_saying: list[Callable[[], None]] = []
 
 
 class LaunchError(Exception):
@@ -18,11 +22,22 @@ class LaunchError(Exception):
         self.code = code
 
 
-def say(text: str) -> None:
+def before_saying(end_open_line: Callable[[], None]) -> None:
+    _before_saying.append(end_open_line)
+
+
+def show(text: str) -> None:
     """Print in one write, so that lines of different processes stay apart."""
-    lines = "".join(f"launch-safe: {line}\n" for line in text.splitlines())
+    for prepare in _before_saying:
+        prepare()
+    data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):
-        os.write(2, lines.encode(errors="backslashreplace"))
+        while data:
+            data = data[os.write(2, data) :]
+
+
+def say(text: str) -> None:
+    show("".join(f"launch-safe: {line}\n" for line in text.splitlines() if line))
 
 
 def warn(text: str) -> None:
@@ -31,6 +46,12 @@ def warn(text: str) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def duration(seconds: float) -> str:
+    """As Slurm writes one: 1:02:03."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:

@@ -44,6 +44,10 @@ def none_usable(folder: Path, reasons: dict[str, str | None]) -> CheckpointError
     )
 
 
+def _union(lists: dict[int, Any]) -> list[str]:
+    return sorted({item for items in lists.values() for item in items})
+
+
 class Resume:
     """All ranks make one, and call the same methods."""
 
@@ -52,11 +56,15 @@ class Resume:
         self.team, self.place, self.needs, self._within = team, place, needs, within
         self.folder = place.folder / within
 
-    def newest(self) -> Path | None:
-        """The usable checkpoint with the highest step; None if there is no checkpoint at all."""
+    def newest(self, call: int | None = None) -> Path | None:
+        """The usable checkpoint with the highest step; None if there is no checkpoint at all.
+
+        With `call`, only those count that this run wrote in that call of `train()`.
+        """
         with self._one_error():
             reasons = {}
-            for name in self._recover(None):
+            found = self._recover(None)
+            for name in found if call is None else self._written_by(call, found):
                 finding = self._gather(name, named=False)
                 if finding.state != survey.TORN:
                     return self.folder / name
@@ -105,9 +113,6 @@ class Resume:
                 return survey.candidates(self.folder, kind)
             return [only] if (self.folder / only).is_dir() else []
 
-        def union(lists: dict[int, Any]) -> list[str]:
-            return sorted({item for items in lists.values() for item in items})
-
         def recover(committed: list[str] | None) -> None:
             staging.recover(self.place.folder, committed)
             if only:
@@ -120,11 +125,21 @@ class Resume:
             if self.place.writes:
                 records = (manifest.peek(self.folder / name) for name in present())
                 ids = [record.id for record in records if record]
-            committed = team.exchange("recover", ids, union)
+            committed = team.exchange("recover", ids, _union)
             if self.place.writes:
                 recover(committed)
-        found = team.exchange("list", present() if self.place.writes else None, union)
+        found = team.exchange("list", present() if self.place.writes else None, _union)
         return sorted(found, key=lambda name: -(names.step_of(name, kind) or 0))
+
+    def _written_by(self, call: int, found: list[str]) -> list[str]:
+        ours = None
+        if self.place.writes:
+            records = {name: manifest.peek(self.folder / name) for name in found}
+            ours = [
+                n for n, r in records.items() if r and (r.run, r.call) == (self.needs.run, call)
+            ]
+        anywhere = self.team.exchange("list this run's", ours, _union)
+        return [name for name in found if name in anywhere]
 
     def _gather(self, name: str, named: bool, to_resume: bool = True) -> Finding:
         team, path = self.team, self.folder / name

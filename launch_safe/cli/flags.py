@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from launch_safe import variables
 from launch_safe.guards import GUARDS
-from launch_safe.launcher.options import DEFAULT_JOIN_TIMEOUT, Options
+from launch_safe.launcher.options import (
+    DEFAULT_HANG_WARNING,
+    DEFAULT_JOIN_TIMEOUT,
+    DEFAULT_MAX_REQUEUES,
+    Options,
+)
 from launch_safe.messages import LaunchError
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"([0-9]+(?:\.[0-9]+)?) ?([dhms])(?:(?<=m)in|(?<=s)ec)? ?"
 
 
 def _switch(text: str) -> bool:
@@ -45,6 +53,24 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise ValueError("use a number of seconds above 0")
+
+
+def _duration(text: str) -> float:
+    """A bare number is refused: Slurm's users mean minutes by it, and others seconds."""
+    if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])", text):
+        parts = zip((number or "0" for number in match.groups()), "dhms")
+        text = "".join(number + unit for number, unit in parts)
+    amounts = re.findall(_AMOUNT, text.lower())
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in amounts)
+    if re.sub(_AMOUNT, "", text.lower()) or not 0 < seconds < 1e10:
+        raise ValueError("use a time above 0 with its unit, such as 90s, 15m, 3h30m or 3:30:00")
+    return seconds
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ValueError("use a whole number, 0 or more")
+    return int(text)
 
 
 def _guards(text: str) -> tuple[str, ...]:
@@ -92,7 +118,33 @@ FLAGS = (
         None,
         "record a SHA-256 of each checkpoint file, and check it at a resume",
     ),
+    Flag("stop_after", _duration, "DURATION", "save and stop within this time, such as 3h50m"),
+    Flag(
+        "save_before",
+        _duration,
+        "DURATION",
+        "begin the last save this long before the deadline (default: from the measured times)",
+    ),
+    Flag("save_every", _duration, "DURATION", "also save whenever this long has passed"),
+    Flag("requeue", _switch, None, "after a stop, put the Slurm job back in the queue"),
+    Flag("max_requeues", _count, "N", f"at most this often (default {DEFAULT_MAX_REQUEUES})"),
+    Flag("resume", _switch, None, "go on from the newest checkpoint in the output folder"),
+    Flag(
+        "hang_warning",
+        _seconds,
+        "SECONDS",
+        f"print the stacks after this long without progress (default {DEFAULT_HANG_WARNING:g})",
+    ),
+    Flag("hang_timeout", _seconds, "SECONDS", "end or restart a job that stands still this long"),
+    Flag("state_dir", str, "DIR", "where runs are recorded (default ~/.local/state/launch-safe)"),
+    Flag("raw_output", _switch, None, "let ranks write straight to the launcher's streams"),
 )
+# The guard without which a flag would do nothing.
+_NEEDS = {
+    "stop": ("stop_after", "save_before", "save_every"),
+    "resume": ("resume",),
+    "progress": ("hang_warning", "hang_timeout"),
+}
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -121,4 +173,10 @@ def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
     options = Options(**values)
     if args.our_json and not options.dry_run:
         raise LaunchError("--json prints the plan of a dry run. Add --dry-run.")
+    for guard, names in _NEEDS.items():
+        for name in names:
+            if getattr(options, name) and guard not in options.guards:
+                raise LaunchError(
+                    f"--{name.replace('_', '-')} needs the guard {guard}. Turn it on."
+                )
     return options

@@ -9,10 +9,12 @@ from typing import NoReturn
 
 from launch_safe import __version__
 from launch_safe.cli import flags
+from launch_safe.launcher import signals
 from launch_safe.messages import LaunchError
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
-       launch-safe checkpoints [--json | --latest] [--verify] DIR"""
+       launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
+       launch-safe template | doctor | status | report | checkpoints   (each has --help)"""
 _DESCRIPTION = """\
 Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
 Every flag of `accelerate launch --help` works here, with dashes or underscores."""
@@ -47,9 +49,7 @@ def run(argv: list[str]) -> int:
         _refuse("no script was given")
     if argv[0] in ("-h", "--help", "--version"):
         own.parse_args(argv[:1])
-    # Until there are ranks to pass them to, these must not end the job.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
+    signals.hold_early()
     _import_torch_quietly()
     signal.signal(signal.SIGTERM, _terminated)
 

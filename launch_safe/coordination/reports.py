@@ -6,13 +6,14 @@ They need neither torch nor a store, so the start-up stub can write them.
 from __future__ import annotations
 
 import os
+import time
 
 from launch_safe import variables
 
-STUB_RAN = "stub"
+STUB_RAN = "stub"  # holds the pid
 GUARD_OFF = "guard-off."  # followed by the guard's name; holds the reason
-COLLATERAL = "collateral"  # the rank died of another rank's death
-
+EXCEPTION = "exception"  # JSON: what the rank is dying of
+EVENT = "event."  # followed by the time; JSON for the event file
 
 # How gloo, NCCL and the store say that the process at the other end is gone.
 _PEER_GONE = (
@@ -29,10 +30,15 @@ def is_collateral(error: BaseException) -> bool:
     return lost_peer or getattr(error, "from_peer", False)
 
 
-def send(kind: str, text: str = "") -> None:
+def is_timeout(error: BaseException) -> bool:
+    """A collective's: the fault lies with the rank that did not come."""
+    return isinstance(error, RuntimeError) and "Timed out waiting" in str(error)
+
+
+def send(kind: str, text: str = "") -> bool:
     folder = os.environ.get(variables.REPORTS)
     if not folder:
-        return
+        return False
     path = os.path.join(folder, f"{os.environ.get('RANK', '0')}.{kind}")
     draft = os.path.join(folder, f"_{os.getpid()}")
     try:
@@ -40,14 +46,23 @@ def send(kind: str, text: str = "") -> None:
             file.write(text.encode(errors="backslashreplace"))
         os.replace(draft, path)
     except OSError:
-        return  # The launcher has ended, or this process sees other disks.
+        return False  # The launcher has ended, or this process sees other disks.
+    return True
+
+
+def event(name: str, **fields: object) -> None:
+    """Rank 0 speaks for the job."""
+    if os.environ.get("RANK", "0") == "0" or variables.JOB not in os.environ:
+        import json
+
+        send(f"{EVENT}{time.time_ns()}", json.dumps({"event": name, "time": time.time(), **fields}))
 
 
 def collect(folder: str) -> list[tuple[str, str, str]]:
     """Take the waiting reports: rank, kind and text."""
     found = []
     try:
-        for name in os.listdir(folder):
+        for name in sorted(os.listdir(folder)):
             rank, _, kind = name.partition(".")
             if rank.isdecimal():
                 path = os.path.join(folder, name)

@@ -18,16 +18,27 @@ GUARDS = {
         ("accelerate.state", "accelerate_state:order_blocks"),
         ("transformers.training_args", "training_args:order_blocks"),
     ),
+    "progress": (
+        ("accelerate.accelerator", "progress:follow_accelerator"),
+        ("torch.distributed.distributed_c10d", "progress:follow_collectives"),
+        ("transformers.trainer", "progress:follow_trainer"),
+    ),
     "resume": (
         ("accelerate.accelerator", "accelerator_state:agree_on_state"),
         ("deepspeed.runtime.engine", "deepspeed_shards:load_own_shard"),
         ("transformers.trainer_utils", "trainer_resume:find_usable"),
         ("transformers.trainer", "trainer_resume:agree_on_resume"),
+        ("transformers.training_args", "trainer_rerun:keep_output"),
+        ("wandb", "tracker:one_curve_each"),
     ),
     "save_on_each_node": (
         ("accelerate.accelerator", "accelerator:fit_flag"),
         ("deepspeed.runtime.engine", "deepspeed_engine:fit_flag"),
         ("transformers.training_args", "training_args:fit_flag"),
         ("transformers.trainer", "trainer:fit_flag"),
+    ),
+    "stop": (
+        ("torch.utils.data._utils.signal_handling", "stop_signals:spare_workers"),
+        ("transformers.trainer", "trainer_stop:stop_in_time"),
     ),
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from launch_safe.coordination import reports
+from launch_safe.coordination import board, reports
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.leader_first import LeaderFirst
 from launch_safe.guards import collectives, rank, written
@@ -91,12 +91,12 @@ def ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
         carry_on()
         first = state.is_local_main_process if local else state.is_main_process
         block = LeaderFirst(job, _Torch(job, upstream), local, first).block()
-        with block:
+        with board.phase(board.LEADING), block:
             _open_bodies.append(collectives.count())
             try:
                 yield
             finally:
                 _open_bodies.pop()
         return
-    with block:
+    with contextlib.nullcontext() if rank.is_worker() else board.phase(board.LEADING), block:
         yield

@@ -7,12 +7,12 @@ import sys
 
 from launch_safe import variables
 from launch_safe.coordination import reports
-from launch_safe.guards import GUARDS
+from launch_safe.guards import GUARDS, deaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
-    from types import ModuleType, TracebackType
+    from types import ModuleType
     from typing import Any
 
 
@@ -67,20 +67,6 @@ def _apply(guard: str, patch: str, module: ModuleType) -> None:
         reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")
 
 
-def _report_collateral_deaths() -> None:
-    """Let the launcher tell the rank that failed from those that only lost it."""
-    previous, pid = sys.excepthook, os.getpid()
-
-    def excepthook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if os.getpid() == pid and reports.is_collateral(error):
-            reports.send(reports.COLLATERAL)
-        previous(kind, error, traceback)
-
-    sys.excepthook = excepthook
-
-
 def install() -> None:
     patches: dict[str, list[tuple[str, str]]] = {}
     for guard, targets in GUARDS.items():
@@ -88,6 +74,8 @@ def install() -> None:
             for module, patch in targets:
                 patches.setdefault(module, []).append((guard, patch))
     sys.meta_path.insert(0, _Finder(patches))
-    if variables.JOB in os.environ:
-        _report_collateral_deaths()
-    reports.send(reports.STUB_RAN)
+    if deaths.is_rank():
+        deaths.report_exceptions(quietly=is_on("progress"))
+        if is_on("progress"):
+            deaths.allow_stacks()
+        reports.send(reports.STUB_RAN, str(os.getpid()))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Wrapper = Callable[..., Any]
@@ -30,3 +31,17 @@ def bind(function: Wrapper, *args: Any, **kwargs: Any) -> inspect.BoundArguments
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound
+
+
+@contextlib.contextmanager
+def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes on the instance for a while, which hides a subclass's versions too."""
+    own = vars(instance)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from typing import Any
 from launch_safe import variables
 from launch_safe.checkpoint.commit import Label, Save
 from launch_safe.checkpoint.resume import Needs
+from launch_safe.coordination import board, reports
 from launch_safe.coordination.team import JobTeam, Team
 from launch_safe.guards import blocks, rank
 
 _thread = threading.local()
+_calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`
+_longest = 0.0
 
 
 def alone() -> Team:
@@ -65,13 +69,39 @@ def current() -> Save | None:
 
 
 @contextlib.contextmanager
+def numbered(trainer: Any) -> Iterator[int]:
+    """Which `train()` call of this attempt it is, the same for each guard that asks."""
+    if id(trainer) in _calls:
+        yield _calls[id(trainer)]
+        return
+    own = board.own()  # It keeps the count when one rank is several scripts in a row.
+    own.call, own.step = own.call + 1, 0
+    _calls[id(trainer)] = own.call
+    try:
+        yield own.call
+    finally:
+        del _calls[id(trainer)]
+
+
+@contextlib.contextmanager
 def staged(save: Save) -> Iterator[Path]:
-    with save.staged() as folder:
+    global _longest
+    began = time.monotonic()
+    with board.phase(board.SAVING), save.staged() as folder:
         _thread.save = save
         try:
             yield folder
         finally:
             _thread.save = None
+    seconds, about = time.monotonic() - began, save.label
+    _longest = max(_longest, seconds)
+    path = os.path.abspath(save.target)
+    reports.event("commit", path=path, step=about.step, call=about.call, seconds=round(seconds, 3))
+
+
+def longest() -> float:
+    """The seconds that this process's longest save took."""
+    return _longest
 
 
 def as_given(path: Path, given: str | os.PathLike[str]) -> str:

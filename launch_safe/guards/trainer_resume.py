@@ -12,14 +12,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+from launch_safe import variables
 from launch_safe.checkpoint import formats, names, places, resume, staging, storage, survey
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.together import one_error
+from launch_safe.coordination import board, brief
 from launch_safe.coordination import job as jobs
 from launch_safe.coordination.team import Team
-from launch_safe.guards import node_flag, rank, saving
+from launch_safe.guards import node_flag, rank, saving, trainer_rerun
 from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.messages import warn
 
 # What `get_last_checkpoint` has answered. Handed to `train`, such a path means "the newest".
 _found: set[str] = set()
@@ -71,14 +74,58 @@ def _newest_here(folder: Path) -> str | None:
 
 
 def agree_on_resume(module: Any) -> None:
+    trainer_rerun.install(module)
+
     @wraps(module.Trainer, "train")
     def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, trainer, *args, **kwargs)
         team = saving.team_for(trainer.args.world_size, "resume")
-        if team:
-            asked = call.arguments["resume_from_checkpoint"]
-            call.arguments["resume_from_checkpoint"] = _choose(team, trainer, asked)
-        return original(*call.args, **call.kwargs)
+        if not team:
+            return original(*call.args, **call.kwargs)
+        asked, in_search = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
+        with saving.numbered(trainer) as number:
+            with board.phase(board.LOADING):
+                own = None if in_search is not None else _own_newest(team, trainer, number)
+                wanted = brief.current().resume and in_search is None
+                path = own.path if own else _choose(team, trainer, asked, wanted)
+            call.arguments["resume_from_checkpoint"] = path
+            with trainer_rerun.recorded(trainer, number, path, own):
+                return original(*call.args, **call.kwargs)
+
+
+def _resuming(team: Team, trainer: Any, folder: str) -> Resume:
+    place = places.agree(team, folder, node_flag.asked_for(trainer.args))
+    return Resume(team, place, saving.needs(names.TRAINER, team.size, trainer.accelerator))
+
+
+def _own_newest(team: Team, trainer: Any, call: int) -> trainer_rerun.Rerun | None:
+    """After a restart or a requeue: where this call of this run had got to."""
+    if not brief.is_later_attempt():
+        return None
+    output_dir = trainer.args.output_dir
+    known = team.exchange("recall", None, lambda _: trainer_rerun.recall(call, output_dir))
+    for folder in (output_dir, *known["elsewhere"]):
+        resuming = _resuming(team, trainer, folder)
+        if path := resuming.newest(call):
+            is_over = names.step_of(path.name, names.TRAINER) == known["ended"]
+            return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over)
+    if known["saved"] is not None and team.rank == 0:
+        warn(
+            f"an earlier attempt saved step {known['saved']} in {known['folder']}, and no node of "
+            "this attempt has that checkpoint. The training starts as it did the first time."
+        )
+    return None
+
+
+def _take(team: Team, resuming: Resume, path: Path, folder: str) -> str:
+    _found.clear()
+    _fetch_best(team, resuming, path)
+    team.say_once(f"resuming from {path}", topic=_topic(path))
+    return saving.as_given(path, folder)
+
+
+def _topic(path: Path) -> str:
+    return f"resume {path.name} {os.environ.get(variables.ATTEMPT)} {board.own().call}"
 
 
 def _wish(asked: Any, output_dir: str) -> list[Any] | None:
@@ -109,8 +156,11 @@ def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
     return [wishes[speaker][0], next(iter(named), None), wishes[speaker][3]]
 
 
-def _choose(team: Team, trainer: Any, asked: Any) -> Any:
+def _choose(team: Team, trainer: Any, asked: Any, wanted: bool) -> Any:
+    """`wanted`: with `--resume`, the folder's newest comes before what the script names."""
     args = trainer.args
+    if wanted and (path := (resuming := _resuming(team, trainer, args.output_dir)).newest()):
+        return _take(team, resuming, path, args.output_dir)
     wish = _wish(asked, args.output_dir)
     _found.clear()  # After this training, the same path is no longer the newest.
     with one_error(team, "cannot resume", Path(args.output_dir)):
@@ -124,14 +174,13 @@ def _choose(team: Team, trainer: Any, asked: Any) -> Any:
         folder = args.output_dir
     if os.path.abspath(args.output_dir) == folder:
         folder = args.output_dir  # Keep the script's spelling.
-    place = places.agree(team, folder, node_flag.asked_for(args))
-    resuming = Resume(team, place, saving.needs(names.TRAINER, team.size, trainer.accelerator))
+    resuming = _resuming(team, trainer, folder)
     path = resuming.named(name) if name else resuming.newest()
     if path is None:
         return asked if asked is True else None  # For True, upstream says that there is none.
     _fetch_best(team, resuming, path)
     if not name:
-        team.say_once(f"resuming from {path}", topic=f"resume {path.name}")
+        team.say_once(f"resuming from {path}", topic=_topic(path))
     unchanged = wish and wish[1] and os.path.abspath(path) == os.path.join(*wish[:2])
     return asked if unchanged else saving.as_given(path, folder)
 

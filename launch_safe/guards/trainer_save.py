@@ -19,7 +19,7 @@ from typing import Any
 from launch_safe.checkpoint import claim, disk, names, places, rotation, staging, survey
 from launch_safe.checkpoint.commit import Save
 from launch_safe.guards import node_flag, saving, training_args
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.messages import warn
 
 _KEEP_IN_PLACE = names.OURS + "staged"
@@ -42,7 +42,6 @@ class _Training:
 
 
 _trainings: weakref.WeakKeyDictionary[Any, _Training] = weakref.WeakKeyDictionary()
-_calls = 0
 
 
 def _training(trainer: Any) -> _Training:
@@ -104,12 +103,11 @@ def commit_checkpoints(module: Any) -> None:
 
     @wraps(trainer_class, "train")
     def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        global _calls
-        _calls += 1
         earlier = set(disk.listing(Path(trainer.args.output_dir)))
-        training = _trainings[trainer] = _Training(_calls, earlier, running=True)
+        training = _trainings[trainer] = _Training(0, earlier, running=True)
         try:
-            result = original(trainer, *args, **kwargs)
+            with saving.numbered(trainer) as training.call:
+                result = original(trainer, *args, **kwargs)
             _finish(trainer)
             return result
         finally:
@@ -131,13 +129,7 @@ def _redirected(trainer: Any, folder: Path, stages_itself: bool) -> Iterator[Non
     def defer_push(_: str) -> None:
         training.pushes = True
 
-    # On the instance, so that a subclass's own versions are redirected too.
-    shadows = {
-        "_get_output_dir": staging_root,
-        "_push_from_checkpoint": defer_push,
-    }
-    before = {name: vars(trainer)[name] for name in shadows if name in vars(trainer)}
-    vars(trainer).update(shadows)
+    shadows = {"_get_output_dir": staging_root, "_push_from_checkpoint": defer_push}
     training.staged, flag = folder, args.save_on_each_node
     if training_args.is_sharded(args):
         args.save_on_each_node = False  # Other nodes' leaders would save empty tensors.
@@ -145,13 +137,11 @@ def _redirected(trainer: Any, folder: Path, stages_itself: bool) -> Iterator[Non
         # Finding its folder not empty, upstream writes in place and skips its own rename.
         (folder / f"{_KEEP_IN_PLACE}-{args.process_index}").touch()
     try:
-        yield
+        with shadowed(trainer, **shadows):
+            yield
     finally:
         _name_best(trainer)
         training.staged, args.save_on_each_node = None, flag
-        for name in shadows:
-            del vars(trainer)[name]
-        vars(trainer).update(before)
     if stages_itself:
         (folder / f"{_KEEP_IN_PLACE}-{args.process_index}").unlink()
 

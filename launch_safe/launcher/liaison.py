@@ -6,33 +6,66 @@ launcher must still answer signals and end its ranks.
 
 from __future__ import annotations
 
+import math
 import queue
+import signal
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any
 
+from launch_safe.coordination import board
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
+from launch_safe.launcher.failures import Failure
 from launch_safe.launcher.meeting import FAREWELL, Meeting
-from launch_safe.messages import EXIT_LOST, say
+from launch_safe.messages import EXIT_LOST, EXIT_STOPPED, say
 
 _TICK = 0.25
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """How an attempt ended. The first one proposed stands for the whole job."""
+    """How an attempt ended. The first one proposed stands for the whole job.
+
+    So failures are ordered by the store, which hears of a cause before its effects, and not by
+    the hosts' clocks.
+    """
 
     code: int
     text: str = ""
     restartable: bool = False
     signal: int = 0  # the signal that a launcher received, if that ended it
+    stopped: bool = False  # the ranks saved and stopped, as they were asked to
+    failure: dict[str, Any] | None = None
+    point: list[Any] | None = None  # where in the training, and of what
 
     @property
     def failed(self) -> bool:
-        return self.code != 0
+        return self.code != 0 and not self.stopped
+
+    @classmethod
+    def of(cls, failure: Failure) -> Verdict:
+        point = [failure.call, failure.step, failure.type or failure.how] if failure.step else None
+        text = f"{failure.name} {failure.how}"
+        return cls(failure.code, text, True, failure=asdict(failure), point=point)
+
+    @classmethod
+    def of_stop(cls, reason: int) -> Verdict:
+        """For ranks that have all ended well. `reason` is 0 if they finished."""
+        if not reason:
+            return cls(0)
+        number = signal.SIGTERM if reason == board.TERMINATED else 0
+        code = 128 + number if number else EXIT_STOPPED
+        return cls(code, f"stopped by {board.REASONS[reason]}", signal=number, stopped=True)
 
 
-SUCCESS = Verdict(0)
+@dataclass(frozen=True)
+class Outcome:
+    """What the lead makes of a verdict."""
+
+    code: int
+    again: bool = False
 
 
 class Liaison:
@@ -40,9 +73,10 @@ class Liaison:
 
     def __init__(self) -> None:
         self.verdict: Verdict | None = None
+        self.outcome: Outcome | None = None
         self.all_stopped = False  # no rank of this attempt runs any more, on any node
         self.lost: str | None = None  # the first launcher that is gone
-        self.speaks = True  # for the job
+        self._accounts: list[dict[str, Any]] = []
 
     def propose(self, verdict: Verdict) -> None:
         self.verdict = self.verdict or verdict
@@ -50,12 +84,19 @@ class Liaison:
     def rank_exited(self, rank: int) -> None:
         """With code 0."""
 
-    def finished(self) -> None:
-        """All our ranks have exited with 0."""
-        self.propose(SUCCESS)
+    def finished(self, stop: int) -> None:
+        """All our ranks have ended well. `stop`: why they did so early, or 0."""
+        self.propose(Verdict.of_stop(stop))
 
-    def stopped(self) -> None:
-        self.all_stopped = True
+    def stopped(self, account: dict[str, Any] | None) -> None:
+        self.all_stopped, self._accounts = True, [account] if account else []
+
+    def accounts(self) -> list[dict[str, Any]]:
+        """On the lead: those that launchers have given so far."""
+        return self._accounts
+
+    def conclude(self, outcome: Outcome) -> None:
+        """On the lead."""
 
     def say_once(self, text: str, topic: str) -> None:
         say(text)
@@ -72,9 +113,8 @@ class StoreLiaison(Liaison):
         super().__init__()
         self._meeting, self._wake = meeting, wake
         self._keys = attempt_store(meeting.store, attempt)
-        self.speaks = meeting.index == 0
         self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._has_stopped = False
+        self._stopped_at: float | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -85,16 +125,33 @@ class StoreLiaison(Liaison):
         self._errands.put(lambda: self._keys.set(f"{EXITED}/{rank}"))
         self._errands.put(lambda: self._keys.set(EXITED, rank))
 
-    def finished(self) -> None:
+    def finished(self, stop: int) -> None:
         def count() -> None:
-            if self._keys.add("finished") == self._meeting.part.tasks:
-                self._keys.propose(VERDICT, _encode(SUCCESS))
+            keys = self._keys
+            if stop:
+                keys.set("stop", stop)
+            if keys.add("finished") == self._meeting.part.tasks:
+                keys.propose(VERDICT, _encode(Verdict.of_stop(keys.get("stop"))))
 
         self._errands.put(count)
 
-    def stopped(self) -> None:
-        self._has_stopped = True
-        self._errands.put(lambda: self._keys.arrive("stopped", self._meeting.part.tasks))
+    def stopped(self, account: dict[str, Any] | None) -> None:
+        def arrive() -> None:
+            if account:
+                self._keys.set(f"account/{self._keys.add('accounts')}", account)
+            self._keys.arrive("stopped", self._meeting.part.tasks)
+
+        self._stopped_at = time.monotonic()
+        self._errands.put(arrive)
+
+    def accounts(self) -> list[dict[str, Any]]:
+        keys = self._keys
+        return list(
+            filter(None, (keys.get(f"account/{n + 1}") for n in range(keys.add("accounts", 0))))
+        )
+
+    def conclude(self, outcome: Outcome) -> None:
+        self._keys.set("outcome", asdict(outcome))
 
     def say_once(self, text: str, topic: str) -> None:
         def attempt() -> None:
@@ -113,23 +170,38 @@ class StoreLiaison(Liaison):
         self._thread.join(_TICK if self.lost else FAREWELL)
 
     def _lose(self, name: str) -> None:
-        self.lost = name
+        """It is said at once: a scheduler may be about to kill us for that launcher's death."""
+        is_news, self.lost = not self.lost and not self.outcome, name
         verdict = Verdict(EXIT_LOST, f"{name} is gone: it was killed, or its node is lost")
+        if is_news and self._is_witness():
+            say(f"{verdict.text}; the job has ended")
         if self._meeting.index == 0:
             self.propose(verdict)
         elif not self.verdict:
-            self.verdict, self.speaks = verdict, True
+            self.verdict = verdict
+
+    def _is_witness(self) -> bool:
+        """Without the lead nobody can agree on a speaker, so it is the next node's first rank's."""
+        share = self._meeting.part.share
+        first_there = share.node == 1 and share.first_rank == share.leader
+        return self._meeting.index == 0 or (
+            first_there if self._meeting.part.nodes > 1 else self._meeting.index == 1
+        )
 
     def _run(self) -> None:
+        keys, is_lead = self._keys, self._meeting.index == 0
         try:
             while errand := self._next_errand():
                 errand()
-                if not self.verdict and (data := self._keys.get(VERDICT)):
+                if not self.verdict and (data := keys.get(VERDICT)):
                     del data["failed"]
                     self.verdict = self.verdict or Verdict(**data)
                     self._wake()
-                if self._has_stopped and self._keys.has("stopped"):
+                if self._stopped_at and is_lead and keys.has("stopped"):
                     self.all_stopped = True
+                    self._wake()
+                if self.verdict and not is_lead and (data := keys.get("outcome")):
+                    self.outcome = Outcome(**data)
                     self._wake()
         except RuntimeError:
             if not self.lost:
@@ -137,8 +209,9 @@ class StoreLiaison(Liaison):
             self._wake()
 
     def _next_errand(self) -> Callable[[], object] | None:
+        waited = time.monotonic() - self._stopped_at if self._stopped_at else math.inf
         try:
-            return self._errands.get(timeout=0.02 if self._has_stopped else _TICK)
+            return self._errands.get(timeout=min(max(waited / 10, 0.01), _TICK))
         except queue.Empty:
             return lambda: None
 

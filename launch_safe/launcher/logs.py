@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launch_safe.launcher.processes import Spec
@@ -69,6 +70,11 @@ class Logs:
             for paths, stream in ((files.tee_stdouts, sys.stdout), (files.tee_stderrs, sys.stderr))
         ]
 
-    def close(self) -> None:
+    def close(self, specs: Sequence[Spec], exceptions: Mapping[int, dict[str, Any]]) -> None:
+        """A rank's own file gets the traceback that it left to the job's report."""
         while self._tails:
             self._tails.pop().stop()
+        for spec in specs:
+            if spec.stderr and spec.rank in exceptions:
+                with contextlib.suppress(OSError), open(spec.stderr, "a", errors="replace") as file:
+                    file.write(exceptions[spec.rank]["traceback"])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import secrets
 import socket
 import tempfile
 
 from launch_safe import variables
 from launch_safe.coordination.store import poll
+from launch_safe.guards import deaths
 from launch_safe.launcher import bridge, hostfiles, logs, machine, rank_env, start
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
-from launch_safe.launcher.meeting import new_run_id
 from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.task import TaskLauncher
 from launch_safe.messages import say, warn
@@ -84,6 +85,7 @@ def _run_stock(command: Command) -> int:
     if command.options.dry_run:
         return start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)
-    rank_env.add_guards(env, command.options, scratch, new_run_id())
+    rank_env.add_guards(env, command.options, scratch, secrets.token_hex(8))
+    env[variables.OWNER] = deaths.NO_RANK
     specs = [Spec("accelerate launch", command.stock(), env)]
     return start.supervise(specs, scratch, on_terminal=os.isatty(0)).code

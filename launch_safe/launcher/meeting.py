@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from launch_safe.coordination.store import Store
 from launch_safe.launcher import network
@@ -40,10 +39,6 @@ class Invitation:
         return network.ports(self.port, self.identity)
 
 
-def new_run_id() -> str:
-    return secrets.token_hex(8)
-
-
 @dataclass(frozen=True)
 class Part:
     """What one launcher knows of the plan. It does not grow with the job."""
@@ -57,7 +52,6 @@ class Part:
     address: str = network.LOOPBACK
     port: int = 0
     pinned: tuple[str, ...] = ()  # the interface variables whose defaults do not work
-    run: str = field(default_factory=new_run_id)
 
 
 @dataclass(frozen=True)

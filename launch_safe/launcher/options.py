@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from launch_safe.guards import GUARDS
 
 DEFAULT_JOIN_TIMEOUT = 900.0
+DEFAULT_MAX_REQUEUES = 100
+DEFAULT_HANG_WARNING = 300.0
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,16 @@ class Options:
     no_guard: tuple[str, ...] = ()
     save_on_each_node: str = "auto"
     checksums: bool = False
+    stop_after: float | None = None
+    save_before: float | None = None
+    save_every: float | None = None
+    requeue: bool = False
+    max_requeues: int = DEFAULT_MAX_REQUEUES
+    resume: bool = False
+    hang_warning: float | None = None
+    hang_timeout: float | None = None
+    state_dir: str | None = None
+    raw_output: bool = False
 
     @property
     def guards(self) -> list[str]:

@@ -8,15 +8,15 @@ import resource
 import signal
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from launch_safe.launcher.reaper import Reaper, kill_tree
+from launch_safe.launcher.reaper import Reaper, ignore_requests, kill_tree
 
 # The lead raises its own limit on open files. Ranks get the one that the job started with.
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Spec:
     name: str  # for messages: "rank 3 (n2)"
     argv: list[str]
@@ -25,6 +25,8 @@ class Spec:
     stdout: str = ""  # a file; empty for the launcher's own stream
     stderr: str = ""
     feed: bytes | None = None  # for stdin, which then stays open as long as the launcher lives
+    is_rank: bool = False  # the process is the script itself, so the script's end is its own
+    pipes: dict[int, int] = field(default_factory=dict)  # for streams 1 and 2; closed at the start
 
 
 def _mpi_socket(env: dict[str, str]) -> list[int]:
@@ -36,12 +38,13 @@ def _mpi_socket(env: dict[str, str]) -> list[int]:
 
 
 class Processes:
-    def __init__(self, reaper: Reaper, on_terminal: bool = False) -> None:
+    def __init__(self, reaper: Reaper, on_terminal: bool = False, deaf: bool = False) -> None:
         """`on_terminal`: stay in the launcher's process group, so the terminal is the rank's too.
 
         Otherwise each gets a session of its own, so that a signal reaches it once, from us.
+        `deaf`: they and their children ignore SIGUSR1 and SIGUSR2 until they set a handler.
         """
-        self._reaper, self.on_terminal = reaper, on_terminal
+        self._reaper, self.on_terminal, self._deaf = reaper, on_terminal, deaf
         self._running: list[tuple[Spec, subprocess.Popen[bytes]]] = []
 
     def __len__(self) -> int:
@@ -50,9 +53,11 @@ class Processes:
     def start(self, specs: Sequence[Spec]) -> None:
         for spec in specs:
             with contextlib.ExitStack() as stack:
+                for pipe in set(spec.pipes.values()):
+                    stack.callback(os.close, pipe)
                 stdout, stderr = (
-                    stack.enter_context(open(path, "wb")) if path else None
-                    for path in (spec.stdout, spec.stderr)
+                    stack.enter_context(open(path, "wb")) if path else spec.pipes.get(fd)
+                    for fd, path in ((1, spec.stdout), (2, spec.stderr))
                 )
                 process = subprocess.Popen(
                     spec.argv,
@@ -62,6 +67,7 @@ class Processes:
                     stderr=stderr,
                     pass_fds=_mpi_socket(spec.env),
                     start_new_session=not self.on_terminal,
+                    preexec_fn=ignore_requests if self._deaf else None,
                 )
             if hasattr(resource, "prlimit"):
                 with contextlib.suppress(OSError):

@@ -25,6 +25,8 @@ _MPI_IDENTITY = (
 def inherited(env: Mapping[str, str], one_rank_per_task: bool) -> dict[str, str]:
     """Several ranks cannot all be the one MPI process that their launcher was started as."""
     dropped = (variables.PRIVATE_PREFIX, *(() if one_rank_per_task else _MPI_IDENTITY))
+    if "WANDB_RUN_ID" in env and env["WANDB_RUN_ID"] == env.get(variables.RUN):
+        dropped += ("WANDB_RUN_ID", "WANDB_RESUME")  # A rank of another run has submitted this job.
     return {name: value for name, value in env.items() if not name.startswith(dropped)}
 
 
@@ -45,6 +47,20 @@ def add_guards(env: dict[str, str], options: Options, inbox: str, run: str) -> N
     if options.guards:
         env[variables.REPORTS] = inbox
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (STUB_FOLDER, env.get("PYTHONPATH"))))
+
+
+def name_tracker_run(env: dict[str, str], options: Options, restarts: int) -> None:
+    """Where a run can have several attempts, Weights & Biases is to draw one curve for them."""
+    may_return = restarts or "SLURM_JOB_ID" in env
+    is_named = {
+        "WANDB_RUN_ID",
+        "WANDB_SWEEP_ID",
+        "WANDB_RESUME_FROM",
+        "WANDB_FORK_FROM",
+    } & env.keys()
+    if may_return and not is_named and "resume" in options.guards:
+        env["WANDB_RUN_ID"] = env[variables.RUN]
+        env.setdefault("WANDB_RESUME", "allow")
 
 
 def has_rank_variables(resolved: Resolved, part: Part) -> bool:

@@ -30,6 +30,12 @@ def kill_tree(pid: int) -> None:
             process.kill()
 
 
+def ignore_requests() -> None:
+    """Between fork and exec. Slurm may send these to every process, also to one still starting."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
+
 class Reaper:
     def __init__(self, scratch: str) -> None:
         """`scratch` is the launcher's temporary folder, to be removed at the end."""
@@ -42,6 +48,7 @@ class Reaper:
             bufsize=0,
             start_new_session=True,
             cwd="/",
+            preexec_fn=ignore_requests,
         )
 
     def guard(self, pids: Iterable[int]) -> None:
@@ -57,7 +64,7 @@ _START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__'
 
 if __name__ == "__main__":
     # A scheduler signals every process of the step. This one must outlast the launcher.
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     running = ""
     for running in sys.stdin:  # noqa: B007

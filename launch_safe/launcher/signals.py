@@ -6,14 +6,27 @@ import contextlib
 import os
 import select
 import signal
+import time
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+STARTED = time.time()  # The command line imports this file before any slow one.
+
+_pending: list[int] = []
+
+
+def _note(number: int, _: object) -> None:
+    _pending.append(number)
+
+
+def hold_early() -> None:
+    """Until there are ranks to pass them to, these wait, and do not end the job."""
+    for number in PASSED_ON:
+        signal.signal(number, _note)
 
 
 class Signals:
     def __init__(self) -> None:
-        self._pending: list[int] = []
         self._reader, self._writer = os.pipe()
         for end in (self._reader, self._writer):
             os.set_blocking(end, False)
@@ -22,7 +35,7 @@ class Signals:
         for number in STOPPING + PASSED_ON:
             # Under nohup a hang-up stays ignored, by the ranks too.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda received, _: self._pending.append(received))
+                signal.signal(number, _note)
 
     def wake(self) -> None:
         """End `sleep`, from any thread."""
@@ -31,9 +44,9 @@ class Signals:
 
     def sleep(self, seconds: float) -> list[int]:
         """Until a signal comes or a child ends. Returns the signals received."""
-        if not self._pending and select.select([self._reader], [], [], seconds)[0]:
+        if not _pending and select.select([self._reader], [], [], seconds)[0]:
             os.read(self._reader, 4096)
-        return [self._pending.pop(0) for _ in range(len(self._pending))]
+        return [_pending.pop(0) for _ in range(len(_pending))]
 
 
 def name(number: int) -> str:

@@ -42,8 +42,8 @@ class Started:
 def supervise(specs: list[Spec], scratch: str, on_terminal: bool = False) -> Verdict:
     """Run programs that are no ranks. `scratch` is removed afterwards."""
     reaper = Reaper(scratch)
-    processes = Processes(reaper, on_terminal)
-    verdict = Supervisor(processes, Liaison(), Signals(), socket.gethostname(), None).run(specs)
+    processes = Processes(reaper, on_terminal, deaf=True)
+    verdict = Supervisor(processes, Liaison(), Signals(), socket.gethostname()).run(specs)
     reaper.close()
     return verdict
 

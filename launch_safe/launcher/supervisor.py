@@ -5,18 +5,25 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
-from launch_safe.coordination import reports
+from launch_safe.coordination import board
+from launch_safe.launcher import failures
 from launch_safe.launcher import signals as signal_names
+from launch_safe.launcher.failures import Account, Failure
+from launch_safe.launcher.last_save import LastSave
 from launch_safe.launcher.liaison import Liaison, Verdict
 from launch_safe.launcher.processes import Processes, Spec
+from launch_safe.launcher.ranks import Ranks
 from launch_safe.launcher.signals import PASSED_ON, Signals
 from launch_safe.messages import listed, say
 
 _TICK = 0.25
 # A rank that died of a lost connection is blamed only if no other failure shows up this soon.
 _BLAME_DELAY = 5.0
+# A rank that has raised, and has not exited this much later, is stuck on its way out.
+_EXIT_PATIENCE = 3.0
 # After a failure, ranks get a moment to raise errors of their own, then SIGTERM, then SIGKILL.
 _TERM_AFTER, _KILL_AFTER = 1.0, 6.0
 _SIGNAL_GRACE = 30.0  # torchrun's
@@ -30,109 +37,171 @@ def signal_grace() -> float:
     return float(setting) if setting.isdecimal() else _SIGNAL_GRACE
 
 
-def failure(name: str, code: int) -> Verdict:
-    if code < 0:
-        return Verdict(128 - code, f"{name} was killed by {signal_names.name(-code)}", True)
-    return Verdict(code, f"{name} failed with exit code {code}", True)
-
-
 class Supervisor:
     def __init__(
-        self, processes: Processes, liaison: Liaison, signals: Signals, host: str, inbox: str | None
+        self,
+        processes: Processes,
+        liaison: Liaison,
+        signals: Signals,
+        host: str,
+        ranks: Ranks | None = None,
+        on_event: Callable[..., None] = lambda *_, **__: None,
     ) -> None:
-        """`inbox`: the folder for the ranks' reports; None if the processes are no ranks."""
+        """`ranks` is None if the processes are no ranks, or run without guards."""
         self._processes, self._liaison, self._signals = processes, liaison, signals
-        self._host, self._inbox = host, inbox
-        self._start = time.monotonic()
-        self._unconfirmed: dict[str, str] = {}
-        self._collateral: set[str] = set()
+        self._host, self._ranks, self._on_event = host, ranks, on_event
+        self._last_save = LastSave(ranks.desk) if ranks else None
+        self._start, self._oom_kills = time.monotonic(), failures.oom_kills()
+        self._running: list[Spec] = []
+        self._unconfirmed: dict[int, str] = {}
+        self._raised_at: dict[int, float] = {}
+        self._failures: dict[int, Failure] = {}
         self._warned: set[str] = set()
-        self._suspect: tuple[float, Verdict] | None = None
-        self._failed = False
+        self._suspect: tuple[float, Failure] | None = None
+        self._failed = self._signalled_ranks = False
+        self.account = Account(host=host)
         self.interrupted: Verdict | None = None
 
+    @property
+    def _verdict(self) -> Verdict | None:
+        return self._liaison.verdict or self.interrupted
+
     def run(self, specs: Sequence[Spec]) -> Verdict:
-        self._unconfirmed = {str(spec.rank): spec.name for spec in specs} if self._inbox else {}
+        """Returns when this launcher's ranks have ended."""
+        self._running = list(specs)
+        self._unconfirmed = {spec.rank: spec.name for spec in specs} if self._ranks else {}
         try:
             self._processes.start(specs)
         except OSError as error:
             self._failed = True
             self._liaison.propose(Verdict(126, f"{self._host} cannot start the script: {error}"))
         self._watch()
-        self._stop()
-        self._await_others()
-        self._liaison.close()
-        verdict = self._liaison.verdict or self.interrupted
+        verdict = self._verdict
         assert verdict
-        return verdict
+        self._stop(verdict)
+        self.account.failures = [asdict(failure) for failure in self._failures.values()]
+        if not verdict.failure or not verdict.failure["collateral"]:
+            self.account.left_early = []
+        return self._verdict or verdict
+
+    def wait(self, done: Callable[[], object], seconds: float) -> None:
+        """For the other launchers, while still answering signals."""
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            if self._liaison.lost:
+                deadline = min(deadline, time.monotonic() + 4 * _TICK)
+            self._tick()
 
     def _watch(self) -> None:
         liaison, reminder = self._liaison, _FIRST_REMINDER
         idle_since = None
-        while not liaison.verdict and not self.interrupted:
+        while not self._verdict:
             self._tick()
             if self._suspect and time.monotonic() >= self._suspect[0]:
-                liaison.propose(self._suspect[1])
+                liaison.propose(Verdict.of(self._suspect[1]))
                 self._suspect = None
+            self._attend_last_save()
             if not self._processes and not self._failed:
                 if idle_since is None:
                     idle_since = time.monotonic()
-                    liaison.finished()
+                    liaison.finished(self._last_save.reason if self._last_save else 0)
                 elif time.monotonic() - idle_since > reminder:
                     text = f"the ranks on {self._host} ended {reminder:.0f} s ago; others still run"
                     liaison.say_once(text, f"idle {reminder}")
                     reminder *= 2
 
+    def _attend_last_save(self) -> None:
+        if not (last_save := self._last_save) or not self._processes:
+            return
+        if last_save.rank_got_sigterm():
+            self._on_signal(signal.SIGTERM)
+        if last_save.is_overdue():
+            self._warn(
+                "the script has not ended in time after its last save, and is killed", "late"
+            )
+            self._processes.kill()
+        elif last_save.is_not_coming(signal_grace()):
+            self._interrupt(signal.SIGTERM)
+
     def _tick(self) -> None:
-        idle = not self._processes and not self._failed and not self._liaison.verdict
+        idle = not self._processes and (not self._failed or self._verdict)
         for number in self._signals.sleep(0.02 if idle and not self._liaison.lost else _TICK):
             self._on_signal(number)
         self._liaison.check_lifelines()
-        ending = bool(self._liaison.verdict or self.interrupted)
-        ended = self._processes.ended(keep_children=not ending)
-        self._read_reports()
+        ended = self._processes.ended(keep_children=not self._verdict)
+        if self._ranks:
+            self._read_reports(self._ranks)
         for spec, code in ended:
-            if not code:
-                self._liaison.rank_exited(spec.rank)
-                self._confirm(str(spec.rank))
-                continue
-            self._failed = True
-            if str(spec.rank) not in self._collateral:
-                self._liaison.propose(failure(spec.name, code))
-            elif not self._suspect:
-                self._suspect = time.monotonic() + _BLAME_DELAY, failure(spec.name, code)
-        if time.monotonic() - self._start > _STUB_DEADLINE:
+            self._running.remove(spec)
+            self._on_exit(spec, code)
+        now = time.monotonic()
+        for spec in self._running:
+            if spec.is_rank and now - self._raised_at.get(spec.rank, now) > _EXIT_PATIENCE:
+                self._on_failure(spec, 1)
+        if now - self._start > _STUB_DEADLINE:
             for rank in list(self._unconfirmed):
                 self._confirm(rank)
 
+    def _on_exit(self, spec: Spec, code: int) -> None:
+        if code and not (self._last_save and self._last_save.excuses(spec.rank, code)):
+            self._on_failure(spec, code)
+            return
+        self._liaison.rank_exited(spec.rank)
+        self._confirm(spec.rank)
+        if not self._verdict:
+            self.account.left_early.append(spec.name)
+
+    def _on_failure(self, spec: Spec, code: int) -> None:
+        self._failed = True
+        if spec.rank in self._failures:
+            return
+        if self._signalled_ranks and spec.rank not in self._raised_at:
+            return  # We ended it.
+        oom = failures.oom_kills() > self._oom_kills
+        code = 1 if self._signalled_ranks else code
+        failure = failures.of_exit(spec, code, self._host, self._ranks, oom)
+        self._failures[spec.rank] = failure
+        if not failure.collateral:
+            self._liaison.propose(Verdict.of(failure))
+        elif not self._suspect:
+            self._suspect = time.monotonic() + _BLAME_DELAY, failure
+
     def _on_signal(self, number: int) -> None:
+        name = signal_names.name(number)
+        if name not in self.account.signals:
+            self.account.signals.append(name)
+            self._on_event("signal", signal=name, host=self._host)
+        last_save = None if self._verdict else self._last_save
         if number in PASSED_ON:
-            # Slurm signals every process of a step, so the ranks have had it already.
-            if "SLURM_STEP_ID" not in os.environ:
-                self._processes.send(number, to_children=False)
+            self._processes.send(number, to_children=False)
+        if last_save and last_save.request(number):
+            self._liaison.say_once(last_save.promise(number), f"promise {name}")
+        elif number in PASSED_ON:
+            return
         elif not self.interrupted:
-            text = f"the launcher on {self._host} received {signal_names.name(number)}"
-            self.interrupted = Verdict(128 + number, text, signal=number)
-            self._liaison.propose(self.interrupted)
+            self._interrupt(number)
         elif number == signal.SIGINT and self.interrupted.signal == signal.SIGINT:
             self._processes.kill()  # The second Ctrl-C.
 
-    def _read_reports(self) -> None:
-        for rank, kind, text in reports.collect(self._inbox) if self._inbox else ():
-            if kind == reports.STUB_RAN:
-                self._unconfirmed.pop(rank, None)
-            elif kind == reports.COLLATERAL:
-                self._collateral.add(rank)
-            elif kind.startswith(reports.GUARD_OFF):
-                guard = kind[len(reports.GUARD_OFF) :]
-                self._warn(f"the guard {guard} is off, since {text}", kind)
+    def _interrupt(self, number: int) -> None:
+        text = f"the launcher on {self._host} received {signal_names.name(number)}"
+        self.interrupted = Verdict(128 + number, text, signal=number)
+        self._liaison.propose(self.interrupted)
 
-    def _confirm(self, rank: str) -> None:
+    def _read_reports(self, ranks: Ranks) -> None:
+        for guard, reason in ranks.read_reports(self._on_event):
+            self._warn(f"the guard {guard} is off, since {reason}", guard)
+        for rank in ranks.pids:
+            self._unconfirmed.pop(rank, None)
+        for rank in ranks.exceptions:
+            self._raised_at.setdefault(rank, time.monotonic())
+
+    def _confirm(self, rank: int) -> None:
         if name := self._unconfirmed.pop(rank, None):
             self._warn(
                 f"{name} runs without guards. They need Python 3.9 or later, without -I, -E or "
                 "-S, and the PYTHONPATH that launch-safe sets.",
-                reports.STUB_RAN,
+                "stub",
             )
 
     def _warn(self, text: str, topic: str) -> None:
@@ -140,37 +209,38 @@ class Supervisor:
             self._warned.add(topic)
             self._liaison.say_once(f"warning: {text}", topic)
 
-    def _stop(self) -> None:
-        verdict = self._liaison.verdict or self.interrupted
-        assert verdict
-        processes = self._processes
+    def _stop(self, verdict: Verdict) -> None:
+        processes, ranks = self._processes, self._ranks
+        if ranks:
+            ranks.desk.orders.ending = True
+            if verdict.failure and verdict.failure["timed_out"]:
+                self.account.signs = [vars(sign) for sign in ranks.signs()]
+                self.account.stacks = list(ranks.stacks().items())
         if not verdict.signal:
             self._linger(_TERM_AFTER)
-            processes.send(signal.SIGTERM)
+            self._send(signal.SIGTERM)
             self._linger(_KILL_AFTER - _TERM_AFTER)
         elif verdict.signal == signal.SIGINT and processes.on_terminal:
+            self._signalled_ranks = True
             self._linger(_KILL_AFTER)  # The terminal has sent it to the rank as well.
-            processes.send(signal.SIGTERM)
+            self._send(signal.SIGTERM)
             self._linger(_KILL_AFTER)
         else:
-            processes.send(verdict.signal)
+            self._send(verdict.signal)
             self._linger(signal_grace())
+            while processes and ranks and any(b.phase == board.SAVING for b in ranks.boards):
+                self._linger(_TICK)  # The script's own handler has begun a save.
         processes.kill()
         self._linger(_UNKILLABLE_AFTER)
         if processes:
             say(f"SIGKILL does not end {listed(processes.names())}: a disk or driver is stuck")
 
+    def _send(self, number: int) -> None:
+        self._signalled_ranks = True
+        self._processes.send(number)
+        self._processes.send(signal.SIGCONT)  # A stopped process takes no other signal.
+
     def _linger(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._processes and time.monotonic() < deadline:
-            self._tick()
-
-    def _await_others(self) -> None:
-        """All launchers leave together, so that no scheduler ends one for another's exit code."""
-        liaison = self._liaison
-        liaison.stopped()
-        deadline = time.monotonic() + signal_grace() + _UNKILLABLE_AFTER + _KILL_AFTER
-        while not liaison.all_stopped and time.monotonic() < deadline:
-            if liaison.lost:
-                deadline = min(deadline, time.monotonic() + 4 * _TICK)
             self._tick()

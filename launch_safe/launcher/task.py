@@ -1,4 +1,4 @@
-"""The life of a launcher that runs ranks: plan, start, supervise, restart."""
+"""The life of a launcher that runs ranks: it meets the others, and then runs its part."""
 
 from __future__ import annotations
 
@@ -7,26 +7,19 @@ import json
 import os
 import shlex
 import socket
-import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launch_safe import variables
 from launch_safe.checkpoint import storage
-from launch_safe.coordination.job import Ticket, attempt_store
 from launch_safe.coordination.store import Store, poll
 from launch_safe.launcher import bridge, machine, network, rank_env, rendezvous, summary
+from launch_safe.launcher.attempts import Attempts
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
-from launch_safe.launcher.liaison import Liaison, StoreLiaison
-from launch_safe.launcher.logs import Logs
 from launch_safe.launcher.meeting import FAREWELL, Invitation, Meeting, Part, part_of
-from launch_safe.launcher.processes import Processes, Spec
-from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.signals import Signals
-from launch_safe.launcher.supervisor import Supervisor
-from launch_safe.messages import EXIT_LOST, LaunchError, say, warn
+from launch_safe.launcher.specs import Specs
+from launch_safe.messages import say, warn
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Gpus, Placement, Plan, Request, Task
 
@@ -47,7 +40,6 @@ class TaskLauncher:
         self.host = socket.gethostname()
         self.device_variables, self.usable_gpus = machine.devices()
         self.meeting: Meeting | None = None
-        self._stores: list[Store] = []
 
     def run(self) -> int:
         if not self.options.dry_run:
@@ -62,7 +54,7 @@ class TaskLauncher:
                 base = bridge.build_environment(self.resolved, part.world_size > 1)
         if plan:
             self._announce(plan, part)
-        code = 0 if self.options.dry_run else self._run_attempts(part, base)
+        code = 0 if self.options.dry_run else self._run_ranks(plan, part, base)
         self._leave()
         return code
 
@@ -150,39 +142,12 @@ class TaskLauncher:
         for warning in plan.warnings:
             warn(warning)
 
-    def _run_attempts(self, part: Part, base: dict[str, str]) -> int:
-        scratch = tempfile.mkdtemp(prefix="launch-safe-")
-        reaper, signals = Reaper(scratch), Signals()
-        env = self._shared_environment(part, base, scratch)
-        has_ranks = rank_env.has_rank_variables(self.resolved, part) and not self.via_accelerate
-        logs = Logs(self.resolved.args, scratch) if has_ranks else None
-        restarts = self.resolved.args.max_restarts if has_ranks else 0
+    def _run_ranks(self, plan: Plan | None, part: Part, base: dict[str, str]) -> int:
+        specs = Specs(self.command, self.resolved, part, self.meeting, self.placement.one_node)
         self._serve_storage(part)
-        attempt = 0
-        while True:
-            specs = self._specs(part, env, attempt)
-            liaison = (
-                StoreLiaison(self.meeting, attempt, signals.wake) if self.meeting else Liaison()
-            )
-            processes = Processes(reaper, on_terminal=part.world_size == 1 and os.isatty(0))
-            inbox = scratch if self.options.guards else None
-            supervisor = Supervisor(processes, liaison, signals, self.host, inbox)
-            if logs:
-                logs.open(specs)
-            verdict = supervisor.run(specs)
-            if logs:
-                logs.close()
-            again = verdict.restartable and attempt < restarts and liaison.all_stopped
-            again = again and not liaison.lost and not supervisor.interrupted
-            attempt += 1
-            if verdict.failed and liaison.speaks:
-                outcome = f"restart {attempt} of {restarts}" if again else "the job has ended"
-                say(f"{verdict.text}; {outcome}")
-            if not again:
-                reaper.close()
-                return verdict.code
+        return Attempts(specs, self._shared_environment(part, base), plan).run()
 
-    def _shared_environment(self, part: Part, base: dict[str, str], inbox: str) -> dict[str, str]:
+    def _shared_environment(self, part: Part, base: dict[str, str]) -> dict[str, str]:
         env = dict(base)
         visible = part.share.visible or (part.share.gpus if self.slots else None)
         if visible:
@@ -192,7 +157,6 @@ class TaskLauncher:
         unjoined = "cpu_ranks" not in self.options.guards and self.resolved.mode == bridge.SIMPLE
         if part.world_size > 1 and not self.usable_gpus and unjoined:
             env["ACCELERATE_USE_CPU"] = "True"
-        rank_env.add_guards(env, self.options, inbox, part.run)
         return env
 
     def _serve_storage(self, part: Part) -> None:
@@ -202,75 +166,6 @@ class TaskLauncher:
 
         if part.nodes > 1 and part.share.first_rank == part.share.leader:
             threading.Thread(target=serve, daemon=True).start()
-
-    def _specs(self, part: Part, shared: dict[str, str], attempt: int) -> list[Spec]:
-        share, env = part.share, dict(shared)
-        if part.world_size > 1:
-            env[variables.STEP] = rank_env.step_of(env)
-            env[variables.JOB] = Ticket(
-                *(part.address, part.port, attempt, part.world_size),
-                *(share.node, part.nodes, share.leader, part.groups),
-            ).dumps()
-        if self.via_accelerate:
-            return [self._stock_spec(part, env)]
-        if not rank_env.has_rank_variables(self.resolved, part):
-            seen = env.get("RANK", "")  # The stub reports under whatever number it finds.
-            argv = rank_env.rank_command(self.resolved, part, 0)
-            return [Spec(f"rank 0 ({self.host})", argv, env, int(seen) if seen.isdecimal() else 0)]
-        port = self._fresh_port(attempt, serve=True) if attempt else part.port
-        specs = []
-        for offset, rank in enumerate(share.ranks):
-            own = {
-                **rank_env.torchrun_defaults(part),
-                **env,
-                **rank_env.rank_variables(self.resolved, part, offset, attempt, port),
-            }
-            # DeepSpeed insists that the two agree.
-            if own.get("OMPI_COMM_WORLD_LOCAL_RANK", own["LOCAL_RANK"]) != own["LOCAL_RANK"]:
-                del own["OMPI_COMM_WORLD_LOCAL_RANK"]
-            argv = rank_env.rank_command(self.resolved, part, offset)
-            specs.append(Spec(f"rank {rank} ({self.host})", argv, own, rank))
-        return specs
-
-    def _stock_spec(self, part: Part, env: dict[str, str]) -> Spec:
-        """`accelerate launch`, with the flags that the plan says are right."""
-        flags = [f"--num_processes={part.world_size}", f"--num_machines={part.tasks}"]
-        if self.meeting:
-            flags += [
-                f"--machine_rank={self.meeting.index}",
-                f"--main_process_ip={part.address}",
-                f"--main_process_port={self._fresh_port(0, serve=False)}",
-                "--rdzv_backend=static",
-            ]
-        given = self.command
-        if self.resolved.mode == bridge.DEEPSPEED:
-            flags.append("--deepspeed_multinode_launcher=standard")
-        elif self.resolved.mode == bridge.SIMPLE and part.world_size > 1:
-            # Only its multi-GPU mode starts several processes, on CPU too.
-            given = replace(given, flags=[flag for flag in given.flags if flag != "--cpu"])
-            flags.append("--multi_gpu")
-            if self.resolved.on_cpu:
-                env["ACCELERATE_USE_CPU"] = "True"
-        if part.share.visible:
-            flags.append("--gpu_ids=all")
-        name = f"accelerate launch ({self.host})"
-        return Spec(name, given.stock(*flags), env, part.share.first_rank)
-
-    def _fresh_port(self, attempt: int, serve: bool) -> int:
-        """A port on the lead for the ranks' process group, whose old keys would mislead it."""
-        assert self.meeting
-        keys = attempt_store(self.meeting.store, attempt)
-        if self.meeting.index == 0:
-            listener = network.listen([0], self.placement.one_node)
-            assert listener
-            port = listener.getsockname()[1]
-            self._stores = [Store.host(listener)] if serve else []
-            listener.close()
-            keys.set("port", port)
-        try:
-            return poll(lambda: keys.get("port")) or 0
-        except RuntimeError as error:
-            raise LaunchError("the lead launcher is gone.", EXIT_LOST) from error
 
     def _leave(self) -> None:
         """The lead's store stays open until the others have no more use for it."""

@@ -1,0 +1,37 @@
+"""The `resume` guard for Weights & Biases.
+
+The launcher names the run in `WANDB_RUN_ID`, so that all attempts draw one curve. Left at that,
+a script that opens several runs, one per fold or per rank, would pour them all into it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any
+
+from launch_safe import variables
+from launch_safe.guards.patching import Wrapper, wraps
+
+_OWN_CHOICE = ("id", "resume", "resume_from", "fork_from")
+
+
+def one_curve_each(module: Any) -> None:
+    run = os.environ.get(variables.RUN)
+    if not run or os.environ.get("WANDB_RUN_ID") != run:
+        return
+    # wandb reads them once, for all runs of the process. Each `init` gets them as arguments.
+    del os.environ["WANDB_RUN_ID"]
+    resume = os.environ.pop("WANDB_RESUME", None)
+    numbers = itertools.count()
+
+    @wraps(module, "init")
+    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        named = {"WANDB_RUN_ID", "WANDB_SWEEP_ID"} & os.environ.keys()
+        settings = kwargs.get("settings")
+        in_settings = dict(settings).get("run_id") if settings else None
+        if not named and not in_settings and not any(map(kwargs.get, _OWN_CHOICE)):
+            rank, number = int(os.environ.get("RANK", 0)), next(numbers)
+            own = f"{run}-{rank}-{number}" if rank or number else run
+            kwargs.update(id=own, resume=os.environ.get("WANDB_RESUME", resume))
+        return original(*args, **kwargs)

@@ -1,0 +1,135 @@
+"""The `resume` guard's part in a restart or a requeue: a `train()` call goes on where it was.
+
+Upstream, in every version, starts again unless the script asks otherwise. Asked to resume a
+training that had ended, it takes one step too many, and it forgets early stopping's count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import manifest, names, survey
+from launch_safe.coordination import brief, reports
+from launch_safe.guards import saving
+from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.runs import stamps
+
+
+@dataclass(frozen=True)
+class Rerun:
+    path: str
+    is_over: bool  # the call had ended at that checkpoint
+
+
+@dataclass
+class _Call:
+    trainer: Any
+    number: int
+    path: Any
+    rerun: Rerun | None
+    ignore_data_skip: bool
+
+
+class _LastStep(int):
+    """Upstream divides the step to count the epochs done. This one says that all are."""
+
+    def __floordiv__(self, _: int) -> int:
+        return sys.maxsize
+
+
+_calls: list[_Call] = []
+
+
+def recall(call: int, output_dir: str) -> dict[str, Any]:
+    """On rank 0: what earlier attempts did in this call, and the other folders to look in."""
+    told, here = brief.current(), os.path.abspath(output_dir)
+    known = told.calls.get(str(call), {})
+    folders = known.get("folders", [])
+    is_new = not any(here in other["folders"] for other in told.calls.values())
+    # An ended call is not matched on its number alone: the script may skip what is done.
+    alike = [folder for folder in folders if stamps.masked(folder) == stamps.masked(here)]
+    elsewhere = (folders if known.get("ended") is None else alike) if told.certain else []
+    ours = here in folders or (is_new and elsewhere)
+    return {
+        "elsewhere": elsewhere if is_new else [],
+        "folder": folders[0] if folders else None,
+        "saved": known.get("saved") if ours or not told.certain else None,
+        "ended": known.get("ended") if ours else None,
+    }
+
+
+@contextlib.contextmanager
+def recorded(trainer: Any, number: int, path: Any, rerun: Rerun | None) -> Iterator[None]:
+    args = trainer.args
+    _calls.append(_Call(trainer, number, path, rerun, args.ignore_data_skip))
+    if rerun and rerun.is_over:
+        args.ignore_data_skip = True
+    try:
+        yield
+    finally:
+        call = _calls.pop()
+        if rerun and rerun.is_over:
+            args.ignore_data_skip = call.ignore_data_skip
+    reports.event("trained", call=number, step=trainer.state.global_step)
+
+
+def install(module: Any) -> None:
+    load = module.TrainerState.load_from_json.__func__
+
+    @functools.wraps(load)
+    def _load(*args: Any, **kwargs: Any) -> Any:
+        state = load(*args, **kwargs)
+        if _calls and _calls[-1].rerun and _calls[-1].rerun.is_over:
+            state.global_step = _LastStep(state.global_step)
+        return state
+
+    module.TrainerState.load_from_json = classmethod(_load)
+
+    @wraps(module.CallbackHandler, "on_train_begin")
+    def _begin(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
+        if _calls and (call := _calls[-1]).trainer.callback_handler is handler:
+            _on_begin(call)
+        return original(handler, *args, **kwargs)
+
+
+def _on_begin(call: _Call) -> None:
+    trainer, state = call.trainer, call.trainer.state
+    state.global_step = int(state.global_step)
+    if call.rerun:
+        _restore_callbacks(trainer)
+    if isinstance(call.path, (str, os.PathLike)):
+        path = os.path.abspath(call.path)
+        reports.event("resume", path=path, call=call.number, step=state.global_step)
+    folder = os.path.abspath(trainer.args.output_dir)
+    reports.event(
+        "train", call=call.number, step=state.global_step, steps=state.max_steps, folder=folder
+    )
+
+
+def _restore_callbacks(trainer: Any) -> None:
+    """Their counters alone: the script has just built them with the arguments that it wants."""
+    for name, saved in (getattr(trainer.state, "stateful_callbacks", None) or {}).items():
+        callbacks = [c for c in trainer.callback_handler.callbacks if type(c).__name__ == name]
+        states = saved[-len(callbacks) :] if isinstance(saved, list) else [saved]
+        for callback, data in zip(callbacks, states):
+            vars(callback).update(data.get("attributes", {}))
+
+
+def keep_output(module: Any) -> None:
+    """Scripts take `overwrite_output_dir` as leave to wipe the folder, or to ignore it."""
+
+    @wraps(module.TrainingArguments, "__post_init__")
+    def _post_init(original: Wrapper, args: Any) -> None:
+        original(args)
+        if getattr(args, "overwrite_output_dir", False) and brief.is_later_attempt():
+            folder = Path(args.output_dir)
+            records = (manifest.peek(folder / n) for n in survey.candidates(folder, names.TRAINER))
+            if any(record and record.run == saving.run_id() for record in records):
+                args.overwrite_output_dir = False

@@ -1,0 +1,199 @@
+"""The `stop` guard for Trainer.
+
+Upstream, in every version, knows nothing of the time limit, and dies of SIGUSR1 and SIGTERM with
+all steps since the last checkpoint. Here the ranks agree on a step, save there, and raise.
+
+The moment is the end of `_maybe_log_save_evaluate`, where upstream itself saves, so a resume goes
+on exactly as an unbroken run would have.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from typing import Any
+
+from launch_safe.coordination import board, brief
+from launch_safe.coordination.lease import Lease
+from launch_safe.coordination.team import Team
+from launch_safe.guards import saving, stop_signals, stopping, trainer_save
+from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
+from launch_safe.messages import say
+
+_SEAM = "_maybe_log_save_evaluate"
+_SAVE = -1  # The action that is no reason to stop.
+
+
+class Stopped(SystemExit):
+    """The training is saved, and goes on in a later attempt."""
+
+
+class _CutShort(BaseException):
+    """Leaves an evaluation for which there is no time."""
+
+
+_watches: list[_Watch] = []
+_stopped: list[Stopped] = []
+
+
+class _Watch:
+    """One call of `train()`."""
+
+    def __init__(self, trainer: Any, team: Team) -> None:
+        self.trainer, self.team = trainer, team
+        keys = team.job.next_round("stop") if team.job else None
+        self._steps = Lease(keys and keys.under("steps"), team.rank, "the end of a step")
+        self._batches = Lease(keys and keys.under("batches"), team.rank, "an evaluation")
+        self._pace = stopping.new_pace()
+        self._step = self._saved_step = -1
+        self._last = self._last_save = time.monotonic()
+        self._evaluating = False
+        self._cut_short = 0
+
+    def boundary(self, upstream: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        """Upstream calls this after each step, and once more after each epoch."""
+        state, control = self.trainer.state, self.trainer.control
+        began, is_new = time.monotonic(), state.global_step != self._step
+        stop_signals.hold()  # Before the first step there was nothing to save.
+        if is_new and self._step >= 0:
+            stopping.note_step(self._pace, began - self._last)
+        self._step, self._evaluating = state.global_step, control.should_evaluate
+        eventful, result = control.should_evaluate or control.should_save, None
+        try:
+            result = upstream(*args, **kwargs)
+        except _CutShort:
+            self._stop(self._cut_short, "; its evaluation is left out")
+        finally:
+            if self._evaluating:
+                took = time.monotonic() - began
+                self._pace.longest_evaluation = max(self._pace.longest_evaluation, took)
+            self._evaluating = False
+        control = self.trainer.control
+        # A resume would skip what upstream does at the end of an epoch, so that comes first.
+        epoch_ends = is_new and (control.should_epoch_stop or (state.epoch or 0) % 1 == 0)
+        if not control.should_training_stop and not epoch_ends:
+            action = self._steps.step(stop_signals.wish(), self._decide, eventful or not is_new)
+            if action == _SAVE:
+                self._save()
+            elif action:
+                self._stop(action)
+        self._last = time.monotonic()
+        return result
+
+    def _decide(self, wish: int, ahead: int) -> int | None:
+        if wish:
+            return wish
+        state, pace, left = self.trainer.state, self._pace, stopping.time_left(self._pace)
+        if left < math.inf:
+            pace.parameters = pace.parameters or sum(
+                getattr(p, "ds_numel", p.numel()) for p in self.trainer.model.parameters()
+            )
+            to_go = state.max_steps - state.global_step
+            if pace.must_stop(left, ahead, to_go, self._evaluates_within(ahead)):
+                return board.DEADLINE
+        every = brief.current().save_every
+        return _SAVE if every and time.monotonic() - self._last_save >= every else None
+
+    def _evaluates_within(self, ahead: int) -> bool:
+        args, state = self.trainer.args, self.trainer.state
+        strategy = getattr(args, "eval_strategy", None) or getattr(args, "evaluation_strategy", "")
+        if strategy == "epoch" and state.epoch:
+            period = state.global_step / state.epoch
+        elif strategy == "steps":
+            period = state.eval_steps
+        else:
+            return False
+        return not period or (state.global_step + ahead + 1) // period > state.global_step // period
+
+    def after_batch(self) -> None:
+        """An evaluation runs to its end after SIGUSR1, but not into the job's."""
+
+        def decide(wish: int, _: int) -> int | None:
+            if wish == board.TERMINATED:
+                return wish
+            is_last = self.trainer.control.should_training_stop
+            late = not is_last and stopping.time_left(self._pace) < self._pace.last_call
+            return board.DEADLINE if late else None
+
+        if self._evaluating and (reason := self._batches.step(stop_signals.wish(), decide)):
+            self._cut_short = reason
+            raise _CutShort
+
+    def timed_save(self, upstream: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        with board.phase(board.SAVING):
+            result = upstream(*args, **kwargs)
+        self._saved_step, self._last_save = self.trainer.state.global_step, time.monotonic()
+        self._pace.longest_save = max(self._pace.longest_save, self._last_save - began)
+        return result
+
+    def _save(self) -> None:
+        trainer = self.trainer
+        if self._saved_step != trainer.state.global_step:
+            trainer.control.should_save = True
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            handler = trainer.callback_handler
+            trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _stop(self, reason: int, remark: str = "") -> None:
+        trainer, step = self.trainer, self.trainer.state.global_step
+        stopping.announce(reason, step)
+        if self.team.rank == 0:
+            say(f"{board.REASONS[reason]}: saving step {step} and stopping{remark}")
+        trainer_save.mark_interrupted(trainer)
+        with shadowed(trainer.args, hub_always_push=True):
+            self._save()
+        self.team.exchange("save")
+        board.own().saved = True  # From here on, the launcher bounds the time.
+        trainer._finish_current_push()
+        _stopped.append(Stopped(brief.current().stop_code))
+        raise _stopped[0]
+
+
+def stop_in_time(module: Any) -> None:
+    trainer_class = module.Trainer
+    getattr(trainer_class, _SEAM)  # Patch all or nothing.
+
+    @wraps(module.CallbackHandler, "on_prediction_step")
+    def _after_batch(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
+        control = original(handler, *args, **kwargs)
+        if _watches and _watches[0].trainer.callback_handler is handler:
+            _watches[0].after_batch()
+        return control
+
+    @wraps(trainer_class, "train")
+    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        # A search cannot be resumed, nor can a training that a callback of another one runs.
+        in_search = bind(original, trainer, *args, **kwargs).arguments["trial"] is not None
+        world_size = trainer.args.world_size
+        team = None if in_search or _watches else saving.team_for(world_size, "stop")
+        if not team:
+            return original(trainer, *args, **kwargs)
+        watch = _Watch(trainer, team)
+        _watches.append(watch)
+        try:
+            with (
+                saving.numbered(trainer),
+                shadowed(
+                    trainer,
+                    _maybe_log_save_evaluate=functools.partial(
+                        watch.boundary, getattr(trainer, _SEAM)
+                    ),
+                    _save_checkpoint=functools.partial(watch.timed_save, trainer._save_checkpoint),
+                ),
+            ):
+                return original(trainer, *args, **kwargs)
+        finally:
+            _watches.clear()
+            if not _stopped:
+                stop_signals.release()
+
+    def refuse(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        """A `finally` or a bare `except` must not publish the half-trained model."""
+        if _stopped:
+            raise _stopped[0]
+        return original(*args, **kwargs)
+
+    for method in ("train", "save_model", "push_to_hub"):
+        wraps(trainer_class, method)(refuse)

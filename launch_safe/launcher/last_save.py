@@ -1,0 +1,75 @@
+"""A launcher's part in a stop: it passes the request on, and sees that the wait has an end."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from launch_safe.coordination import board
+from launch_safe.coordination.board import Desk
+from launch_safe.messages import EXIT_STOPPED
+
+# After the last save, uploads and trackers get this long, and no longer than the deadline allows.
+_WIND_DOWN, _SHORTEST_WIND_DOWN, _TIME_TO_REQUEUE = 60.0, 5.0, 5.0
+
+
+class LastSave:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._orders = desk, desk.orders
+        self._beats, self._beat_time = -1, 0.0
+        self._kill_at: float | None = None
+
+    @property
+    def reason(self) -> int:
+        """Why the ranks have stopped, or 0."""
+        return max((own.stop for own in self._desk.boards.values()), default=0)
+
+    def request(self, number: int) -> bool:
+        """Whether the ranks will answer this signal with a save."""
+        boards = self._desk.boards.values()
+        if number == signal.SIGUSR1:
+            self._orders.stop = max(self._orders.stop, board.ASKED)
+            return self._desk.stops
+        if number == signal.SIGTERM and any(own.holds_sigterm for own in boards):
+            self._orders.stop = board.TERMINATED
+            return True
+        return False
+
+    def promise(self, number: int) -> str:
+        if number == signal.SIGTERM:
+            return "received SIGTERM: the job ends after its next step is saved. Ctrl-C ends it now"
+        if any(own.holds_sigterm for own in self._desk.boards.values()):
+            return "received SIGUSR1: the job stops after its next step is saved"
+        return "received SIGUSR1: the job stops once Trainer or should_stop() has ended a step"
+
+    def rank_got_sigterm(self) -> bool:
+        boards = self._desk.boards.values()
+        return self._orders.stop != board.TERMINATED and any(
+            own.got_sigterm and own.holds_sigterm for own in boards
+        )
+
+    def excuses(self, rank: int, code: int) -> bool:
+        """Whether a rank that exits with this code has stopped, and not failed."""
+        own = self._desk.boards.get(rank)
+        return bool(own and (own.saved or (own.stop and code == EXIT_STOPPED)))
+
+    def is_not_coming(self, grace: float) -> bool:
+        """After SIGTERM: the training has ended by itself, or stands still."""
+        boards = self._desk.boards.values()
+        if self.reason:
+            return False
+        if self._orders.stop != board.TERMINATED:
+            return any(own.got_sigterm and not own.holds_sigterm for own in boards)
+        now, beats = time.monotonic(), sum(own.beats for own in boards)
+        if beats != self._beats or any(own.phase == board.SAVING for own in boards):
+            self._beats, self._beat_time = beats, now
+        patience = max(grace, *(3 * own.longest_step for own in boards))
+        return not any(own.holds_sigterm for own in boards) or now - self._beat_time > patience
+
+    def is_overdue(self) -> bool:
+        now, boards = time.time(), self._desk.boards.values()
+        if self._kill_at is None and boards and all(own.saved for own in boards):
+            left = self._orders.deadline - _TIME_TO_REQUEUE - now
+            limit = min(left, _WIND_DOWN) if self._orders.deadline else _WIND_DOWN
+            self._kill_at = now + max(limit, _SHORTEST_WIND_DOWN)
+        return self._kill_at is not None and now > self._kill_at

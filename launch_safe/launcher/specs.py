@@ -1,0 +1,125 @@
+"""The processes that a launcher starts for one attempt: its ranks, or `accelerate launch`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from launch_safe import variables
+from launch_safe.coordination.job import Ticket
+from launch_safe.coordination.store import Store, poll
+from launch_safe.guards import deaths
+from launch_safe.launcher import bridge, network, rank_env
+from launch_safe.launcher.bridge import Resolved
+from launch_safe.launcher.command import Command
+from launch_safe.launcher.meeting import Meeting, Part
+from launch_safe.launcher.processes import Spec
+from launch_safe.messages import EXIT_LOST, LaunchError
+
+
+def from_lead(meeting: Meeting | None, key: str, make: Callable[[], Any]) -> Any:
+    """What `make` returns on the lead."""
+    if not meeting:
+        return make()
+    keys = meeting.store
+    if meeting.index == 0:
+        keys.set(key, make())
+    try:
+        return poll(lambda: keys.get(key))
+    except RuntimeError as error:
+        raise LaunchError("the lead launcher is gone.", EXIT_LOST) from error
+
+
+class Specs:
+    def __init__(
+        self,
+        command: Command,
+        resolved: Resolved,
+        part: Part,
+        meeting: Meeting | None,
+        one_node: bool,
+    ) -> None:
+        self.command, self.resolved, self.part, self.meeting = command, resolved, part, meeting
+        self.via_accelerate = command.options.via == "accelerate"
+        self.has_rank_variables = rank_env.has_rank_variables(resolved, part)
+        self._one_node, self._host = one_node, part.share.host
+        self._stores: list[Store] = []
+
+    def ranks(self, env: dict[str, str]) -> list[int]:
+        """A script that gets no rank variables goes by whatever number it finds."""
+        seen = env.get("RANK", "")
+        if not self.has_rank_variables and seen.isdecimal():
+            return [int(seen)]
+        return list(self.part.share.ranks)
+
+    def make(self, shared: dict[str, str], restart: int) -> list[Spec]:
+        part, share, env = self.part, self.part.share, dict(shared)
+        if part.world_size > 1:
+            env[variables.STEP] = rank_env.step_of(env)
+            env[variables.JOB] = Ticket(
+                *(part.address, part.port, restart, part.world_size),
+                *(share.node, part.nodes, share.leader, part.groups),
+            ).dumps()
+        if self.via_accelerate:
+            return [self._stock(env)]
+        is_python = not self.resolved.args.no_python
+        if not self.has_rank_variables:
+            argv = rank_env.rank_command(self.resolved, part, 0)
+            return [Spec(f"rank 0 ({self._host})", argv, env, self.ranks(env)[0])]
+        if part.world_size > 1 and is_python:
+            env[variables.PARENT] = str(os.getpid())
+        port = self._fresh_port(restart, serve=True) if restart else part.port
+        specs = []
+        for offset, rank in enumerate(share.ranks):
+            own = {
+                **rank_env.torchrun_defaults(part),
+                **env,
+                **rank_env.rank_variables(self.resolved, part, offset, restart, port),
+            }
+            # DeepSpeed insists that the two agree.
+            if own.get("OMPI_COMM_WORLD_LOCAL_RANK", own["LOCAL_RANK"]) != own["LOCAL_RANK"]:
+                del own["OMPI_COMM_WORLD_LOCAL_RANK"]
+            argv = rank_env.rank_command(self.resolved, part, offset)
+            specs.append(Spec(f"rank {rank} ({self._host})", argv, own, rank, is_rank=is_python))
+        return specs
+
+    def _stock(self, env: dict[str, str]) -> Spec:
+        """`accelerate launch`, with the flags that the plan says are right."""
+        part = self.part
+        flags = [f"--num_processes={part.world_size}", f"--num_machines={part.tasks}"]
+        if self.meeting:
+            flags += [
+                f"--machine_rank={self.meeting.index}",
+                f"--main_process_ip={part.address}",
+                f"--main_process_port={self._fresh_port(0, serve=False)}",
+                "--rdzv_backend=static",
+            ]
+        given = self.command
+        if self.resolved.mode == bridge.DEEPSPEED:
+            flags.append("--deepspeed_multinode_launcher=standard")
+        elif self.resolved.mode == bridge.SIMPLE and part.world_size > 1:
+            # Only its multi-GPU mode starts several processes, on CPU too.
+            given = replace(given, flags=[flag for flag in given.flags if flag != "--cpu"])
+            flags.append("--multi_gpu")
+            if self.resolved.on_cpu:
+                env["ACCELERATE_USE_CPU"] = "True"
+        if part.share.visible:
+            flags.append("--gpu_ids=all")
+        env[variables.OWNER] = deaths.NO_RANK
+        name = f"accelerate launch ({self._host})"
+        return Spec(name, given.stock(*flags), env, part.share.first_rank)
+
+    def _fresh_port(self, restart: int, serve: bool) -> int:
+        """A port on the lead for the ranks' process group, whose old keys would mislead it."""
+
+        def open_port() -> int:
+            listener = network.listen([0], self._one_node)
+            assert listener
+            port = listener.getsockname()[1]
+            self._stores = [Store.host(listener)] if serve else []
+            listener.close()
+            return port
+
+        return from_lead(self.meeting, f"port/{restart}", open_port)

@@ -1,0 +1,58 @@
+"""What a run's events say to its next attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from launch_safe.runs.events import Event
+
+# These bound what goes into rank 0's environment.
+_MOST_FOLDERS, _MOST_CALLS = 4, 64
+
+
+class History:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.plan: Event = {}  # the latest
+        self.attempts = 0
+        self.finished = False
+        self.calls: dict[str, dict[str, Any]] = {}  # as `Brief` has them
+        self.longest_save = 0.0
+        self.last_commit: Event | None = None
+        self.idle_launches = 0  # how many launches in a row, up to now, have saved nothing new
+        self._furthest = (0, 0)
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        name, step = event["event"], event.get("step")
+        self.attempts = max(self.attempts, event["attempt"] + 1)
+        if name == "plan":
+            self.plan, self.finished = event, False
+            self.idle_launches += 1
+        elif name == "end":
+            self.finished = event.get("code") == 0
+        elif name == "train" and "folder" in event:
+            call = self._call(event)
+            # The folder that holds the last checkpoint stays, however many attempts save none.
+            folders = [event["folder"], *call.get("in", ()), *call["folders"]]
+            call["folders"] = list(dict.fromkeys(folders))[:_MOST_FOLDERS]
+        elif name == "trained":
+            self._call(event)["ended"] = step
+        elif name == "commit":
+            self.last_commit = event
+            self.longest_save = max(self.longest_save, event.get("seconds", 0))
+            if event.get("call"):
+                call = self._call(event)
+                call.update({"saved": step, "in": call["folders"][:1]})
+        if name in ("commit", "stop"):
+            # A hand-written loop has no call number, and its steps cannot be compared.
+            point = (event.get("call") or 0, step or 0)
+            if point > self._furthest or not point[0]:
+                self._furthest, self.idle_launches = max(point, self._furthest), 0
+
+    def _call(self, event: Event) -> dict[str, Any]:
+        call = self.calls.setdefault(str(event.get("call")), {"folders": []})
+        if len(self.calls) > _MOST_CALLS:
+            del self.calls[min(self.calls, key=lambda number: (len(number), number))]
+        return call

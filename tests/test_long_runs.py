@@ -1,0 +1,137 @@
+"""A training outlives time limits, preemption and crashes, and ends on an unbroken run's weights."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+from harness import until
+
+BY_HAND = """\
+#!/bin/bash
+#SBATCH --nodes=2 --time=1 --requeue
+srun launch-safe --requeue $S/marathon.py "out-$(date +%s)" 1:true 2>&1 | tee -a train.log
+"""
+PREEMPT = "sbatch -p high -N1 -w n2 -c8 -o /dev/null --wrap true"
+
+
+def assert_unbroken(site):
+    records = site.await_records(2)
+    assert len({r[run]["weights"] for r in records for run in ("broken", "unbroken")}) == 1
+    until(lambda: not site.run("squeue --noheader").text)
+    return records[0]
+
+
+def test_signal_preemption_and_crash_in_one_job(site):
+    plants = ["3:scancel --signal=USR1 $SLURM_JOB_ID", f"3:{PREEMPT}", "2:raise"]
+    job = site.run(
+        "launch-safe sbatch --parsable -N2 -p low -o log -- --max_restarts 1 $S/marathon.py "
+        f"out-%H%M%S {shlex.join(plants)}"
+    ).text.strip()
+    until(site.records, timeout=180)
+    record = assert_unbroken(site)
+    print(log := (site.folder / "log").read_text())
+    stops = re.findall(r"(SIG\w+): saving step (\d+) and stopping", log)
+    assert [reason for reason, _ in stops] == ["SIGUSR1", "SIGTERM"]
+    assert all(f"on_save {step}\n" in log for _, step in stops)
+    assert record["broken"]["from"] == int(stops[1][1])
+    run = record["env"]["LAUNCH_SAFE_RUN_ID"]
+    assert set(re.findall(r"(?m)^attempt (\d of \S+)$", log)) == {f"{n} of {run}" for n in range(4)}
+
+    (account,) = site.run(f"launch-safe report --json {job}").json()["runs"]
+    assert [(a["cause"], a["steps_redone"], a["ending"]) for a in account["attempts"]] == [
+        ("start", 0, "stopped by SIGUSR1"),
+        ("requeue", 0, "stopped by SIGTERM"),
+        ("requeue", 0, "rank 1 (n2) failed with exit code 1"),
+        ("restart", 2, "finished"),
+    ]
+
+
+def test_own_batch_script_meets_a_real_time_limit(site):
+    site.write("job.sbatch", BY_HAND)
+    site.run("sbatch job.sbatch")
+    until(site.records, timeout=180)
+    record = assert_unbroken(site)
+    print(log := (site.folder / "train.log").read_text())
+    assert f"the time limit: saving step {record['broken']['from']} and stopping" in log
+    assert "SIGTERM" not in log
+
+
+def test_cancelled_job_saves_and_stays_cancelled(site):
+    site.run("SAVE_TAKES=2 launch-safe sbatch -N2 -o log -- $S/loop.py")
+    log = site.folder / "log"
+    until(lambda: log.exists() and log.read_text().count("looping") == 2)
+    site.run("scancel --user=root")
+    assert len({record["step"] for record in site.await_records(2)}) == 1
+    until(lambda: not site.run("squeue --noheader").text, timeout=20)
+    assert "was cancelled" in log.read_text()
+
+
+def test_sigusr1_to_one_launcher_during_imports_stops_all_nodes(site):
+    signal_n2 = "if [ $SLURM_PROCID = 1 ]; then (sleep 1.5; kill -USR1 $$) & fi"
+    site.run(f"srun -N2 bash -c '{signal_n2}; exec launch-safe $S/loop.py'", code=75)
+    assert len({record["step"] for record in site.await_records(2)}) == 1
+
+
+def test_stop_after(local):
+    result = local.run("launch-safe --num_processes 2 --stop-after 5s $S/loop.py", code=75)
+    assert result.lines("stopped by the time limit")
+
+
+def test_should_stop_without_the_launcher(local):
+    wiring = "MASTER_ADDR=127.0.0.1 MASTER_PORT=29614 WORLD_SIZE=2"
+    rank = f"{wiring} {sys.executable} $S/loop.py 20"
+    local.run(f"RANK=1 {rank} & RANK=0 {rank}; wait $!")
+    first, second = (record["step"] for record in local.records())
+    assert 20 <= first == second < 1000
+
+
+def usr1(hook, step):
+    return {"plant": [hook, step, "SIGUSR1"]}
+
+
+def run_cases(local, cases, flags=""):
+    local.run(f"launch-safe {flags} $S/stops.py {shlex.quote(json.dumps(cases))}")
+    return local.records()[0]
+
+
+@pytest.mark.parametrize("stack", ["current", "4.36"])
+def test_stops_at_awkward_moments(local, stack, request):
+    if stack != "current":
+        local.use(request.getfixturevalue("old_stack"))
+    by_epoch, by_steps = {"evaluate": "epoch"}, {"evaluate": "steps"}
+    got = run_cases(
+        local,
+        {
+            "plain": [{}],
+            "by-epoch": [by_epoch],
+            "by-steps": [by_steps],
+            "epoch-end": [{**by_epoch, **usr1("on_step_end", 4)}, by_epoch],
+            "evaluation": [{**by_steps, **usr1("on_prediction_step", 2)}, by_steps],
+            "cut-short": [{**by_steps, "plant": ["on_step_end", 2, "SIGTERM"]}, by_steps],
+            "in-save": [{"save_steps": 2, **usr1("on_save", 2)}, {"save_steps": 2}],
+            "last-step": [usr1("on_step_end", 10)],
+            "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 3)}] * 2,
+            "reused": [{"run": "other", "save_steps": 9}, {}],
+        },
+    )
+    for name, like, step in (
+        ("epoch-end", "by-epoch", 4),
+        ("evaluation", "by-steps", 2),
+        ("cut-short", "by-steps", 2),
+        ("in-save", "plain", 2),
+        ("seeded", "plain", 3),
+    ):
+        stopped, resumed = got[name]
+        assert (name, stopped["code"], stopped["to"], resumed["from"]) == (name, 75, step, step)
+        assert resumed["weights"] == got[like][0]["weights"], name
+        assert not (local.folder / f"{name}-final-0").exists()
+    assert got["last-step"] == got["plain"]
+    assert got["reused"][1] == got["plain"][0]  # Another run's checkpoint is not this run's.
+
+
+def test_without_the_guard_a_signal_costs_the_steps(local):
+    got = run_cases(local, {"x": [{"plant": ["on_step_end", 2, "SIGTERM"]}]}, "--no-guard stop")
+    assert got["x"] == [None]
+    assert not list(local.folder.glob("x/checkpoint-*"))
