@@ -196,6 +196,28 @@ class ClusterSite(Site):
         (self.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
         self.env["MPICH"] = f"env LD_LIBRARY_PATH={self.folder} MPI4PY_MPIABI=mpich mpirun.mpich"
 
+    def hydra_path(self):
+        """A PATH on which `mpirun` is MPICH's. It looks for its proxy beside itself."""
+        folder = self.folder / "hydra"
+        folder.mkdir()
+        (folder / "mpirun").symlink_to("/usr/bin/mpirun.mpich")
+        (folder / "hydra_pmi_proxy").symlink_to("/usr/bin/hydra_pmi_proxy")
+        return f"{folder}:{self.env['PATH']}"
+
+    def submit(self, line):
+        """Runs a line that ends in `sbatch --parsable`, and returns the job's id."""
+        return self.run(line).text.split()[-1]
+
+    def jobs(self):
+        """The state and the number of requeues of each job that Slurm remembers, by id."""
+        argv, env = self._command("squeue -h -r -t all -O JobID,State,RestartCnt", "login")
+        rows = map(str.split, subprocess.check_output(argv, env=env, text=True).splitlines())
+        return {job: (state, int(requeues)) for job, state, requeues in rows}
+
+    def drain(self):
+        """Waits until no job is left."""
+        self.run("while squeue --noheader | grep -q .; do sleep 0.2; done")
+
     def private(self, host):
         """`$PRIVATE` as `host` sees it."""
         return self.cluster.private_of(host) / self.folder.name

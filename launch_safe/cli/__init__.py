@@ -25,6 +25,8 @@ def main() -> NoReturn:
 
 
 def run_subcommand(name: str, argv: list[str]) -> NoReturn:
+    # Hydra hands its tasks the mask with which `launch-safe mpirun` shields it.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
         code = import_module(f"launch_safe.cli.{name}").run(argv)
     except LaunchError as error:

@@ -20,4 +20,5 @@ def run(argv: list[str]) -> int:
     else:
         flags, more = mpirun.hydra(request.flags, env)
     command = start.as_one_word(request.launcher(), env)
-    return start.run(request, [program, *flags, *command], env, more)
+    kind = "open_mpi" if is_open_mpi else "hydra"
+    return start.run(request, kind, [program, *flags, *command], env, more)

@@ -15,12 +15,12 @@ import time
 from collections.abc import Mapping, Sequence
 
 from launch_safe import variables
-from launch_safe.messages import say
 from launch_safe.submit import procfs, slurm_job
 
 STOP_ASKED = variables.PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before we ran
 EXIT_STOPPED = 75
-_WATCHED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_REQUESTS = {signal.SIGUSR1, signal.SIGUSR2}
+_WATCHED = (*_REQUESTS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # After this long, a step with no launcher on this host is taken to have them elsewhere.
 _START_TIME = 60.0
 _pending: set[int] = set()
@@ -28,7 +28,7 @@ _pending: set[int] = set()
 
 def is_wanted(env: Mapping[str, str]) -> bool:
     life = slurm_job.life(env)
-    return bool(life and life.batch)
+    return bool(life and life.batch) and not os.isatty(0)
 
 
 def listen() -> None:
@@ -51,40 +51,34 @@ def _launchers(env: Mapping[str, str]) -> list[int]:
     return [pid for pid in ready if int(procfs.field(pid, "status", "PPid") or 0) not in ready]
 
 
-def _pass_on(
-    number: int, child: subprocess.Popen[bytes], env: Mapping[str, str], age: float
-) -> bool:
-    """False if it is too early."""
-    if number in (signal.SIGUSR1, signal.SIGUSR2):
-        if age < _START_TIME and not _launchers(env):
-            return False
+def _pass_on(number: int, child: subprocess.Popen[bytes], launchers: list[int], kind: str) -> None:
+    # Hydra exits 0 after it has forwarded a signal, whatever its tasks exit with.
+    if number in _REQUESTS and not (kind == "hydra" and launchers):
         child.send_signal(number)
-        return True
-    launchers = _launchers(env)
-    for pid in launchers:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-    if not launchers:
-        # mpirun has SIGTERM blocked, and takes SIGHUP as it would have taken that.
-        child.send_signal(signal.SIGHUP)
-    return True
+    elif not launchers:
+        child.send_signal(signal.SIGHUP)  # mpirun takes it for the SIGTERM that it cannot see.
+    else:
+        for pid in launchers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
 
-def attend(argv: Sequence[str], env: Mapping[str, str], shield: bool) -> int:
-    """`shield`: the program never sees a SIGTERM, not even Slurm's."""
-    if _pending - {signal.SIGUSR1, signal.SIGUSR2}:
-        return 128 + max(_pending - {signal.SIGUSR1, signal.SIGUSR2})
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if shield else [])
+def attend(argv: Sequence[str], env: Mapping[str, str], kind: str) -> int:
+    """`kind`: srun, open_mpi or hydra."""
+    if endings := _pending - _REQUESTS:
+        return 128 + max(endings)
+    # mpirun must not see even Slurm's SIGTERM. srun may: Slurm ignores it in a job that is ending.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if kind == "srun" else [signal.SIGTERM])
     # A group of its own keeps it from `scancel --full --signal`, which is for us to pass on.
     child = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=os.setpgrp)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    started = time.monotonic()
+    patience = time.monotonic() + _START_TIME
     while child.poll() is None:
         for number in sorted(_pending):
-            if _pass_on(number, child, env, time.monotonic() - started):
+            launchers = _launchers(env)
+            if launchers or number not in _REQUESTS or time.monotonic() > patience:
                 _pending.discard(number)
-                if number == signal.SIGUSR1:
-                    say("passing SIGUSR1 on to the launchers")
+                _pass_on(number, child, launchers, kind)
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(0.2)
     code = child.returncode

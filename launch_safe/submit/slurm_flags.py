@@ -86,7 +86,7 @@ def _long(program: str, word: str, rest: list[str]) -> Flag:
 
 
 def _short(program: str, word: str, rest: list[str]) -> list[Flag]:
-    flags = []
+    flags: list[Flag] = []
     for end, letter in enumerate(word[1:], 2):
         name, spelling = _LETTERS.get(letter, letter), f"-{letter}"
         if letter in _VALUED_LETTERS or (letter, program) == ("W", "srun"):

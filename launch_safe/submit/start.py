@@ -61,12 +61,14 @@ def as_one_word(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
     return ["/bin/sh", "-c", f"{guard}exec {shlex.join(command)}"]
 
 
-def run(request: Request, argv: list[str], env: Mapping[str, str], more: Mapping[str, str]) -> int:
+def run(
+    request: Request, kind: str, argv: list[str], env: Mapping[str, str], more: Mapping[str, str]
+) -> int:
     """`more`: variables to add, which hold no secret."""
     if request.dry_run:
         settings = "".join(f"{name}={shell.quote(value)} " for name, value in more.items())
         return show(f"{settings}{shell.join(argv)}\n")
     need(argv[0])
     if resident.is_wanted(env):
-        return resident.attend(argv, {**env, **more}, shield=request.program == "mpirun")
+        return resident.attend(argv, {**env, **more}, kind)
     _become(argv, {**env, **more})

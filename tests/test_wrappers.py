@@ -1,0 +1,303 @@
+"""`launch-safe srun`, `mpirun` and `sbatch`, and the Slurm job around them."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import BIN, ROOT, SCRIPTS, until
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from launch_safe.messages import LaunchError
+from launch_safe.submit import mpirun, sbatch, shell, slurm_flags, slurm_job, srun
+from launch_safe.submit.request import Request, parse
+
+STAND_IN = f"--prefix 'python {SCRIPTS}/stand_in.py'"
+REPORT = f"--prefix 'python {SCRIPTS}/report.py'"
+AWKWARD = [
+    *("a b", "it's", '"q"', "$HOME", "`id`", "$(id)", "%j", "--", "", ":", "*", "\\", "é 日本"),
+    *("x\n#SBATCH --nodes=99", "a\r\nb", "\udcff", "--mca", "-x", "--dry-run", '"$@"', "!!"),
+]
+ONE, KILL = "--ntasks-per-node=1", "--kill-on-bad-exit=1"
+JOB = "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2"
+
+
+def variables(text):
+    return dict(word.split("=", 1) for word in text.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ("-N2", "", f"-N2 {ONE} {KILL}"),
+        ("-vn 4 -K0", "", "-v -n4 -K0"),
+        ("--ntasks-per-n 2 --kill", "", "--ntasks-per-n=2 --kill"),
+        ("--gpus-per-task=1", "SLURM_KILL_BAD_EXIT=0", "--gpus-per-task=1"),
+        ("--gpus 4 -J -n", "", f"--gpus=4 -J-n {ONE} {KILL}"),
+        ("--plugins-own x --exclusive", "", f"--plugins-own=x --exclusive {ONE} {KILL}"),
+        ("", f"{JOB} SLURM_CPUS_PER_TASK=8", f"{ONE} --cpus-per-task=8 {KILL}"),
+        ("-c2", f"{JOB} SLURM_CPUS_PER_TASK=8", f"-c2 {ONE} {KILL}"),
+        ("", f"{JOB} SLURM_CPUS_PER_TASK=8 SRUN_CPUS_PER_TASK=2", f"{ONE} {KILL}"),
+        ("-n8", f"{JOB} SLURM_CPUS_PER_TASK=8", f"-n8 --cpus-per-task=2 {KILL}"),
+        ("", f"{JOB} SLURM_NTASKS=8", KILL),
+        ("", f"{JOB} SLURM_GPUS_PER_TASK=1", KILL),
+        ("-w n2", f"{JOB} SLURM_NTASKS=8", f"-wn2 --nodes=1 --ntasks=4 {KILL}"),
+        ("-N1 : -n2", "", f"-N1 {ONE} {KILL} : -n2 {KILL}"),
+        ("-Kn1", "", f"-Kn1 {ONE}"),
+        ("-n1 -K", "SLURM_EXPORT_ENV=A=secret LAUNCH_SAFE_X=1", "-n1 -K --export=A,LAUNCH_SAFE_X"),
+    ],
+)
+def test_srun_adds_only_what_was_not_said(flags, env, expected):
+    assert srun.flags(slurm_flags.parse("srun", flags.split()), variables(env)) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "added"),
+    [
+        ("", "HF_TOKEN=s SSH_TTY=1 CUDA_VISIBLE_DEVICES=0", "--map-by ppr:1:node --bind-to none -x HF_TOKEN"),
+        ("-np 4 -x A=2", "A=1", "--bind-to none"),
+        ("-N 2 -bind-to socket", "", ""),
+        ("--map-by socket:PE=4", "", ""),
+        ("--mca hwloc_base_binding_policy numa", "SLURM_NTASKS=4", ""),
+        ("-n 2", "OMPI_MCA_hwloc_base_binding_policy=numa OMPI_MCA_mca_base_env_list=B A=1", ""),
+    ],
+)  # fmt: skip
+def test_open_mpi_gets_only_what_was_not_said(flags, env, added):
+    assert mpirun.open_mpi(flags.split(), variables(env), False)[0] == f"{flags} {added}".split()
+
+
+def test_hydra_gets_only_what_was_not_said():
+    unbound = {"I_MPI_PIN": "0", "MV2_ENABLE_AFFINITY": "0"}
+    assert mpirun.hydra([], {}) == (["-ppn", "1"], unbound)
+    said = ["-n", "4", "-bind-to", "numa"]
+    assert mpirun.hydra(said, {}) == (said, {})
+
+
+def test_a_folder_is_open_mpis_own_prefix():
+    request = parse("mpirun", ["--prefix", "/usr", "--prefix=env A=1", "--", "t.py", "--prefix"])
+    assert request[1:3] == (["--prefix", "/usr"], ["t.py", "--prefix"])
+    assert request.prefix == "env A=1"
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("srun -N2 train.py", "put `--` between"),
+        ("sbatch -N2 --", "no script follows"),
+        ("sbatch -N2 train.py -- --lr 1", "'train.py' is not a flag of sbatch"),
+        ("sbatch -- absent.py", "there is no script absent.py"),
+        ("mpirun -- python train.py", "leave python out"),
+        ("srun -N -- train.py", "-N needs a value"),
+        ("srun --setup absent -- train.py", "cannot read --setup absent"),
+        ("sbatch --wrap=x -- train.py", "--wrap would replace"),
+        ("template absent", "Use one of"),
+    ],
+)
+def test_a_wrong_command_says_its_fix(line, advice, tmp_path):
+    argv = [BIN / "launch-safe", *line.split()]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert advice in done.stderr
+
+
+@pytest.mark.parametrize("program", ["srun", "mpirun", "sbatch"])
+def test_a_dry_run_is_light_and_shows_no_token(program):
+    argv = [sys.executable, "-X", "importtime", "-m", "launch_safe", program, "--dry-run"]
+    env = os.environ | {"HF_TOKEN": "hf_secret", "SLURM_CONF": os.devnull}
+    done = subprocess.run([*argv, "--", __file__], env=env, capture_output=True, text=True)
+    assert __file__ in done.stdout
+    assert "hf_secret" not in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "launch_safe.submit.start" in imported
+    assert not imported & {"torch", "accelerate", "jinja2", "psutil", "yaml"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_setup_file_from_windows(encoding, tmp_path):
+    (tmp_path / "setup").write_bytes("A=é\r\nB=2".encode(encoding))
+    assert shell.read_setup(tmp_path / "setup") == "A=é\nB=2\n"
+
+
+@pytest.mark.parametrize("text", ["A='open", "cat <<END\n", "if true; then", "\0"])
+def test_a_setup_file_that_would_swallow_the_launch_is_refused(text, tmp_path):
+    (tmp_path / "setup").write_text(text)
+    with pytest.raises(LaunchError, match="--setup"):
+        shell.read_setup(tmp_path / "setup")
+
+
+@settings(max_examples=60, deadline=None)
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0")) | st.sampled_from(AWKWARD)
+    )
+)
+@example(AWKWARD)
+def test_the_batch_script_keeps_any_arguments(words):  # fmt: skip
+    echo = "exec() { printf '%s\\0' \"$@\"; }\n"
+    flags = [f"--comment={word}" for word in words]
+    script = sbatch.render(Request("sbatch", flags, ["t.py", *words], setup=echo), {})
+    printed = subprocess.check_output(["bash"], input=os.fsencode(script))
+    assert os.fsdecode(printed).split("\0")[4:-1] == words
+    assert not [line for line in script.split("\n") if line.startswith("#SBATCH --nodes")]
+
+
+def test_requeueing_is_on_unless_the_user_says_otherwise():
+    def setting(flags, env):
+        request = Request("sbatch", flags, ["t.py"], setup="exec() { echo $LAUNCH_SAFE_REQUEUE; }")
+        script = sbatch.render(request, env)
+        printed = subprocess.check_output(["/bin/bash"], input=script, env=env, text=True)
+        return printed.strip(), "#SBATCH --requeue" in script
+
+    assert setting([], {}) == ("true", True)
+    assert setting([], {"LAUNCH_SAFE_REQUEUE": "false"}) == ("false", True)
+    assert setting(["--no-req"], {}) == setting([], {"SBATCH_NO_REQUEUE": "1"}) == ("false", False)
+
+
+def test_a_job_that_a_rank_submits_is_neither_link_nor_attended():
+    env = {"SLURM_JOB_ID": "9", "SLURM_RESTART_COUNT": "1", slurm_job.ATTENDED: "9 100"}
+    env["_LAUNCH_SAFE_LINK"] = '9 100 [[], "5", 2]'
+    assert (slurm_job.life(env), slurm_job.is_attended(env)) == (
+        slurm_job.Life("5", "", 3, True),
+        True,
+    )
+    env["SLURM_JOB_ID"] = "10"
+    assert (slurm_job.life(env).job, slurm_job.is_attended(env)) == ("10", False)
+    assert not slurm_job.life({"SLURM_JOB_ID": "9", "HOME": "/"}).batch
+
+
+def test_without_slurms_commands_the_end_comes_from_the_environment(tmp_path, capfd):
+    env, end = {"PATH": str(tmp_path), "SLURM_JOB_ID": "9"}, int(time.time()) + 600
+    assert slurm_job.end_time(env) is None
+    assert slurm_job.end_time(env | {"SLURM_JOB_END_TIME": str(end)}) == end
+    assert slurm_job.end_time(env | {"SLURM_JOB_END_TIME": str(end - 700)}) is None
+    assert not slurm_job.requeue(env, False)
+    assert "launch-safe srun --prefix" in capfd.readouterr().err
+
+
+def test_arguments_arrive_as_typed(site):
+    site.write("setup", "export FROM_SETUP=yes\r\n")
+    site.env |= {"HF_TOKEN": "hf_secret", "HYDRA_PATH": site.hydra_path()}
+    for start, hosts in (
+        ("launch-safe sbatch -N2 --export=NONE --comment 'a # b' -J \"it's\"", "n1 n2"),
+        ("launch-safe sbatch -w n1 -c2 : -w n[2-3] -N2", "n1 n2 n3"),
+        ("srun-safe -w n[2-3]", "n2 n3"),
+        ("launch-safe mpirun -H n1:4,n3:4", "n1 n3"),
+        ("PATH=$HYDRA_PATH launch-safe mpirun -hosts n1:4,n2:4", "n1 n2"),
+    ):
+        prefix = f"--prefix '{sys.executable} {SCRIPTS}/report.py'"
+        site.run(f"{start} --setup setup {prefix} -- t.py {shell.join(AWKWARD)}")
+        site.drain()
+        records = site.records(clear=True)
+        assert [record["host"] for record in records] == hosts.split()
+        for record in records:
+            assert record["argv"][1:] == ["launch-safe", "t.py", *AWKWARD]
+            assert record["env"]["FROM_SETUP"] == "yes"
+            assert ("HF_TOKEN" in record["env"]) == ("NONE" not in start)
+
+
+def test_sbatch_passes_on_slurms_output_and_exit_code(site):
+    refused = site.run(f"launch-safe sbatch -p absent {REPORT} -- t.py", 1)
+    assert "invalid partition" in refused.text
+    waited = site.run(
+        """launch-safe sbatch --wait --parsable --prefix "sh -c 'exit 9'" -- t.py""", 9
+    )
+    assert waited.text.strip().isdecimal()
+
+
+def test_the_end_follows_slurm(site):
+    job = site.submit("sbatch --parsable -p high -t 10 --wrap 'sleep 60'")
+    until(lambda: site.jobs()[job][0] == "RUNNING")
+    code = "import os, time; from launch_safe.submit.slurm_job import end_time as e; print(round(((e(os.environ) or time.time()) - time.time()) / 60))"
+    left = f"SLURM_JOB_ID={job} TZ=Asia/Tokyo python -c '{code}'"
+    assert site.run(left).text == "10\n"
+    assert site.run(f"scontrol update job {job} TimeLimit=20; {left}").text == "20\n"
+    overtime = "scontrol update PartitionName=high OverTimeLimit="
+    site.change("login", f"{overtime}5", f"{overtime}0")
+    assert site.run(left).text == "25\n"
+    assert site.run(f"scontrol update job {job} TimeLimit=UNLIMITED; {left}").text == "0\n"
+
+
+def test_what_becomes_of_a_stopped_job(site):
+    """All at once, since each requeue waits for Slurm."""
+    site.write("setup", "touch setting-up; sleep 1.5; echo setup gave $?")
+    site.env["HYDRA_PATH"] = site.hydra_path()
+
+    def ours(name, flags, save=0):
+        return site.submit(
+            f"launch-safe sbatch --parsable -o {name}.log {flags} {STAND_IN} -- {save}"
+        )
+
+    def theirs(name, flags, line, path="$PATH"):
+        return site.submit(
+            f"PATH={path} sbatch --parsable -o {name}.log {flags} --wrap {shlex.quote(line)}"
+        )
+
+    # Longer than the second that Open MPI allows.
+    under_mpi = f"exec launch-safe mpirun {STAND_IN} -- 2.5"
+    bare = f"srun python {SCRIPTS}/stand_in.py launch-safe 0"
+    early = ours("early", "-w n1 --setup setup")
+    until((site.folder / "setting-up").exists)
+    site.run(f"scancel --full --signal=USR1 {early}")
+    requeued = {
+        "early": early,
+        "shell": ours("shell", "-w n[1-2]"),
+        "preempted": ours("preempted", "-p low -w n3", 1),
+        "warned": ours("warned", "-w n2 -t 5 --signal=B:TERM@290"),
+        "hydra": theirs("hydra", "-w n[1-2] --open-mode=append", under_mpi, "$HYDRA_PATH"),
+    }
+    teed = theirs("teed", "-w n2", f"{bare} 2>&1 | tee tee.log")
+    ended = {
+        "cancelled": ours("cancelled", "-w n[1-2]", 2.5),
+        "mid-save": ours("mid-save", "-p low -w n3", 3),
+        "open-mpi": theirs("open-mpi", "-w n[1-2]", under_mpi),
+        "term": ours("term", "-w n1"),
+        "forbidden": theirs("forbidden", "-w n3 -p low --no-requeue", bare),
+    }
+    array = ours("array-%a", "-w n2 --no-requeue --array=3-4")
+    first = {r["env"].get("SLURM_ARRAY_TASK_ID"): r for r in site.await_records(17)}
+    site.run(
+        f"scancel --batch --signal=USR1 {requeued['shell']} {requeued['hydra']}; "
+        f"scancel --signal=USR1 {teed} {array}_4; scancel {ended['cancelled']} {ended['open-mpi']}; "
+        f"scancel --batch --signal=TERM {ended['term']} {requeued['warned']}; "
+        "sbatch -p high -w n3 --exclusive --wrap true"
+    )
+    until((site.folder / f"stop-{ended['mid-save']}-0").exists)
+    site.run(f"scancel {ended['mid-save']}")
+    until(lambda: "run 1" in (site.folder / "array-4.log").read_text())
+    assert site.jobs()[first["3"]["life"]["job"]] == ("RUNNING", 0)
+    site.run(f"scancel {array}_3")
+    site.drain()
+
+    jobs, logs = site.jobs(), {path.name: path.read_text() for path in site.folder.glob("*.log*")}
+    for name, job in requeued.items():
+        assert jobs[job] == ("COMPLETED", 1), logs[f"{name}.log"]
+        assert logs[f"{name}.log"].index("run 0") < logs[f"{name}.log"].index("run 1")
+    assert logs["early.log"].count("setup gave 0") == 2
+    assert jobs[teed] == ("COMPLETED", 1)
+    for name in ("teed.log", "tee.log"):
+        assert "run 0" in logs[f"{name}.1"]
+        assert "run 1" in logs[name]
+    for name, job in ended.items():
+        state = "FAILED" if name in ("term", "forbidden") else "CANCELLED"
+        assert jobs[job] == (state, 0), logs[f"{name}.log"]
+        assert len(list(site.folder.glob(f"saved-{job}-*"))) == logs[f"{name}.log"].count("run 0")
+    assert "Submit it again with --resume" in logs["forbidden.log"]
+    (link,) = (
+        r for r in site.records() if "SLURM_ARRAY_TASK_ID" in r["env"] and r["life"]["requeues"]
+    )
+    assert link["life"] == first["4"]["life"] | {"requeues": 1}
+    assert link["env"]["SLURM_JOB_ID"] != link["life"]["job"]
+    assert (link["env"]["SLURM_ARRAY_TASK_ID"], link["env"]["SLURM_ARRAY_TASK_COUNT"]) == ("4", "2")
+    assert "run 0" in logs["array-4.log"]
+
+
+def test_the_batch_script_is_the_golden_one(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["/env/bin/launch-safe"])
+    flags = ["-N4", "--gpus-per-node", "8", "--export=ALL,TOKEN=secret", "-J", "my run", "--wait"]
+    request = Request(
+        "sbatch", flags, ["train.py", "a b", "x\n#SBATCH"], False, "module load cuda\n", "env A=1"
+    )
+    assert sbatch.render(request, {}) == (ROOT / "tests/data/golden/job.sbatch").read_text()
