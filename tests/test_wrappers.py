@@ -46,7 +46,11 @@ def variables(text):
         ("", f"{JOB} SLURM_GPUS_PER_TASK=1", KILL),
         ("-w n2", f"{JOB} SLURM_NTASKS=8", f"-wn2 --nodes=1 --ntasks=4 {KILL}"),
         ("-N1 : -n2", "", f"-N1 {ONE} {KILL} : -n2 {KILL}"),
-        ("-Kn1", "", f"-Kn1 {ONE}"),
+        (
+            "-K",
+            "SLURM_HET_SIZE=2 SLURM_NTASKS=4 SLURM_NTASKS_HET_GROUP_0=4 SLURM_CPUS_PER_TASK_HET_GROUP_1=3",
+            f"-K : -K {ONE} --cpus-per-task=3",
+        ),
         ("-n1 -K", "SLURM_EXPORT_ENV=A=secret LAUNCH_SAFE_X=1", "-n1 -K --export=A,LAUNCH_SAFE_X"),
     ],
 )
@@ -158,7 +162,7 @@ def test_requeueing_is_on_unless_the_user_says_otherwise():
 
 def test_a_job_that_a_rank_submits_is_neither_link_nor_attended():
     env = {"SLURM_JOB_ID": "9", "SLURM_RESTART_COUNT": "1", slurm_job.ATTENDED: "9 100"}
-    env["_LAUNCH_SAFE_LINK"] = '9 100 [[], "5", 2]'
+    env["_LAUNCH_SAFE_LINK"] = '9 [[], "5", 2]'
     assert (slurm_job.life(env), slurm_job.is_attended(env)) == (
         slurm_job.Life("5", "", 3, True),
         True,
@@ -248,7 +252,7 @@ def test_what_becomes_of_a_stopped_job(site):
         "warned": ours("warned", "-w n2 -t 5 --signal=B:TERM@290"),
         "hydra": theirs("hydra", "-w n[1-2] --open-mode=append", under_mpi, "$HYDRA_PATH"),
     }
-    teed = theirs("teed", "-w n2", f"{bare} 2>&1 | tee tee.log")
+    teed = theirs("teed-%N-%6j", "-w n2", f"{bare} 2>&1 | tee tee.log")
     ended = {
         "cancelled": ours("cancelled", "-w n[1-2]", 2.5),
         "mid-save": ours("mid-save", "-p low -w n3", 3),
@@ -277,7 +281,7 @@ def test_what_becomes_of_a_stopped_job(site):
         assert logs[f"{name}.log"].index("run 0") < logs[f"{name}.log"].index("run 1")
     assert logs["early.log"].count("setup gave 0") == 2
     assert jobs[teed] == ("COMPLETED", 1)
-    for name in ("teed.log", "tee.log"):
+    for name in (f"teed-n2-{teed:0>6}.log", "tee.log"):
         assert "run 0" in logs[f"{name}.1"]
         assert "run 1" in logs[name]
     for name, job in ended.items():

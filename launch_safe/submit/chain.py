@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from launch_safe import variables
-from launch_safe.submit import commands, control, job_logs, procfs, shell
+from launch_safe.submit import commands, control, job_logs, shell
 
 LINK = variables.PRIVATE_PREFIX + "LINK"
-_START = f'export {LINK}="$SLURM_JOB_ID $$ "'
+_START = f'export {LINK}="$SLURM_JOB_ID "'
 # A link is an array of one task, and the script may shard its work by the whole array's size.
 _ARRAY = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("COUNT", "MIN", "MAX", "STEP"))
 _FIRST_TIME_ONLY = ("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_EXPORT")
@@ -29,7 +29,7 @@ class Link(NamedTuple):
     @classmethod
     def read(cls, env: Mapping[str, str]) -> Link | None:
         try:
-            job, _, data = env.get(LINK, "").split(" ", 2)
+            job, data = env.get(LINK, "").split(" ", 1)
             return cls(*json.loads(data)) if job == env.get("SLURM_JOB_ID") else None
         except (ValueError, TypeError):
             return None
@@ -51,9 +51,7 @@ def extend(env: Mapping[str, str], job: Mapping[str, str], link: Link) -> str:
         line += "".join(f" {key}={shell.quote(env[key])}" for key in _ARRAY if key in env)
     script = control.batch_script(env, job)
     script = re.sub(f"(?m)^{re.escape(_START)}.*$", lambda _: line, script, count=1)
-    # The setup lines run again, so start from what the batch shell had before them.
-    before = procfs.environment(int(env[LINK].split()[1]))
-    clean = commands.outside_job(before if before.get("SLURM_JOB_ID") == job["JobId"] else env)
+    clean = commands.outside_job(env)
     for key in _FIRST_TIME_ONLY:
         clean.pop(key, None)
     first = link.flags.index(":") if ":" in link.flags else len(link.flags)

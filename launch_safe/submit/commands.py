@@ -40,7 +40,7 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     """`env` for sbatch. A new job would inherit each variable that Slurm does not set anew."""
     if "SLURM_JOB_ID" not in env:
         return dict(env)
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_TIME_FORMAT")
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_TIME_FORMAT")
     stale = ("SLURM", "SRUN_DEBUG", "PMI", "OMPI_COMM_", variables.PRIVATE_PREFIX)
     names = (*DEVICE_NAMES, *(_RANK_NAMES if "RANK" in env else ()))
     return {

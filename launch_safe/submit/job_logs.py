@@ -18,14 +18,18 @@ from launch_safe.submit import control, procfs
 
 def path_of(job: Mapping[str, str], stream: str) -> str:
     """scontrol leaves some of the patterns in a log's name as they are."""
-    values = {"N": job.get("BatchHost", ""), "J": job["JobId"], "s": "batch", "n": "0", "t": "0"}
+    values = {
+        **dict.fromkeys("jJ", job["JobId"]),
+        **{"A": job.get("ArrayJobId", job["JobId"]), "a": job.get("ArrayTaskId", "4294967294")},
+        **{"N": job.get("BatchHost", ""), "s": "batch", "n": "0", "t": "0"},
+    }
 
     def fill(match: re.Match[str]) -> str:
         value = values.get(match[2], "%")
         return value.zfill(int(match[1] or 0)) if value.isdecimal() else value
 
     path = os.path.join(job.get("WorkDir", ""), job.get(stream, ""))
-    return path if os.path.exists(path) else re.sub(r"%([0-9]*)([NJsnt%])", fill, path)
+    return path if os.path.exists(path) else re.sub(r"%([0-9]*)([jJAaNsnt%])", fill, path)
 
 
 def _slurm_appends(env: Mapping[str, str]) -> bool:

@@ -11,8 +11,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 def _folder() -> Path:
     """Inside the package in a wheel, and beside it in a clone."""
-    beside = _PACKAGE.parent / "templates"
-    return _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else beside
+    inside = _PACKAGE / "templates"
+    return inside if inside.is_dir() else _PACKAGE.parent / "templates"
 
 
 def names() -> list[str]:

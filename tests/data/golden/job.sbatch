@@ -7,7 +7,7 @@
 #SBATCH --requeue
 
 trap 'export LAUNCH_SAFE_STOP_ASKED=1' USR1  # SIGUSR1 asks to save and stop, even this early.
-export _LAUNCH_SAFE_LINK="$SLURM_JOB_ID $$ "'[["-N4", "--gpus-per-node=8", "-Jmy run"], "", 0]'
+export _LAUNCH_SAFE_LINK="$SLURM_JOB_ID "'[["-N4", "--gpus-per-node=8", "-Jmy run"], "", 0]'
 export SLURM_EXPORT_ENV=ALL  # What the job has, its launchers get.
 set -m  # Keeps the commands below from `scancel --full --signal`.
 module load cuda
