@@ -228,6 +228,8 @@ def test_what_becomes_of_a_stopped_job(site):
     """All at once, since each requeue waits for Slurm."""
     site.write("setup", "touch setting-up; sleep 1.5; echo setup gave $?")
     site.env["HYDRA_PATH"] = site.hydra_path()
+    graceless = "scontrol create PartitionName=graceless Nodes=n3 PreemptMode=REQUEUE"
+    site.change("login", graceless, "scontrol delete PartitionName=graceless || true")
 
     def ours(name, flags, save=0):
         return site.submit(
@@ -249,6 +251,7 @@ def test_what_becomes_of_a_stopped_job(site):
         "early": early,
         "shell": ours("shell", "-w n[1-2]"),
         "preempted": ours("preempted", "-p low -w n3", 1),
+        "by-slurm": ours("by-slurm", "-p graceless", 1),
         "warned": ours("warned", "-w n2 -t 5 --signal=B:TERM@290"),
         "hydra": theirs("hydra", "-w n[1-2] --open-mode=append", under_mpi, "$HYDRA_PATH"),
     }
@@ -260,8 +263,9 @@ def test_what_becomes_of_a_stopped_job(site):
         "term": ours("term", "-w n1"),
         "forbidden": theirs("forbidden", "-w n3 -p low --no-requeue", bare),
     }
+    ousted = ours("ousted", "-p graceless --no-requeue", 1)
     array = ours("array-%a", "-w n2 --no-requeue --array=3-4")
-    first = {r["env"].get("SLURM_ARRAY_TASK_ID"): r for r in site.await_records(17)}
+    first = {r["env"].get("SLURM_ARRAY_TASK_ID"): r for r in site.await_records(19)}
     site.run(
         f"scancel --batch --signal=USR1 {requeued['shell']} {requeued['hydra']}; "
         f"scancel --signal=USR1 {teed} {array}_4; scancel {ended['cancelled']} {ended['open-mpi']}; "
@@ -280,6 +284,8 @@ def test_what_becomes_of_a_stopped_job(site):
         assert jobs[job] == ("COMPLETED", 1), logs[f"{name}.log"]
         assert logs[f"{name}.log"].index("run 0") < logs[f"{name}.log"].index("run 1")
     assert logs["early.log"].count("setup gave 0") == 2
+    assert "Slurm has requeued" in logs["by-slurm.log"]
+    assert (jobs[ousted], "run 1" in logs["ousted.log"]) == (("PREEMPTED", 0), True)
     assert jobs[teed] == ("COMPLETED", 1)
     for name in (f"teed-n2-{teed:0>6}.log", "tee.log"):
         assert "run 0" in logs[f"{name}.1"]

@@ -195,10 +195,11 @@ def _is_cancelled(env: Mapping[str, str], job: Mapping[str, str]) -> bool:
         return True
     if not _is_preempted(job):
         return job["Reason"] != "TimeLimit"
-    # A scancel cuts the grace time short. A QOS's grace time is not known here: then stay down.
-    grace = int(control.partition(env, job).get("GraceTime", 0))
-    waited = int(job["EndTime"]) - int(job["PreemptTime"])
-    return waited < grace if grace else waited > 1
+    # A preemption that ends the job sets both times at once. So may a scancel in the first second
+    # of the grace time, which shows where a preemption would have requeued the job.
+    if job["EndTime"] != job["PreemptTime"]:
+        return True
+    return job["Requeue"] != "0" and "REQUEUE" in control.partition(env, job)["PreemptMode"]
 
 
 def _is_warned(env: Mapping[str, str], job: Mapping[str, str]) -> bool:
