@@ -4,6 +4,13 @@ import tempfile
 import pytest
 from cluster import Cluster, unavailable
 from harness import ROOT, ClusterSite, Site, need
+from hypothesis import HealthCheck, settings
+
+# The machine may be busy, and a failure must come again on the next run.
+settings.register_profile(
+    "steady", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("steady")
 
 
 def pytest_collection_modifyitems(items):

@@ -34,6 +34,7 @@ def test_signal_preemption_and_crash_in_one_job(site):
     print(log := (site.folder / "log").read_text())
     stops = re.findall(r"(SIG\w+): saving step (\d+) and stopping", log)
     assert [reason for reason, _ in stops] == ["SIGUSR1", "SIGTERM"]
+    assert "warning: the script has not ended" not in log
     assert all(f"on_save {step}\n" in log for _, step in stops)
     assert record["broken"]["from"] == int(stops[1][1])
     run = record["env"]["LAUNCH_SAFE_RUN_ID"]
@@ -111,8 +112,8 @@ def test_stops_at_awkward_moments(local, stack, request):
             "evaluation": [{**by_steps, **usr1("on_prediction_step", 2)}, by_steps],
             "cut-short": [{**by_steps, "plant": ["on_step_end", 2, "SIGTERM"]}, by_steps],
             "in-save": [{"save_steps": 2, **usr1("on_save", 2)}, {"save_steps": 2}],
-            "last-step": [usr1("on_step_end", 10)],
-            "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 3)}] * 2,
+            "last-step": [{"save_steps": 5, **usr1("on_step_end", 10)}, {"save_steps": 5}],
+            "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 5)}] * 2,
             "reused": [{"run": "other", "save_steps": 9}, {}],
         },
     )
@@ -121,13 +122,13 @@ def test_stops_at_awkward_moments(local, stack, request):
         ("evaluation", "by-steps", 2),
         ("cut-short", "by-steps", 2),
         ("in-save", "plain", 2),
-        ("seeded", "plain", 3),
+        ("seeded", "plain", 5),
     ):
         stopped, resumed = got[name]
         assert (name, stopped["code"], stopped["to"], resumed["from"]) == (name, 75, step, step)
         assert resumed["weights"] == got[like][0]["weights"], name
         assert not (local.folder / f"{name}-final-0").exists()
-    assert got["last-step"] == got["plain"]
+    assert got["last-step"] == [got["plain"][0], {**got["plain"][0], "from": 10}]
     assert got["reused"][1] == got["plain"][0]  # Another run's checkpoint is not this run's.
 
 

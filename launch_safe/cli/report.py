@@ -41,7 +41,7 @@ def _read(path: Path) -> tuple[str, list[Attempt]]:
 def _row(attempt: Attempt) -> list[str]:
     steps = "-" if attempt.first_step is None else f"{attempt.first_step}-{attempt.last_step}"
     return [
-        str(attempt.number + 1),
+        str(attempt.number),
         time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.began)),
         attempt.cause,
         *(duration(getattr(attempt, name)) for name in _TIMES),

@@ -65,7 +65,7 @@ def _rows(ranks: list[dict[str, Any]]) -> list[str]:
 
 
 def _as_text(status: dict[str, Any]) -> str:
-    title, ranks = f"run {status['run']}, attempt {status['attempt'] + 1}", status["ranks"]
+    title, ranks = f"run {status['run']}, attempt {status['attempt']}", status["ranks"]
     if status["running"]:
         lines = [f"{title}: {counted(len(ranks), 'rank')}", *_rows(ranks)]
         slow = next((rank for rank in ranks if rank["rank"] == status["slowest"]), None)

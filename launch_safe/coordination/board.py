@@ -98,11 +98,19 @@ class Desk:
 _own: list[tuple[Board, Orders]] = []
 
 
+def _open(kind: type[Shared], name: str) -> Shared:
+    folder = os.environ.get(variables.REPORTS)
+    return _share(kind, os.path.join(folder, name)) if folder else kind()
+
+
+def of_rank() -> Board:
+    """The rank's real board, also in its workers."""
+    return _open(Board, _BOARD + os.environ.get("RANK", "0"))
+
+
 def _attach() -> tuple[Board, Orders]:
     if not _own:
-        folder, rank = os.environ.get(variables.REPORTS), os.environ.get("RANK", "0")
-        board, orders = (folder and os.path.join(folder, n) for n in (_BOARD + rank, _ORDERS))
-        _own.append((_share(Board, board or ""), _share(Orders, orders or "")))
+        _own.append((of_rank(), _open(Orders, _ORDERS)))
     return _own[0]
 
 

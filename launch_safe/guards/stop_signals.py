@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import threading
+from multiprocessing import util
 from typing import Any
 
 from launch_safe.coordination import board
@@ -46,6 +47,8 @@ def hold() -> None:
             _replaced[number] = signal.signal(number, _note)
             signal.siginterrupt(number, False)
     board.own().holds_sigterm = signal.SIGTERM in _replaced
+    # At exit, multiprocessing ends the workers with SIGTERM, and waits until they obey.
+    util.Finalize(None, setattr, (board.own(), "holds_sigterm", False), exitpriority=0)
 
 
 def release() -> None:
@@ -88,9 +91,13 @@ def spare_workers(module: Any) -> None:
 
 
 def _watch_worker(reader: int) -> None:
-    orders = board.orders()
+    orders, rank = board.orders(), board.of_rank()
+
+    def is_needed() -> bool:
+        return rank.holds_sigterm and not orders.ending
+
     while True:
         if signal.SIGTERM in os.read(reader, 64):
-            poll(lambda: orders.stop == board.TERMINATED or orders.ending, timeout=_WORKER_PATIENCE)
-            if orders.stop != board.TERMINATED or orders.ending:
+            poll(lambda: orders.stop == board.TERMINATED or not is_needed(), None, _WORKER_PATIENCE)
+            if orders.stop != board.TERMINATED or not is_needed():
                 os._exit(0)  # As torch's own handler does when the rank ends a worker.

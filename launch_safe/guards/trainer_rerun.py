@@ -34,7 +34,7 @@ class _Call:
     number: int
     path: Any
     rerun: Rerun | None
-    ignore_data_skip: bool
+    has_begun: bool = False
 
 
 class _LastStep(int):
@@ -67,16 +67,14 @@ def recall(call: int, output_dir: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def recorded(trainer: Any, number: int, path: Any, rerun: Rerun | None) -> Iterator[None]:
-    args = trainer.args
-    _calls.append(_Call(trainer, number, path, rerun, args.ignore_data_skip))
-    if rerun and rerun.is_over:
-        args.ignore_data_skip = True
+    _calls.append(_Call(trainer, number, path, rerun))
+    skips = trainer.args.ignore_data_skip
     try:
         yield
     finally:
-        call = _calls.pop()
-        if rerun and rerun.is_over:
-            args.ignore_data_skip = call.ignore_data_skip
+        _calls.pop()
+        if rerun:
+            trainer.args.ignore_data_skip = skips
     reports.event("trained", call=number, step=trainer.state.global_step)
 
 
@@ -86,8 +84,11 @@ def install(module: Any) -> None:
     @functools.wraps(load)
     def _load(*args: Any, **kwargs: Any) -> Any:
         state = load(*args, **kwargs)
-        if _calls and _calls[-1].rerun and _calls[-1].rerun.is_over:
-            state.global_step = _LastStep(state.global_step)
+        if _calls and (call := _calls[-1]).rerun and not call.has_begun:
+            given = call.trainer.args
+            if call.rerun.is_over or 0 < given.max_steps <= state.global_step:
+                state.global_step = _LastStep(state.global_step)
+                given.ignore_data_skip = True  # 4.x would replay each of those epochs.
         return state
 
     module.TrainerState.load_from_json = classmethod(_load)
@@ -101,7 +102,7 @@ def install(module: Any) -> None:
 
 def _on_begin(call: _Call) -> None:
     trainer, state = call.trainer, call.trainer.state
-    state.global_step = int(state.global_step)
+    state.global_step, call.has_begun = int(state.global_step), True
     if call.rerun:
         _restore_callbacks(trainer)
     if isinstance(call.path, (str, os.PathLike)):

@@ -82,12 +82,13 @@ def agree_on_resume(module: Any) -> None:
         team = saving.team_for(trainer.args.world_size, "resume")
         if not team:
             return original(*call.args, **call.kwargs)
-        asked, in_search = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
+        asked, trial = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
         with saving.numbered(trainer) as number:
             with board.phase(board.LOADING):
-                own = None if in_search is not None else _own_newest(team, trainer, number)
-                wanted = brief.current().resume and in_search is None
-                path = own.path if own else _choose(team, trainer, asked, wanted)
+                own = None
+                if trial is None:
+                    own = _own_newest(team, trainer, number) or _folders_newest(team, trainer)
+                path = own.path if own else _choose(team, trainer, asked)
             call.arguments["resume_from_checkpoint"] = path
             with trainer_rerun.recorded(trainer, number, path, own):
                 return original(*call.args, **call.kwargs)
@@ -114,6 +115,18 @@ def _own_newest(team: Team, trainer: Any, call: int) -> trainer_rerun.Rerun | No
             f"an earlier attempt saved step {known['saved']} in {known['folder']}, and no node of "
             "this attempt has that checkpoint. The training starts as it did the first time."
         )
+    return None
+
+
+def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
+    """With `--resume`, it comes before what the script names."""
+    if not brief.current().resume:
+        return None
+    folder = trainer.args.output_dir
+    resuming = _resuming(team, trainer, folder)
+    if path := resuming.newest():
+        return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over=False)
+    team.say_once(f"--resume: {folder} holds no checkpoint yet")
     return None
 
 
@@ -156,11 +169,8 @@ def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
     return [wishes[speaker][0], next(iter(named), None), wishes[speaker][3]]
 
 
-def _choose(team: Team, trainer: Any, asked: Any, wanted: bool) -> Any:
-    """`wanted`: with `--resume`, the folder's newest comes before what the script names."""
+def _choose(team: Team, trainer: Any, asked: Any) -> Any:
     args = trainer.args
-    if wanted and (path := (resuming := _resuming(team, trainer, args.output_dir)).newest()):
-        return _take(team, resuming, path, args.output_dir)
     wish = _wish(asked, args.output_dir)
     _found.clear()  # After this training, the same path is no longer the newest.
     with one_error(team, "cannot resume", Path(args.output_dir)):

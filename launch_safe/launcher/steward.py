@@ -84,7 +84,7 @@ class Steward:
         cause = "restart" if restart else "requeue" if self._first else "start"
         self.record("attempt", cause=cause)
         if cause == "requeue":
-            say(f"this is attempt {self._first + 1} of run {self._journal.run}")
+            say(f"run {self._journal.run} goes on, as attempt {self._first}")
         self._lookout.begin_attempt(liaison)
 
     def conclude(self, verdict: Verdict, accounts: Sequence[Account], restart: int) -> Outcome:

@@ -46,8 +46,11 @@ def attempts(events: Iterable[Event]) -> list[Attempt]:
         last += passed
         saving = min(event.get("seconds", 0), passed) if name == "commit" else 0
         attempt.saving += event.get("seconds", 0) if name == "commit" else 0
-        is_training = is_training or name in ("commit", "stop")  # A loop tells no more than that.
-        if is_training:
+        # A hand-written loop tells of its saves and its stop, and not of its start.
+        is_training = is_training or (name in ("commit", "stop") and not call)
+        if name == "end" and attempt.ending:
+            pass  # It has stopped or failed, and is winding down.
+        elif is_training:
             attempt.training += passed - saving
         elif name != "end" or attempt.first_step is None:
             attempt.starting += passed
