@@ -1,0 +1,111 @@
+"""`launch-safe doctor`. It launches `launch_safe.doctor` as it would any script."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+
+from launch_safe import variables
+from launch_safe.cli import launch
+from launch_safe.doctor import notes, report
+from launch_safe.doctor.findings import PROBLEM, Finding
+from launch_safe.doctor.settings import Settings
+from launch_safe.messages import EXIT_REFUSED, LaunchError
+from launch_safe.topology import locate
+
+_USAGE = "launch-safe doctor [flags below] [flags of launch-safe, such as --num_processes]"
+_DESCRIPTION = """Check the ranks, network, disks and libraries of a job before it trains.
+Start it as you start the job: under srun or mpirun, or alone."""
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("launch-safe doctor", _USAGE, _DESCRIPTION, allow_abbrev=False)
+    parser.add_argument(
+        "--output-dir",
+        default=Settings.output_dir,
+        metavar="DIR",
+        help="where the job will save (default: the working folder); it need not exist",
+    )
+    parser.add_argument(
+        "--drill",
+        action="store_true",
+        help="also train a tiny model, kill a rank in mid-save, resume, and compare",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--min-free",
+        type=_amount,
+        default=Settings.min_free,
+        metavar="GB",
+        help="the room that the output folder needs (default %(default)g)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_amount,
+        default=Settings.timeout,
+        metavar="SECONDS",
+        help="how long a node, a disk or the all-reduce may take to answer (default %(default)g)",
+    )
+    known = parser._option_string_actions
+    for flag in ("--output-dir", "--min-free"):
+        known["--" + flag[2:].replace("-", "_")] = known[flag]
+    return parser
+
+
+def _launch_flags(words: list[str]) -> list[str]:
+    """Join each value to its flag, so that no stray word can be taken for a script and run."""
+    flags: list[str] = []
+    for word in words:
+        if re.match(r"--?[A-Za-z]", word):
+            flags.append(word)
+        elif flags and "=" not in flags[-1]:
+            flags[-1] += f"={word}"
+        else:
+            raise LaunchError(
+                f"doctor takes flags alone, and {word!r} is none. Name a folder with --output-dir."
+            )
+    return flags
+
+
+def _launch(flags: list[str], settings: Settings) -> int:
+    os.environ.setdefault(variables.PREFIX + "JOIN_TIMEOUT", str(settings.timeout))
+    restarts = f"--max_restarts={int(settings.drill)}"
+    return launch.run([*flags, restarts, "--module", "launch_safe.doctor", settings.dumps()])
+
+
+def _report_failed_launch(settings: Settings, code: int) -> None:
+    step = locate.detect(os.environ)
+    if not step or not step.task:
+        text = f"the job ended with code {code} before the checks did"
+        fix = (
+            "The launcher's message on stderr gives the cause. If a node did not reach the lead, "
+            "check that it is up and that no firewall is between them, or raise --timeout."
+        )
+        print(report.render({}, [Finding(PROBLEM, "launch", text, fix)], settings.json), flush=True)
+
+
+def run(argv: list[str]) -> int:
+    args, rest = _parser().parse_known_args(argv)
+    settings, flags = Settings(**vars(args)), _launch_flags(rest)
+    failure = None
+    with notes.expected() as left:
+        try:
+            code = _launch(flags, settings)
+        except LaunchError as error:
+            code, failure = error.code, error
+    if code and code != EXIT_REFUSED and left.code is None:
+        _report_failed_launch(settings, code)
+    if failure:
+        raise failure
+    return code or left.code or 0

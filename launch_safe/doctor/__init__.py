@@ -1,0 +1,1 @@
+"""`launch-safe doctor`: a job whose ranks measure the site, and pure functions that judge it."""

@@ -1,0 +1,121 @@
+"""The known faults of upstream's libraries, and the guard for each."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launch_safe.doctor.findings import WARNING, Facts, Finding, hosts_by
+from launch_safe.doctor.versions import Versions, release
+from launch_safe.guards import GUARDS, hook
+from launch_safe.messages import listed
+
+
+@dataclass(frozen=True)
+class Fault:
+    guard: str | None
+    needs: str  # conditions that must all hold, such as "transformers>=4.39 torch<2.6 deepspeed"
+    text: str
+    fix: str = ""  # where there is no guard
+    unless: str = ""  # a variable that works around it
+
+
+FAULTS = (
+    Fault(
+        "checkpoint",
+        "transformers<4.38",
+        "ranks race to rename tmp-checkpoint-N, and the save fails",
+    ),
+    Fault(
+        "checkpoint",
+        "transformers>=4.38 transformers<4.39",
+        "other nodes delete tmp-checkpoint-N while rank 0 renames it",
+    ),
+    Fault("checkpoint", "transformers>=4.39", "a kill in mid-save leaves a torn checkpoint"),
+    Fault("checkpoint", "accelerate", "save_state deletes old checkpoints, then writes in place"),
+    Fault("checkpoint", "deepspeed", "only rank 0's disk gets the file `latest`"),
+    Fault("resume", "transformers", "each rank resumes from its highest folder, whole or not"),
+    Fault("resume", "accelerate", "load_state takes the highest folder, whole or not"),
+    Fault("resume", "deepspeed", "ZeRO cannot resume from private disks"),
+    Fault("save_on_each_node", "transformers", "a flag that does not fit the disks goes unnoticed"),
+    Fault("save_on_each_node", "transformers>=5.0", "only rank 0 writes weights, despite the flag"),
+    Fault(
+        "main_process_first", "transformers", "every node's leader builds a shared cache at once"
+    ),
+    Fault("main_process_first", "accelerate", "followers time out behind a slow or failed leader"),
+    Fault("cpu_ranks", "accelerate>=1.0", "without a GPU, each rank is process 0 of 1"),
+    Fault(
+        None,
+        "transformers<4.47 torch>=2.6",
+        "a resume fails, since torch refuses to load Trainer's random state",
+        "Upgrade transformers. Or, if you trust every file that the job loads, set "
+        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1.",
+        unless="TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD",
+    ),
+    Fault(
+        None,
+        "transformers>=4.52 torch<2.6",
+        "a resume fails, since transformers refuses to call this torch's torch.load",
+        "Upgrade torch to 2.6 or later.",
+    ),
+)
+
+
+def defences() -> list[str]:
+    """The guards and workarounds that are in force in this rank."""
+    attached = any(type(finder).__module__ == hook.__name__ for finder in sys.meta_path)
+    truths = ("1", "y", "yes", "true")
+    return [guard for guard in GUARDS if attached and hook.is_on(guard)] + [
+        fault.unless for fault in FAULTS if os.environ.get(fault.unless, "").lower() in truths
+    ]
+
+
+def _holds(condition: str, versions: Versions) -> bool:
+    name, _, limit = condition.replace(">=", "<").partition("<")
+    version = versions.get(name)
+    if not version or not limit:
+        return bool(version)
+    return (release(version) >= release(limit)) == (">=" in condition)
+
+
+def summarise(ranks: list[tuple[str, Versions, list[str]]]) -> list[Facts]:
+    """The faults that apply on any host. Each rank gives its host, versions and defences."""
+    found = []
+    for fault in FAULTS:
+        struck = [
+            (bool({fault.guard, fault.unless} & set(defended)), host)
+            for host, versions, defended in ranks
+            if all(_holds(condition, versions) for condition in fault.needs.split())
+        ]
+        if struck:
+            found.append(
+                {
+                    "applies_to": fault.needs,
+                    "text": fault.text,
+                    "guard": fault.guard,
+                    "fix": fault.fix or None,
+                    "exposed": hosts_by(struck).get(False, []),
+                }
+            )
+    return found
+
+
+def judge(faults: list[Facts]) -> Iterator[Finding]:
+    exposed = [fault for fault in faults if fault["exposed"]]
+    for guard in dict.fromkeys(fault["guard"] for fault in exposed if fault["guard"]):
+        its = [fault for fault in exposed if fault["guard"] == guard]
+        hosts = list(dict.fromkeys(host for fault in its for host in fault["exposed"]))
+        yield Finding(
+            WARNING,
+            "faults",
+            f"the guard {guard} is off on {listed(hosts)}: {'; '.join(f['text'] for f in its)}",
+            "Take it out of --no-guard and LAUNCH_SAFE_NO_GUARD. If it is in neither, see that "
+            "Python gets the PYTHONPATH that launch-safe sets.",
+            hosts,
+        )
+    for fault in exposed:
+        if not fault["guard"]:
+            text = f"with {fault['applies_to']} on {listed(fault['exposed'])}, {fault['text']}"
+            yield Finding(WARNING, "faults", text, fault["fix"], fault["exposed"])
