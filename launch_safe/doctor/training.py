@@ -123,24 +123,25 @@ class _Run:
                 accelerator.wait_for_everyone()
 
 
-def _set_up() -> None:
+def _set_up(folder: Path) -> None:
     """Plain data parallelism in full precision, whatever the launch flags ask of a script."""
     for name in list(os.environ):
         if name.startswith("ACCELERATE_") and name != "ACCELERATE_USE_CPU":
             del os.environ[name]
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")  # An import makes this folder.
     torch.set_num_threads(1)
 
 
 def until_killed(kind: str, folder: Path, fatal: Callable[[], None] | None) -> Iterator[Facts]:
     yield {"stage": "training up to the kill"}
-    _set_up()
+    _set_up(folder)
     _Run(folder / "killed", saves=True, fatal=fatal).train(kind, resume=False)
 
 
 def resume_and_compare(kind: str, folder: Path) -> Iterator[Facts]:
     """The resume is this process's first training, as the killed one was its predecessor's."""
     yield {"stage": "resuming"}
-    _set_up()
+    _set_up(folder)
     run = _Run(folder / "killed", saves=True)
     resumed = run.train(kind, resume=True)
     yield {"resumed_from": STEPS - run.optimizer.steps, "stage": "training without a break"}
