@@ -1,0 +1,74 @@
+"""The `teardown` guard: lets gloo's threads finish before the interpreter shuts down.
+
+A gloo worker thread lets go of a collective's tensors after it has woken the caller, and takes
+the GIL to free them. If Python has begun to finalize by then, it ends the thread in the middle of
+a C++ destructor, and the process aborts with `terminate called without an active exception`.
+torch 2.1 to 2.13 have this.
+
+The guard only waits. Destroying the group would not stop the threads while DDP still refers to
+it, and could wait for a peer that never comes.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+_WORKER = "pt_gloo_runloop"
+_PATIENCE = 5.0
+
+
+def _status(thread: int) -> dict[str, str]:
+    """Empty once the thread has ended."""
+    try:
+        text = Path(f"/proc/self/task/{thread}/status").read_text(errors="replace")
+    except OSError:
+        return {}
+    return dict(line.partition(":\t")[::2] for line in text.splitlines())
+
+
+def _workers(c10d: Any) -> list[int]:
+    names = {int(task): _status(int(task)).get("Name") for task in os.listdir("/proc/self/task")}
+    named = [thread for thread, name in names.items() if name == _WORKER]
+    if named or not any("gloo" in config for config in c10d._world.pg_backend_config.values()):
+        return named
+    # An older torch does not name them, so any unnamed native thread may be one.
+    pythons = {thread.native_id for thread in threading.enumerate()}
+    return [t for t, name in names.items() if name == names[os.getpid()] and t not in pythons]
+
+
+def _await_sleep(threads: list[int]) -> None:
+    """Until none has run for a while. One that waits for the GIL wakes every switch interval."""
+    deadline, before = time.monotonic() + _PATIENCE, None
+    while threads and time.monotonic() < deadline:
+        statuses = [status for thread in threads if (status := _status(thread))]
+        asleep = all(status["State"].startswith("S") for status in statuses)
+        now = [status.get("voluntary_ctxt_switches") for status in statuses] if asleep else None
+        if asleep and now == before:
+            return
+        before = now
+        time.sleep(min(3 * sys.getswitchinterval(), 0.1))
+
+
+class _LastAct:
+    """atexit drops its handlers' arguments once all have run, and just before Python finalizes.
+
+    A handler of ours would run before those that the script registered ahead of `import torch`.
+    """
+
+    def __init__(self, c10d: Any) -> None:
+        self._c10d = c10d
+
+    def __del__(self) -> None:
+        with contextlib.suppress(OSError):  # There is no /proc.
+            _await_sleep(_workers(self._c10d))
+
+
+def await_gloo_threads(module: Any) -> None:
+    atexit.register(lambda _: None, _LastAct(module))
