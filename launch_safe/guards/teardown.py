@@ -3,7 +3,7 @@
 A gloo worker thread lets go of a collective's tensors after it has woken the caller, and takes
 the GIL to free them. If Python has begun to finalize by then, it ends the thread in the middle of
 a C++ destructor, and the process aborts with `terminate called without an active exception`.
-torch 2.1 to 2.13 have this.
+torch 2.1 to 2.13 have this. Python 3.13.16 parks the thread instead, and the exit hangs.
 
 The guard only waits. Destroying the group would not stop the threads while DDP still refers to
 it, and could wait for a peer that never comes.
@@ -49,10 +49,13 @@ def _await_sleep(threads: list[int]) -> None:
     while threads and time.monotonic() < deadline:
         statuses = [status for thread in threads if (status := _status(thread))]
         asleep = all(status["State"].startswith("S") for status in statuses)
-        now = [status.get("voluntary_ctxt_switches") for status in statuses] if asleep else None
-        if asleep and now == before:
+        # Among unnamed threads is gloo's network loop, which wakes a hundred times a second.
+        wakes = [
+            each.get("voluntary_ctxt_switches") for each in statuses if each["Name"] == _WORKER
+        ]
+        if asleep and wakes == before:
             return
-        before = now
+        before = wakes if asleep else None
         time.sleep(min(3 * sys.getswitchinterval(), 0.1))
 
 
