@@ -89,6 +89,7 @@ class Site:
         self.env = {k: v for k, v in os.environ.items() if k.startswith(kept)} | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "HF_HOME": str(self.folder / "hf"),
+            "XDG_STATE_HOME": str(self.folder / "state"),
             "DS_ACCELERATOR": "cpu",
             "TORCH_EXTENSIONS_DIR": f"{sys.prefix}/torch-extensions",
             "S": str(SCRIPTS),

@@ -46,6 +46,13 @@ FAULTS = (
     ),
     Fault("main_process_first", "accelerate", "followers time out behind a slow or failed leader"),
     Fault("cpu_ranks", "accelerate>=1.0", "without a GPU, each rank is process 0 of 1"),
+    Fault("stop", "accelerate", "a job dies unsaved of SIGUSR1, SIGTERM and its time limit"),
+    Fault("progress", "torch", "a job that hangs says nothing until a collective times out"),
+    Fault("caches", "transformers", "ranks race to copy a model's custom code into the cache"),
+    Fault("caches", "torch", "the lock of a killed extension build stalls every later start"),
+    Fault("caches", "triton", "jobs lose files in a Triton cache on a shared disk"),
+    Fault("ddp_timeout", "transformers", "ddp_timeout misses CPU groups and DeepSpeed's"),
+    Fault("teardown", "torch", "a gloo job that has finished can abort at exit"),
     Fault(
         None,
         "transformers<4.47 torch>=2.6",

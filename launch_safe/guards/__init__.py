@@ -6,6 +6,12 @@ The start-up stub imports this file into every Python process of a job: keep it 
 # Each guard's patches: the upstream module, and the function of ours that repairs it. Where two
 # guards wrap one function, the later one runs first.
 GUARDS = {
+    "caches": (
+        ("deepspeed.ops.transformer.inference.triton.matmul_ext", "triton_cache:write_table_whole"),
+        ("torch.utils.cpp_extension", "extension_lock:pass_dead_locks"),
+        ("transformers.dynamic_module_utils", "custom_code:copy_whole"),
+        ("triton.runtime.cache", "triton_cache:keep_kernels"),
+    ),
     "checkpoint": (
         ("accelerate.accelerator", "accelerator_state:commit_states"),
         ("deepspeed.runtime.engine", "deepspeed_shards:complete_saves"),
@@ -14,6 +20,10 @@ GUARDS = {
         ("transformers.trainer_jit_checkpoint", "trainer_jit:agree_on_step"),
     ),
     "cpu_ranks": (("accelerate.state", "accelerate_state:join_cpu_ranks"),),
+    "ddp_timeout": (
+        ("torch.distributed.distributed_c10d", "ddp_timeout:watch_groups"),
+        ("transformers.training_args", "ddp_timeout:take_from_arguments"),
+    ),
     "main_process_first": (
         ("accelerate.state", "accelerate_state:order_blocks"),
         ("transformers.training_args", "training_args:order_blocks"),
@@ -41,4 +51,5 @@ GUARDS = {
         ("torch.utils.data._utils.signal_handling", "stop_signals:spare_workers"),
         ("transformers.trainer", "trainer_stop:stop_in_time"),
     ),
+    "teardown": (("torch.distributed.distributed_c10d", "teardown:await_gloo_threads"),),
 }

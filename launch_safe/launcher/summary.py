@@ -36,7 +36,8 @@ def as_text(placement: Placement, plan: Plan, part: Part, options: Options) -> s
     if part.port:
         pinned = f"; setting {' and '.join(part.pinned)} if unset" if part.pinned else ""
         lines[1] += f"; store at {part.address} port {part.port}{pinned}"
-    lines.append(f"guards: {', '.join(options.guards) or 'none'}")
+    off = f" but {', '.join(options.no_guard)}" if options.no_guard else ""
+    lines.append(f"guards: {f'all{off}' if options.guards else 'none'}")
     return "\n".join(lines)
 
 
