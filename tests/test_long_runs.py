@@ -113,7 +113,7 @@ def test_stops_at_awkward_moments(local, stack, request):
             "cut-short": [{**by_steps, "plant": ["on_step_end", 2, "SIGTERM"]}, by_steps],
             "in-save": [{"save_steps": 2, **usr1("on_save", 2)}, {"save_steps": 2}],
             "last-step": [{"save_steps": 5, **usr1("on_step_end", 10)}, {"save_steps": 5}],
-            "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 5)}] * 2,
+            "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 4)}] * 2,
             "reused": [{"run": "other", "save_steps": 9}, {}],
         },
     )
@@ -122,7 +122,7 @@ def test_stops_at_awkward_moments(local, stack, request):
         ("evaluation", "by-steps", 2),
         ("cut-short", "by-steps", 2),
         ("in-save", "plain", 2),
-        ("seeded", "plain", 5),
+        ("seeded", "plain", 4),
     ):
         stopped, resumed = got[name]
         assert (name, stopped["code"], stopped["to"], resumed["from"]) == (name, 75, step, step)

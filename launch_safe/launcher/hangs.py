@@ -88,7 +88,8 @@ class HangWatch:
         self._said = self.quiet
         lines = [likeness.details(groups)] if repeated or not slow else []
         if slow:
-            phase = listed(dict.fromkeys(slow))
+            odd = groups[0].members[0].phase  # The others may already wait in the next one.
+            phase = odd if odd in slow else slow[0]
             say("\n".join([*lines, f"still {phase} after {self.quiet:.0f} s: {headline}"]))
             return
         step = min((sign.step for sign in live if sign.call), default=None)

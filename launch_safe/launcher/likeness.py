@@ -60,6 +60,8 @@ class Group:
         if self.waits:
             inner = itertools.takewhile(lambda f: stacks.in_collective(f.file), self.frames[::-1])
             calls = [f.function for f in inner if "wrapper" not in f.function and not f.is_ours]
+            if self.frames[-1].is_ours:
+                return f"{'wait' if several else 'waits'} for other ranks"
             name = calls[-1] if calls else _shown(self.frames)[-1].function
             return f"{'wait' if several else 'waits'} in `{name.replace('_engine_run_', '')}`"
         own = [frame for frame in self.frames if frame.is_scripts and frame.function != "<module>"]
