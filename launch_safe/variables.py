@@ -16,5 +16,6 @@ BRIEF = PRIVATE_PREFIX + "BRIEF"  # JSON: when to save and stop, and what earlie
 REPORTS = PRIVATE_PREFIX + "REPORTS"  # the folder in which ranks leave reports for their launcher
 PARENT = PRIVATE_PREFIX + "PARENT"  # the pid of a launcher that prints its ranks' tracebacks
 OWNER = PRIVATE_PREFIX + "OWNER"  # the pid of the Python process that is the rank; see `deaths`
+PRELOAD = PRIVATE_PREFIX + "PRELOAD"  # JSON: this process is to import, and fork the ranks
 STEP = PRIVATE_PREFIX + "STEP"  # the Slurm step and MPI job that a rank belongs to
 STARTED = PRIVATE_PREFIX + "STARTED"  # JSON: set for launchers that another launcher started

@@ -137,6 +137,7 @@ FLAGS = (
     ),
     Flag("hang_timeout", _seconds, "SECONDS", "end or restart a job that stands still this long"),
     Flag("state_dir", str, "DIR", "where runs are recorded (default ~/.local/state/launch-safe)"),
+    Flag("preload", _switch, None, "import the libraries once per node, and fork the ranks"),
     Flag("raw_output", _switch, None, "let ranks write straight to the launcher's streams"),
 )
 # The guard without which a flag would do nothing.

@@ -28,6 +28,15 @@ def stack_file(folder: str, rank: object) -> str:
     return os.path.join(folder, f"stacks-{rank}")
 
 
+def attend(fully: bool) -> None:
+    """`fully`: with the `progress` guard. Without it, the launcher only learns whom to blame."""
+    if is_rank():
+        report_exceptions(quietly=fully)
+        if fully:
+            allow_stacks()
+        reports.send(reports.STUB_RAN, str(os.getpid()))
+
+
 def is_rank() -> bool:
     owner = os.environ.setdefault(variables.OWNER, str(os.getpid()))
     if owner == NO_RANK:

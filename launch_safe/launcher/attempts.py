@@ -9,6 +9,7 @@ from dataclasses import asdict
 from launch_safe import variables
 from launch_safe.coordination.brief import Brief
 from launch_safe.launcher import failures, monitor, rank_env
+from launch_safe.launcher.forks import Preloader
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
 from launch_safe.launcher.logs import Logs
 from launch_safe.launcher.processes import Processes
@@ -41,6 +42,10 @@ class Attempts:
         self._relay = None
         if not self._options.raw_output:
             self._relay = Relay(self._part.world_size, self._part.tasks)
+        args = specs.resolved.args
+        self._preloader = None
+        if self._options.preload:
+            self._preloader = Preloader(args.training_script, args.module, self._ranks.desk.stops)
         self._restarts = 0 if specs.via_accelerate else specs.resolved.args.max_restarts
         self._steward = plan and Steward(specs, plan, self._ranks, self._restarts)
 
@@ -55,8 +60,8 @@ class Attempts:
         restart = 0
         while (outcome := self._attempt(restart, first + restart)).again:
             restart += 1
-        if self._relay:
-            self._relay.close()
+        for helper in filter(None, (self._preloader, self._relay)):
+            helper.close()
         self._reaper.close()
         return outcome.code
 
@@ -93,6 +98,8 @@ class Attempts:
         for spec in specs if self._relay else ():
             assert self._relay
             self._relay.connect(spec)
+        if self._preloader:
+            self._preloader.prepare(specs, liaison.say_once)
         verdict = supervisor.run(specs)
         if self._logs:
             self._logs.close(specs, ranks.exceptions)

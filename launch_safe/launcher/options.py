@@ -29,6 +29,7 @@ class Options:
     hang_warning: float | None = None
     hang_timeout: float | None = None
     state_dir: str | None = None
+    preload: bool = False
     raw_output: bool = False
 
     @property

@@ -7,13 +7,24 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import IO, Any, Protocol
 
 from launch_safe.launcher.reaper import Reaper, ignore_requests, kill_tree
 
 # The lead raises its own limit on open files. Ranks get the one that the job started with.
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+class Process(Protocol):
+    pid: int
+    returncode: Any
+    stdin: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+
+    def send_signal(self, number: int, /) -> None: ...
 
 
 @dataclass(eq=False)
@@ -27,9 +38,10 @@ class Spec:
     feed: bytes | None = None  # for stdin, which then stays open as long as the launcher lives
     is_rank: bool = False  # the process is the script itself, so the script's end is its own
     pipes: dict[int, int] = field(default_factory=dict)  # for streams 1 and 2; closed at the start
+    start: Callable[[Spec, int, int], Process] | None = None  # with the two streams, to fork it
 
 
-def _mpi_socket(env: dict[str, str]) -> list[int]:
+def mpi_socket(env: dict[str, str]) -> list[int]:
     """MPICH's way to its launcher, which a rank needs for `MPI_Init`."""
     with contextlib.suppress(OSError, ValueError):
         if os.get_inheritable(int(env.get("PMI_FD", ""))):
@@ -45,7 +57,7 @@ class Processes:
         `deaf`: they and their children ignore SIGUSR1 and SIGUSR2 until they set a handler.
         """
         self._reaper, self.on_terminal, self._deaf = reaper, on_terminal, deaf
-        self._running: list[tuple[Spec, subprocess.Popen[bytes]]] = []
+        self._running: list[tuple[Spec, Process]] = []
 
     def __len__(self) -> int:
         return len(self._running)
@@ -56,19 +68,12 @@ class Processes:
                 for pipe in set(spec.pipes.values()):
                     stack.callback(os.close, pipe)
                 stdout, stderr = (
-                    stack.enter_context(open(path, "wb")) if path else spec.pipes.get(fd)
+                    stack.enter_context(open(path, "wb")).fileno()
+                    if path
+                    else spec.pipes.get(fd, fd)
                     for fd, path in ((1, spec.stdout), (2, spec.stderr))
                 )
-                process = subprocess.Popen(
-                    spec.argv,
-                    env=spec.env,
-                    stdin=None if spec.feed is None else subprocess.PIPE,
-                    stdout=stdout,
-                    stderr=stderr,
-                    pass_fds=_mpi_socket(spec.env),
-                    start_new_session=not self.on_terminal,
-                    preexec_fn=ignore_requests if self._deaf else None,
-                )
+                process = (spec.start or self._spawn)(spec, stdout, stderr)
             if hasattr(resource, "prlimit"):
                 with contextlib.suppress(OSError):
                     resource.prlimit(process.pid, resource.RLIMIT_NOFILE, _FILE_LIMIT)
@@ -78,6 +83,18 @@ class Processes:
                 with contextlib.suppress(BrokenPipeError):
                     process.stdin.write(spec.feed)
                     process.stdin.flush()
+
+    def _spawn(self, spec: Spec, stdout: int, stderr: int) -> Process:
+        return subprocess.Popen(
+            spec.argv,
+            env=spec.env,
+            stdin=None if spec.feed is None else subprocess.PIPE,
+            stdout=None if stdout == 1 else stdout,
+            stderr=None if stderr == 2 else stderr,
+            pass_fds=mpi_socket(spec.env),
+            start_new_session=not self.on_terminal,
+            preexec_fn=ignore_requests if self._deaf else None,
+        )
 
     def ended(self, keep_children: bool) -> list[tuple[Spec, int]]:
         """Those that have ended since the last call, with a negative code for a signal.

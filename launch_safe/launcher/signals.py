@@ -25,6 +25,11 @@ def hold_early() -> None:
         signal.signal(number, _note)
 
 
+def is_ending() -> bool:
+    """For a wait outside the launcher's loop."""
+    return any(number in STOPPING for number in _pending)
+
+
 class Signals:
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()

@@ -35,6 +35,10 @@ def _start() -> None:
                 raise
         finally:
             sys.modules.setdefault(__name__, this)
+            if "_LAUNCH_SAFE_PRELOAD" in os.environ:
+                from launch_safe.guards import preload
+
+                preload.serve()
 
 
 _start()
