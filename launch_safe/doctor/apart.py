@@ -6,6 +6,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import signal
 import socket
 import threading
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Work = Callable[[], Iterator[Facts]]
 _REMINDER = 20.0
 _TICK = 0.1
+_LONGEST_ERROR = 600
 
 
 def within(seconds: float, activity: str, action: Callable[[], T]) -> T:
@@ -100,6 +102,12 @@ class Child:
             return {"error": f"the process died: {cause}", "signal": max(-code, 0)}
 
 
+def _one_line(error: Exception) -> str:
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", f"{type(error).__name__}: {error}")
+    text = " ".join(plain.split()).rstrip(".")
+    return text if len(text) <= _LONGEST_ERROR else f"{text[:_LONGEST_ERROR]} [cut]"
+
+
 def _serve(work: Work, pipe: Connection) -> NoReturn:
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -108,8 +116,7 @@ def _serve(work: Work, pipe: Connection) -> NoReturn:
             for facts in work():
                 pipe.send_bytes(json.dumps(facts).encode())
         except Exception as error:
-            text = " ".join(f"{type(error).__name__}: {error}".split())[:600]
-            last = {"error": text, "collateral": reports.is_collateral(error)}
+            last = {"error": _one_line(error), "collateral": reports.is_collateral(error)}
         pipe.send_bytes(json.dumps(last).encode())
         pipe.poll(None)
     finally:
