@@ -60,7 +60,9 @@ def test_planted_faults_are_named(site, old_stack):
     assert (output["sharing"], output["groups"]) == ("partly shared", [["n1", "n2"], ["n3"]])
     assert (output["nodes"][1]["locks"], cache["nodes"][1]["locks"]) == ("held", "not held")
     assert cache["sharing"] == "shared" and cache["nodes"][1]["lag"] > 1
-    assert not files(site.lagging) and not files(site.folder / "partly-shared")
+    # n2's Accelerate imports transformers 4.36, which writes hub/version.txt.
+    assert {path.name for path in files(site.lagging)} <= {"hub", "version.txt"}
+    assert not files(site.folder / "partly-shared")
     assert site.run("ls -A $PRIVATE", host="n3").text == "fill\n"
 
 
