@@ -1,5 +1,6 @@
 import re
-from importlib.util import find_spec
+import sys
+from pathlib import Path
 
 import pytest
 from harness import need, until
@@ -29,9 +30,12 @@ def test_custom_code(local, request, stack):
 
 
 def test_triton_cache(local):
-    need(find_spec("triton"), "Triton is not installed")
-    twin = local.start(f"TRITON_CACHE_DIR=$PWD/off {OFF} $S/triton_cache.py")
-    result = local.run(f"TRITON_CACHE_DIR=$PWD/on {ON} $S/triton_cache.py")
+    # It has a folder of its own, since torch and DeepSpeed would import it in every other test.
+    folder = Path(sys.prefix, "triton")
+    need(folder.is_dir(), "Triton is not installed: run `make test`")
+    script = f"PYTHONPATH={STUB_FOLDER}:{folder} python -u $S/triton_cache.py"
+    twin = local.start(f"TRITON_CACHE_DIR=$PWD/off LAUNCH_SAFE_NO_GUARD=caches {script}")
+    result = local.run(f"TRITON_CACHE_DIR=$PWD/on {script}")
     assert result.json() == {
         "kernel_being_read": "kept",
         "kernel_changed": ["new", ["kernel.json"]],

@@ -101,7 +101,7 @@ def _recording(reads: dict[str, str | None]) -> Iterator[None]:
             reads[name] = start.get(name)
         return original(environment, name)
 
-    kind.__getitem__ = get  # type: ignore[method-assign, assignment]
+    kind.__getitem__ = get  # type: ignore[method-assign]
     try:
         yield
     finally:

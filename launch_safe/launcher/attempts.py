@@ -60,8 +60,10 @@ class Attempts:
         restart = 0
         while (outcome := self._attempt(restart, first + restart)).again:
             restart += 1
-        for helper in filter(None, (self._preloader, self._relay)):
-            helper.close()
+        if self._preloader:
+            self._preloader.close()
+        if self._relay:
+            self._relay.close()
         self._reaper.close()
         return outcome.code
 

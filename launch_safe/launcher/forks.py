@@ -21,7 +21,11 @@ from launch_safe.launcher.reaper import ignore_requests, kill_tree
 from launch_safe.messages import listed, say
 
 _PR_SET_CHILD_SUBREAPER = 36
-_OWN = ("RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_ERROR_FILE")
+# These differ between ranks or attempts, so the imports do not get to see them.
+_OWN = (
+    *("RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_ERROR_FILE"),
+    *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", variables.ATTEMPT),
+)
 
 
 class Fork:

@@ -1,0 +1,127 @@
+"""Times launch-safe against its peers, each in turn on this machine, and prints the ratios.
+
+    speed.py [--rounds N] [NAME...]
+
+Each figure is the median over the rounds. Run it on a machine that is otherwise idle.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+JOBS = Path(__file__).resolve().parent / "jobs"
+STOCK, OURS = "accelerate launch --multi_gpu --num_processes", "launch-safe --num_processes"
+Figures = list[float]
+
+
+def shell(line: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="launch-safe-speed-") as folder:
+        path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
+        env = {**os.environ, "PATH": path, "JOBS": str(JOBS), "XDG_STATE_HOME": folder}
+        done = subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"`{line}` failed:\n{done.stderr[-4000:]}")
+    return f"{done.stdout}\n{done.stderr}"
+
+
+def result(line: str) -> Figures:
+    found = next(row for row in shell(line).splitlines() if row.startswith("result "))
+    return [float(word) for word in found.split()[1:]]
+
+
+def in_turn(rounds: int, measure: Callable[[str], Figures], *lines: str) -> list[Figures]:
+    """Every other round goes backwards, so that no command always runs first."""
+    taken: dict[str, list[Figures]] = {line: [] for line in lines}
+    for number in range(rounds):
+        for line in lines[:: -1 if number % 2 else 1]:
+            taken[line].append(measure(line))
+    return [[statistics.median(column) for column in zip(*taken[line])] for line in lines]
+
+
+def start(rounds: int) -> None:
+    def until_collective(line: str) -> Figures:
+        began = time.time()
+        return [result(f"{line} $JOBS/first_collective.py")[0] - began]
+
+    lines = (f"{STOCK} 4", "torchrun --nproc-per-node 4", f"{OURS} 4", f"{OURS} 4 --preload")
+    times = in_turn(rounds, until_collective, *lines)
+    for line, (seconds,) in zip(lines, times):
+        print(f"first collective, {line}: {seconds:.1f} s, {seconds / times[0][0]:.2f}x")
+
+
+def commands(rounds: int) -> None:
+    def timed(line: str) -> Figures:
+        began = time.perf_counter()
+        shell(line)
+        return [time.perf_counter() - began]
+
+    wrapped = "--dry-run -N2 -- $JOBS/train.py"
+    words = ("--help", f"srun {wrapped}", f"sbatch {wrapped}", "template", "checkpoints .")
+    (bare,), *times = in_turn(
+        5 * rounds, timed, "python -c ''", *(f"launch-safe {w}" for w in words)
+    )
+    for word, (seconds,) in zip(words, times):
+        print(f"{word.split()[0]}: {seconds - bare:.3f} s more than a bare Python")
+
+
+def step(rounds: int) -> None:
+    lines = (f"{STOCK} 2 $JOBS/train.py steps", f"{OURS} 2 --stop-after 9h $JOBS/train.py steps")
+    (stock,), (ours,) = in_turn(rounds, result, *lines)
+    print(f"step: {1000 * ours:.2f} ms against {1000 * stock:.2f} ms, {ours / stock:.3f}x")
+
+
+def watch(rounds: int) -> None:
+    sizes = (2, 8)
+    times = in_turn(rounds, result, *(f"{OURS} {n} --preload $JOBS/watch.py" for n in sizes))
+    for ranks, (seconds,) in zip(sizes, times):
+        print(f"watching for a stop, {ranks} ranks: {1e6 * seconds:.0f} us per step")
+
+
+def save(rounds: int) -> None:
+    stock = "accelerate launch --cpu $JOBS/train.py save"
+    lines = (stock, f"{stock} fsync", "launch-safe --cpu $JOBS/train.py save")
+    (plain,), (flushed,), (ours,) = in_turn(rounds, result, *lines)
+    print(f"save: {ours:.2f} s, {ours / flushed:.2f}x stock with fsync, {ours / plain:.2f}x stock")
+
+
+def fetch(rounds: int) -> None:
+    sizes = (1, 3)
+    figures = in_turn(rounds, result, *(f"{OURS} 2 $JOBS/fetch.py {size}" for size in sizes))
+    for size, (seconds, memory, disk, link) in zip(sizes, figures):
+        share = max(disk, link) / seconds
+        print(f"fetch {size} GB: {share:.2f}x the slower of disk and link, {memory:.0f} MB more")
+
+
+def child(rounds: int) -> None:
+    ((ours, bare),) = in_turn(rounds, result, "launch-safe $JOBS/children.py")
+    print(f"a rank's Python child: {1000 * (ours - bare):.1f} ms more")
+
+
+def memory(rounds: int) -> None:
+    lines = (f"{launcher} 2 $JOBS/chatter.py >/dev/null" for launcher in (STOCK, OURS))
+    (_, stock), (early, ours) = in_turn(rounds, result, *lines)
+    print(f"launcher memory: {ours:.0f} MB, {ours / stock:.2f}x, {ours - early:+.1f} MB over 1 GB")
+
+
+def main() -> None:
+    known = {f.__name__: f for f in (start, commands, step, watch, save, fetch, child, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+    args = parser.parse_args()
+    if unknown := set(args.names) - known.keys():
+        parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+    for name in args.names or known:
+        known[name](args.rounds)
+
+
+if __name__ == "__main__":
+    main()
