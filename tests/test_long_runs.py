@@ -102,6 +102,7 @@ def test_stops_at_awkward_moments(local, stack, request):
     if stack != "current":
         local.use(request.getfixturevalue("old_stack"))
     by_epoch, by_steps = {"evaluate": "epoch"}, {"evaluate": "steps"}
+    only = {"save_steps": 2, "save_only_model": True}
     got = run_cases(
         local,
         {
@@ -114,6 +115,7 @@ def test_stops_at_awkward_moments(local, stack, request):
             "in-save": [{"save_steps": 2, **usr1("on_save", 2)}, {"save_steps": 2}],
             "last-step": [{"save_steps": 5, **usr1("on_step_end", 10)}, {"save_steps": 5}],
             "seeded": [{"resume": "in-save/checkpoint-2", **usr1("on_step_end", 4)}] * 2,
+            "weights-only": [{**only, **usr1("on_save", 2)}, only],
             "reused": [{"run": "other", "save_steps": 9}, {}],
         },
     )
@@ -123,6 +125,7 @@ def test_stops_at_awkward_moments(local, stack, request):
         ("cut-short", "by-steps", 2),
         ("in-save", "plain", 2),
         ("seeded", "plain", 4),
+        ("weights-only", "plain", 2),
     ):
         stopped, resumed = got[name]
         assert (name, stopped["code"], stopped["to"], resumed["from"]) == (name, 75, step, step)
@@ -136,3 +139,12 @@ def test_without_the_guard_a_signal_costs_the_steps(local):
     got = run_cases(local, {"x": [{"plant": ["on_step_end", 2, "SIGTERM"]}]}, "--no-guard stop")
     assert got["x"] == [None]
     assert not list(local.folder.glob("x/checkpoint-*"))
+
+
+def test_restart_by_torchrun_resumes(local):
+    flags = "--via accelerate --num_processes 2 --max_restarts 1 --save-every 0.1s"
+    result = local.run(f"launch-safe {flags} $S/marathon.py out 9:raise")
+    assert not result.lines("SIGTERM: saving")
+    (weights,) = {r[run]["weights"] for r in local.records() for run in ("broken", "unbroken")}
+    assert weights
+    assert local.records()[0]["broken"]["from"] > 0

@@ -1,9 +1,11 @@
 """Which run a launch belongs to, what its record says, and when it stops."""
 
 import json
+import os
 import shutil
 import socket
 import threading
+import time
 
 import pytest
 from harness import ROOT
@@ -11,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launch_safe.cli import flags, report
+from launch_safe.coordination import brief
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.pace import Pace
 from launch_safe.coordination.store import Store
+from launch_safe.guards import calls
 from launch_safe.runs import account, events, journal
 from launch_safe.runs.history import History
 
@@ -21,7 +25,7 @@ from launch_safe.runs.history import History
 @pytest.fixture
 def launch(tmp_path):
     def start(line, requeues=0, code=75, **env):
-        given = journal.Launch(line.split(), env, "7", "c", requeues)
+        given = journal.Launch(line.split(), env, "7", "c", requeues, began=time.time)
         run = journal.open_run(given, str(tmp_path))
         run.write("plan", **given.marks)
         run.write("end", code=code)
@@ -46,8 +50,41 @@ def test_the_same_command_twice_is_two_runs(launch):
 
 
 def test_a_finished_run_is_not_taken_for_one_that_looks_alike(launch):
-    done = launch("t.py --seed 1234567", code=0)
-    assert launch("t.py --seed 7654321", 1).run != done.run
+    done = launch("t.py --data 2026-01-01", code=0)
+    assert launch("t.py --data 2026-01-02", 1).run != done.run
+
+
+def test_runs_that_look_the_same_go_by_their_order_and_trust_no_other_folder(launch):
+    runs = [launch("t.py --out 1769851800", code=0), launch("t.py --out 1769851900")]
+    assert launch("t.py --out 1769860000", 1).run not in [run.run for run in runs]
+    again = launch("t.py --out 1769860100", 1)
+    assert (again.run, again.certain) == (runs[1].run, False)
+
+
+def test_an_older_job_with_the_same_id_is_another_job(launch):
+    old = launch("t.py", code=0)
+    os.utime(old.folder / events.FILE, (1, 1))
+    new = launch("t.py")
+    assert launch("t.py", 1).run == new.run != old.run
+
+
+@pytest.mark.parametrize(
+    ("folders", "asked", "expected"),
+    [
+        (["/a", "/b"], ("/a", "1"), (1, 9, False)),
+        (["/a", "/b"], ("/b", "2"), (2, None, False)),  # The script skips the finished fold.
+        (["/a", "/a"], ("/a", "2"), (2, None, False)),
+        (["/a", "/a"], ("/a", "3"), (1, None, True)),
+    ],
+)
+def test_a_call_is_known_by_its_folder_and_data(monkeypatch, folders, asked, expected):
+    history = History()
+    for call, folder in enumerate(folders, 1):
+        history.add(events.new("train", 0, call=call, folder=folder, mark=str(call)))
+    history.add(events.new("trained", 0, call=1, step=9))
+    monkeypatch.setattr(brief, "current", lambda: brief.Brief(calls=history.calls))
+    known = calls.recall(1, *asked)
+    assert (known["number"], known["ended"], known["anew"]) == expected
 
 
 def test_a_jobs_only_run_is_found_under_other_arguments(launch):

@@ -6,9 +6,10 @@ usable as long as each of its files is sound on some site. Sites then fetch what
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Optional
 
 from launch_safe.checkpoint import disk, manifest, names, staging, survey, together, transfer
 from launch_safe.checkpoint.errors import CheckpointError
@@ -30,6 +31,17 @@ class Needs:
     zero: bool = False  # it loads ZeRO shards as they are, so their count must be its own
     deepspeed: bool = False
     verify: bool = False
+
+
+class Origin(NamedTuple):
+    run: str
+    call: int
+    time: float
+    has_optimizer: bool
+
+
+# From the checkpoints, the highest first and with None for no manifest, to those that count.
+Choose = Callable[[dict[str, Optional[Origin]]], list[str]]
 
 
 def passing_over(path: Path, finding: Finding) -> str:
@@ -56,15 +68,15 @@ class Resume:
         self.team, self.place, self.needs, self._within = team, place, needs, within
         self.folder = place.folder / within
 
-    def newest(self, call: int | None = None) -> Path | None:
+    def newest(self, choose: Choose | None = None) -> Path | None:
         """The usable checkpoint with the highest step; None if there is no checkpoint at all.
 
-        With `call`, only those count that this run wrote in that call of `train()`.
+        With `choose`, only those count that it picks on rank 0.
         """
         with self._one_error():
             reasons = {}
             found = self._recover(None)
-            for name in found if call is None else self._written_by(call, found):
+            for name in self._chosen(found, choose) if choose else found:
                 finding = self._gather(name, named=False)
                 if finding.state != survey.TORN:
                     return self.folder / name
@@ -131,15 +143,18 @@ class Resume:
         found = team.exchange("list", present() if self.place.writes else None, _union)
         return sorted(found, key=lambda name: -(names.step_of(name, kind) or 0))
 
-    def _written_by(self, call: int, found: list[str]) -> list[str]:
-        ours = None
-        if self.place.writes:
-            records = {name: manifest.peek(self.folder / name) for name in found}
-            ours = [
-                n for n, r in records.items() if r and (r.run, r.call) == (self.needs.run, call)
-            ]
-        anywhere = self.team.exchange("list this run's", ours, _union)
-        return [name for name in found if name in anywhere]
+    def _chosen(self, found: list[str], choose: Choose) -> list[str]:
+        def origin(record: Manifest) -> Origin:
+            can_go_on = any(n == "scheduler.pt" or "optim" in n for n in record.files)
+            return Origin(record.run, record.call, record.time, can_go_on)
+
+        def decide(given: dict[int, Any]) -> list[str]:
+            known = {name: Origin(*row) for rows in given.values() for name, row in rows.items()}
+            return choose({name: known.get(name) for name in found})
+
+        records = {n: manifest.peek(self.folder / n) for n in found if self.place.writes}
+        origins = {name: origin(record) for name, record in records.items() if record}
+        return self.team.exchange("choose", origins or None, decide)
 
     def _gather(self, name: str, named: bool, to_resume: bool = True) -> Finding:
         team, path = self.team, self.folder / name

@@ -17,7 +17,7 @@ class Brief:
     resume: bool = False
     save_before: float | None = None
     save_every: float | None = None
-    stop_code: int = 0  # for a rank that has stopped
+    under_torchrun: bool = False
     # The rest comes from earlier attempts, and only rank 0 is told.
     longest_save: float = 0.0
     # By `train()` call: its `folders`, the latest first, and the steps `saved` and `ended`.

@@ -83,6 +83,10 @@ def numbered(trainer: Any) -> Iterator[int]:
         del _calls[id(trainer)]
 
 
+def renumber(trainer: Any, number: int) -> None:
+    _calls[id(trainer)] = board.own().call = number
+
+
 @contextlib.contextmanager
 def staged(save: Save) -> Iterator[Path]:
     global _longest

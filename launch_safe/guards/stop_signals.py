@@ -9,7 +9,8 @@ import threading
 from multiprocessing import util
 from typing import Any
 
-from launch_safe.coordination import board
+from launch_safe import variables
+from launch_safe.coordination import board, brief
 from launch_safe.coordination.store import poll
 from launch_safe.guards.patching import Wrapper, wraps
 
@@ -24,10 +25,18 @@ _holding, _received = False, 0
 def _note(number: int, _: object) -> None:
     global _received
     if number == signal.SIGTERM:
-        if board.orders().ending:
+        if _means_death():
             _die()
         board.own().got_sigterm = True
     _received = max(_received, _REASONS[signal.Signals(number)])
+
+
+def _means_death() -> bool:
+    orders, own = board.orders(), board.own()
+    if brief.current().under_torchrun:  # It sends SIGTERM when another rank has failed.
+        return not poll(lambda: orders.stop == board.TERMINATED, timeout=1) or orders.ending
+    # With no launcher to notice that the loop is over, a second one must work.
+    return orders.ending if variables.REPORTS in os.environ else own.got_sigterm and not own.stop
 
 
 def _die() -> None:

@@ -17,9 +17,8 @@ from typing import Any
 
 from launch_safe.checkpoint import manifest, names, survey
 from launch_safe.coordination import brief, reports
-from launch_safe.guards import saving
+from launch_safe.guards import calls, saving
 from launch_safe.guards.patching import Wrapper, wraps
-from launch_safe.runs import stamps
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,6 @@ class _LastStep(int):
 
 
 _calls: list[_Call] = []
-
-
-def recall(call: int, output_dir: str) -> dict[str, Any]:
-    """On rank 0: what earlier attempts did in this call, and the other folders to look in."""
-    told, here = brief.current(), os.path.abspath(output_dir)
-    known = told.calls.get(str(call), {})
-    folders = known.get("folders", [])
-    is_new = not any(here in other["folders"] for other in told.calls.values())
-    # An ended call is not matched on its number alone: the script may skip what is done.
-    alike = [folder for folder in folders if stamps.masked(folder) == stamps.masked(here)]
-    elsewhere = (folders if known.get("ended") is None else alike) if told.certain else []
-    ours = here in folders or (is_new and elsewhere)
-    return {
-        "elsewhere": elsewhere if is_new else [],
-        "folder": folders[0] if folders else None,
-        "saved": known.get("saved") if ours or not told.certain else None,
-        "ended": known.get("ended") if ours else None,
-    }
 
 
 @contextlib.contextmanager
@@ -109,9 +90,8 @@ def _on_begin(call: _Call) -> None:
         path = os.path.abspath(call.path)
         reports.event("resume", path=path, call=call.number, step=state.global_step)
     folder = os.path.abspath(trainer.args.output_dir)
-    reports.event(
-        "train", call=call.number, step=state.global_step, steps=state.max_steps, folder=folder
-    )
+    about = {"folder": folder, "mark": calls.mark(trainer), "goes_on": bool(call.rerun)}
+    reports.event("train", call=call.number, step=state.global_step, steps=state.max_steps, **about)
 
 
 def _restore_callbacks(trainer: Any) -> None:

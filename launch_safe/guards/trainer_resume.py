@@ -15,17 +15,18 @@ from typing import Any
 from launch_safe import variables
 from launch_safe.checkpoint import formats, names, places, resume, staging, storage, survey
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.checkpoint.resume import Resume
+from launch_safe.checkpoint.resume import Origin, Resume
 from launch_safe.checkpoint.together import one_error
 from launch_safe.coordination import board, brief
 from launch_safe.coordination import job as jobs
 from launch_safe.coordination.team import Team
-from launch_safe.guards import node_flag, rank, saving, trainer_rerun
+from launch_safe.guards import calls, node_flag, rank, saving, trainer_rerun
 from launch_safe.guards.patching import Wrapper, bind, wraps
 from launch_safe.messages import warn
 
 # What `get_last_checkpoint` has answered. Handed to `train`, such a path means "the newest".
 _found: set[str] = set()
+_trained_in: set[str] = set()
 
 
 def find_usable(module: Any) -> None:
@@ -83,14 +84,14 @@ def agree_on_resume(module: Any) -> None:
         if not team:
             return original(*call.args, **call.kwargs)
         asked, trial = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
-        with saving.numbered(trainer) as number:
+        with saving.numbered(trainer):
             with board.phase(board.LOADING):
                 own = None
                 if trial is None:
-                    own = _own_newest(team, trainer, number) or _folders_newest(team, trainer)
+                    own = _own_newest(team, trainer) or _folders_newest(team, trainer)
                 path = own.path if own else _choose(team, trainer, asked)
             call.arguments["resume_from_checkpoint"] = path
-            with trainer_rerun.recorded(trainer, number, path, own):
+            with trainer_rerun.recorded(trainer, board.own().call, path, own):
                 return original(*call.args, **call.kwargs)
 
 
@@ -99,21 +100,33 @@ def _resuming(team: Team, trainer: Any, folder: str) -> Resume:
     return Resume(team, place, saving.needs(names.TRAINER, team.size, trainer.accelerator))
 
 
-def _own_newest(team: Team, trainer: Any, call: int) -> trainer_rerun.Rerun | None:
+def _own_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
     """After a restart or a requeue: where this call of this run had got to."""
     if not brief.is_later_attempt():
         return None
-    output_dir = trainer.args.output_dir
-    known = team.exchange("recall", None, lambda _: trainer_rerun.recall(call, output_dir))
-    for folder in (output_dir, *known["elsewhere"]):
+    output_dir, counted = trainer.args.output_dir, board.own().call
+    known = team.exchange(
+        "recall", None, lambda _: calls.recall(counted, output_dir, calls.mark(trainer))
+    )
+    saving.renumber(trainer, known["number"])
+
+    def ours(found: dict[str, Origin | None]) -> list[str]:
+        return [
+            name
+            for name, origin in found.items()
+            if origin and (origin.run, origin.call) == (saving.run_id(), known["number"])
+            if origin.has_optimizer and origin.time >= known["since"]
+        ]
+
+    for folder in () if known.get("anew") else (output_dir, *known["elsewhere"]):
         resuming = _resuming(team, trainer, folder)
-        if path := resuming.newest(call):
+        if path := resuming.newest(ours):
             is_over = names.step_of(path.name, names.TRAINER) == known["ended"]
             return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over)
     if known["saved"] is not None and team.rank == 0:
         warn(
-            f"an earlier attempt saved step {known['saved']} in {known['folder']}, and no node of "
-            "this attempt has that checkpoint. The training starts as it did the first time."
+            f"an earlier attempt saved step {known['saved']} in {known['folder']}, but this one "
+            "finds no such checkpoint with an optimizer's state. It starts as the first did."
         )
     return None
 
@@ -122,11 +135,21 @@ def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
     """With `--resume`, it comes before what the script names."""
     if not brief.current().resume:
         return None
-    folder = trainer.args.output_dir
+    folder, number = trainer.args.output_dir, board.own().call
+    is_shared = os.path.abspath(folder) in _trained_in
+    _trained_in.add(os.path.abspath(folder))
+
+    def this_calls(found: dict[str, Origin | None]) -> list[str]:
+        """Where several trainings of one script share the folder, each has its own."""
+        numbers = {origin.call for origin in found.values() if origin}
+        if not is_shared and (len(numbers) < 2 or number not in numbers):
+            return list(found)
+        return [name for name, origin in found.items() if origin and origin.call == number]
+
     resuming = _resuming(team, trainer, folder)
-    if path := resuming.newest():
+    if path := resuming.newest(this_calls):
         return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over=False)
-    team.say_once(f"--resume: {folder} holds no checkpoint yet")
+    team.say_once(f"--resume: {folder} holds no checkpoint of this training yet")
     return None
 
 

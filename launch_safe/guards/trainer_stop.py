@@ -19,7 +19,7 @@ from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.team import Team
 from launch_safe.guards import saving, stop_signals, stopping, trainer_save
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
-from launch_safe.messages import say
+from launch_safe.messages import EXIT_STOPPED, say
 
 _SEAM = "_maybe_log_save_evaluate"
 _SAVE = -1  # The action that is no reason to stop.
@@ -37,6 +37,14 @@ _watches: list[_Watch] = []
 _stopped: list[Stopped] = []
 
 
+def _evaluates_plainly(trainer: Any) -> bool:
+    """A script's own evaluation may swap weights and swap them back, or differ between ranks."""
+    methods = [getattr(trainer, name) for name in ("evaluate", "evaluation_loop")]
+    methods += [callback.on_evaluate for callback in trainer.callback_handler.callbacks]
+    homes = (getattr(method, "__module__", None) or "" for method in methods)
+    return all(home.startswith(("transformers.", "trl.")) for home in homes)
+
+
 class _Watch:
     """One call of `train()`."""
 
@@ -48,7 +56,7 @@ class _Watch:
         self._pace = stopping.new_pace()
         self._step = self._saved_step = -1
         self._last = self._last_save = time.monotonic()
-        self._evaluating = False
+        self._evaluating = self._may_cut = False
         self._cut_short = 0
 
     def boundary(self, upstream: Wrapper, *args: Any, **kwargs: Any) -> Any:
@@ -59,6 +67,9 @@ class _Watch:
         if is_new and self._step >= 0:
             stopping.note_step(self._pace, began - self._last)
         self._step, self._evaluating = state.global_step, control.should_evaluate
+        if self._evaluating:
+            self._saved_step = -1  # It moves the best metric, and perhaps the schedule.
+            self._may_cut = _evaluates_plainly(self.trainer)
         eventful, result = control.should_evaluate or control.should_save, None
         try:
             result = upstream(*args, **kwargs)
@@ -116,7 +127,8 @@ class _Watch:
             late = not is_last and stopping.time_left(self._pace) < self._pace.last_call
             return board.DEADLINE if late else None
 
-        if self._evaluating and (reason := self._batches.step(stop_signals.wish(), decide)):
+        is_upstreams = self._evaluating and self._may_cut and self.trainer.control.should_evaluate
+        if is_upstreams and (reason := self._batches.step(stop_signals.wish(), decide)):
             self._cut_short = reason
             raise _CutShort
 
@@ -124,15 +136,17 @@ class _Watch:
         began = time.monotonic()
         with board.phase(board.SAVING):
             result = upstream(*args, **kwargs)
-        self._saved_step, self._last_save = self.trainer.state.global_step, time.monotonic()
-        self._pace.longest_save = max(self._pace.longest_save, self._last_save - began)
+        self._pace.longest_save = max(self._pace.longest_save, time.monotonic() - began)
+        if not self.trainer.args.save_only_model:  # No training goes on from the weights alone.
+            self._saved_step, self._last_save = self.trainer.state.global_step, time.monotonic()
         return result
 
     def _save(self) -> None:
         trainer = self.trainer
         if self._saved_step != trainer.state.global_step:
             trainer.control.should_save = True
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            with shadowed(trainer.args, save_only_model=False):
+                trainer._save_checkpoint(trainer.model_wrapped, None)
             handler = trainer.callback_handler
             trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -147,7 +161,8 @@ class _Watch:
         self.team.exchange("save")
         board.own().saved = True  # From here on, the launcher bounds the time.
         trainer._finish_current_push()
-        _stopped.append(Stopped(brief.current().stop_code))
+        # torchrun would take any other code for a failure.
+        _stopped.append(Stopped(0 if brief.current().under_torchrun else EXIT_STOPPED))
         raise _stopped[0]
 
 

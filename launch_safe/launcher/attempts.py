@@ -20,7 +20,7 @@ from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.specs import Specs, from_lead
 from launch_safe.launcher.steward import Steward
 from launch_safe.launcher.supervisor import Supervisor, signal_grace
-from launch_safe.messages import EXIT_STOPPED, say
+from launch_safe.messages import say
 from launch_safe.topology.records import Plan
 
 # How long the others get to end their ranks: when only the report waits, and when more does.
@@ -74,7 +74,7 @@ class Attempts:
             options.resume,
             options.save_before,
             options.save_every,
-            0 if self._specs.via_accelerate else EXIT_STOPPED,  # torchrun would call it a failure.
+            self._specs.via_accelerate,
             **(self._steward.memory() if self._steward else {}),
         )
 
@@ -108,6 +108,8 @@ class Attempts:
         if self._relay:
             self._relay.drain()
         outcome = self._conclude(supervisor, liaison, verdict, restart)
+        if outcome.again and supervisor.interrupted:  # Too late for the lead to hear of it.
+            self._signals.repeat(supervisor.interrupted.signal)
         liaison.close()
         return outcome
 

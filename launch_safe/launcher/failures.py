@@ -95,19 +95,22 @@ def report(first: Failure | None, accounts: Sequence[Account]) -> None:
     """The first failure comes last, where the eye lands."""
     others = [Failure(**data) for account in accounts for data in account.failures]
     others = [failure for failure in others if not first or failure.rank != first.rank]
+    others = [failure for failure in others if first or failure.type]  # Else a signal ended it.
     lost = [failure for failure in others if failure.collateral]
     alike: dict[tuple[str, str], list[Failure]] = {}
     for failure in others:
         if not failure.collateral:
-            alike.setdefault((failure.type or failure.how, failure.place), []).append(failure)
+            place = "" if failure.type == "KeyboardInterrupt" else failure.place
+            alike.setdefault((failure.type or failure.how, place), []).append(failure)
     same = alike.pop((first.type or first.how, first.place), []) if first else []
+    also = "also " if first else ""
     for number, (one, *more) in enumerate(alike.values()):
         whom = _numbers([one, *more]) if more else one.name
         if one.traceback and number < _MOST_OTHERS:
-            say(f"{whom} also failed{one.when}:")
+            say(f"{whom} {also}failed{one.when}:")
             show(one.traceback)
         else:
-            say(f"{whom} also {one.how}{one.when}" + (f": {one.summary}" if one.summary else ""))
+            say(f"{whom} {also}{one.how}{one.when}" + (f": {one.summary}" if one.summary else ""))
     if not first:
         return
     if first.traceback:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 
@@ -61,7 +62,9 @@ class LastSave:
         if self._orders.stop != board.TERMINATED:
             return any(own.got_sigterm and not own.holds_sigterm for own in boards)
         now, beats = time.monotonic(), sum(own.beats for own in boards)
-        if beats != self._beats or any(own.phase == board.SAVING for own in boards):
+        # Under Slurm, the scheduler has its own limit.
+        slow = (board.SAVING, board.EVALUATING) if "SLURM_JOB_ID" in os.environ else (board.SAVING,)
+        if beats != self._beats or any(own.phase in slow for own in boards):
             self._beats, self._beat_time = beats, now
         patience = max(grace, *(3 * own.longest_step for own in boards))
         return not any(own.holds_sigterm for own in boards) or now - self._beat_time > patience

@@ -15,6 +15,7 @@ import time
 import tty
 
 from launch_safe import messages
+from launch_safe.launcher import signals
 from launch_safe.launcher.lines import Lines
 from launch_safe.launcher.processes import Spec
 
@@ -55,7 +56,8 @@ class _Target:
             except BlockingIOError:
                 select.select([], [self.fd], [])
             except OSError as error:  # A full disk costs the output, and not the job.
-                self.is_gone = error.errno == errno.EPIPE
+                # The signal that asks for a last save may have ended the `tee` that we write to.
+                self.is_gone = error.errno == errno.EPIPE and not signals.seen
                 return
 
 

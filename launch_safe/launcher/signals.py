@@ -12,10 +12,12 @@ STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 STARTED = time.time()  # The command line imports this file before any slow one.
 
+seen: set[int] = set()
 _pending: list[int] = []
 
 
 def _note(number: int, _: object) -> None:
+    seen.add(number)
     _pending.append(number)
 
 
@@ -41,6 +43,9 @@ class Signals:
             # Under nohup a hang-up stays ignored, by the ranks too.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _note)
+
+    def repeat(self, number: int) -> None:
+        _pending.append(number)
 
     def wake(self) -> None:
         """End `sleep`, from any thread."""

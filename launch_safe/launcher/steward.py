@@ -19,12 +19,19 @@ from launch_safe.launcher.signals import STARTED, STOPPING, name
 from launch_safe.launcher.specs import Specs
 from launch_safe.messages import EXIT_STOPPED, counted, say, warn
 from launch_safe.runs import journal
-from launch_safe.submit import slurm_job
+from launch_safe.submit import control, slurm_job
 from launch_safe.topology.records import Plan
 
 # A job that has saved nothing new in this many launches in a row is not requeued.
 _MOST_IDLE_LAUNCHES = 2
 _LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
+
+
+def _job_began() -> float | None:
+    try:
+        return float(os.environ.get("SLURM_JOB_START_TIME") or control.job(os.environ)["StartTime"])
+    except (control.SlurmError, KeyError, ValueError):
+        return None
 
 
 def _launch(specs: Specs, life: slurm_job.Life | None) -> journal.Launch:
@@ -36,7 +43,8 @@ def _launch(specs: Specs, life: slurm_job.Life | None) -> journal.Launch:
     if array := env.get("SLURM_ARRAY_JOB_ID"):
         aliases += [array, f"{array}_{env.get('SLURM_ARRAY_TASK_ID')}"]
     task = env.get("OMPI_COMM_WORLD_RANK") or env.get("PMI_RANK") or env.get("SLURM_PROCID", "")
-    return journal.Launch(script, env, life.job, f"{life.cluster} {task}", life.requeues, aliases)
+    place = f"{life.cluster} {task}"
+    return journal.Launch(script, env, life.job, place, life.requeues, aliases, _job_began)
 
 
 class Steward:
@@ -98,6 +106,7 @@ class Steward:
         told_to_end = any(name(number) in received for number in STOPPING)
         outcome = Outcome(verdict.code)
         if verdict.stopped:
+            failures.report(None, accounts)
             say(f"{verdict.text}; the training is not finished")
         elif verdict.failed:
             ending = self._after_failure(verdict, restart, told_to_end)
@@ -130,8 +139,7 @@ class Steward:
 
     def _explain(self, verdict: Verdict, accounts: Sequence[Account], ending: str) -> None:
         first = Failure(**verdict.failure) if verdict.failure else None
-        if not verdict.signal:
-            failures.report(first, accounts)
+        failures.report(first, accounts)
         if first and first.timed_out:
             self._show_stragglers(accounts)
         if not self._liaison.lost or first:  # A loss is told at once.

@@ -136,16 +136,22 @@ class Supervisor:
             self._on_exit(spec, code)
         now = time.monotonic()
         for spec in self._running:
-            if spec.is_rank and now - self._raised_at.get(spec.rank, now) > _EXIT_PATIENCE:
+            is_late = now - self._raised_at.get(spec.rank, now) > _EXIT_PATIENCE
+            if spec.is_rank and is_late and not self._has_stopped(spec, 1):
                 self._on_failure(spec, 1)
         if now - self._start > _STUB_DEADLINE:
             for rank in list(self._unconfirmed):
                 self._confirm(rank)
 
+    def _has_stopped(self, spec: Spec, code: int) -> bool:
+        return bool(self._last_save and self._last_save.excuses(spec.rank, code))
+
     def _on_exit(self, spec: Spec, code: int) -> None:
-        if code and not (self._last_save and self._last_save.excuses(spec.rank, code)):
+        if code and not self._has_stopped(spec, code):
             self._on_failure(spec, code)
             return
+        if code and spec.rank in self._raised_at:  # It has stopped, but its traceback is wanted.
+            self._failures[spec.rank] = failures.of_exit(spec, code, self._host, self._ranks, False)
         self._liaison.rank_exited(spec.rank)
         self._confirm(spec.rank)
         if not self._verdict:
@@ -171,7 +177,7 @@ class Supervisor:
         if name not in self.account.signals:
             self.account.signals.append(name)
             self._on_event("signal", signal=name, host=self._host)
-        last_save = None if self._verdict else self._last_save
+        last_save = None if self._verdict and number != signal.SIGUSR1 else self._last_save
         if number in PASSED_ON:
             self._processes.send(number, to_children=False)
         if last_save and last_save.request(number):

@@ -25,14 +25,14 @@ def roots(chosen: str | None) -> list[Path]:
     return [*in_home, Path(os.path.abspath(".launch-safe"))]
 
 
-def _changed(folder: Path) -> float:
+def changed(folder: Path) -> float:
     with contextlib.suppress(OSError):
         return (folder / events.FILE).stat().st_mtime
     return 0
 
 
 def newest_first(places: list[Path], pattern: str = "*") -> list[Path]:
-    found = {folder: _changed(folder) for root in places for folder in root.glob(pattern)}
+    found = {folder: changed(folder) for root in places for folder in root.glob(pattern)}
     return sorted(filter(found.get, found), key=found.__getitem__, reverse=True)
 
 

@@ -14,6 +14,7 @@ _MOST_FOLDERS, _MOST_CALLS = 4, 64
 class History:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.plan: Event = {}  # the latest
+        self.began = 0.0
         self.attempts = 0
         self.finished = False
         self.calls: dict[str, dict[str, Any]] = {}  # as `Brief` has them
@@ -27,6 +28,7 @@ class History:
     def add(self, event: Event) -> None:
         name, step = event["event"], event.get("step")
         self.attempts = max(self.attempts, event["attempt"] + 1)
+        self.began = self.began or event["time"]
         if name == "plan":
             self.plan, self.finished = event, False
             self.idle_launches += 1
@@ -34,6 +36,10 @@ class History:
             self.finished = event.get("code") == 0
         elif name == "train" and "folder" in event:
             call = self._call(event)
+            if "ended" in call and not event.get("goes_on", True):  # Its checkpoints are void.
+                call.clear()
+                call.update(folders=[], since=event["time"])
+            call["mark"] = event.get("mark")
             # The folder that holds the last checkpoint stays, however many attempts save none.
             folders = [event["folder"], *call.get("in", ()), *call["folders"]]
             call["folders"] = list(dict.fromkeys(folders))[:_MOST_FOLDERS]

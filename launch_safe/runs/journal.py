@@ -15,7 +15,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,8 @@ _VOLATILE = re.compile(
 )
 # From the closest likeness to the loosest.
 _LIKENESS = (("command", "env"), ("shape", "env"), ("command",), ("shape",))
+_SUPERSEDED = "superseded"  # in the folder of an older job that had the same id
+_CLOCK_SKEW = 60.0
 
 
 def _digest(*words: str) -> str:
@@ -44,6 +46,7 @@ class Launch:
     place: str = ""  # the cluster, and the task if each task is a job of its own
     requeues: int = 0
     aliases: Sequence[str] = ()  # what else the scheduler calls this job
+    began: Callable[[], float | None] = lambda: None  # asks the scheduler
 
     @property
     def marks(self) -> dict[str, str]:
@@ -119,17 +122,24 @@ def _new_run(launch: Launch, root: Path, name: str) -> Journal:
 
 
 def _earlier_run(launch: Launch, root: Path) -> Journal | None:
-    if not launch.job or not launch.requeues:
+    found = folders.newest_first([root], glob.escape(launch.job) + "-*") if launch.job else []
+    if not launch.requeues:
+        # A cluster that is set up anew counts its jobs from 1 again.
+        began = found and launch.began()
+        for folder in found:
+            if began and folders.changed(folder) < began - _CLOCK_SKEW:
+                (folder / _SUPERSEDED).touch()
         return None
     marks = launch.marks
     runs = {
         folder: History(events.read(folder / events.FILE))
-        for folder in folders.newest_first([root], glob.escape(launch.job) + "-*")
+        for folder in found
+        if not (folder / _SUPERSEDED).exists()
     }
 
     def alike(*keys: str) -> list[Path]:
         found = [f for f in runs if all(runs[f].plan.get(k) == marks[k] for k in ("script", *keys))]
-        return sorted(found, key=lambda folder: runs[folder].finished)
+        return sorted(found, key=lambda folder: runs[folder].began)
 
     for keys in _LIKENESS:
         matches = alike(*keys)
@@ -139,7 +149,7 @@ def _earlier_run(launch: Launch, root: Path) -> Journal | None:
             # Another command that only looks like a finished one has its own work to do.
             if runs[folder].finished and "command" not in keys:
                 return None
-            return Journal(folder.name, folder, runs[folder], "env" in keys or len(matches) == 1)
+            return Journal(folder.name, folder, runs[folder], len(matches) == 1)
     # The job's only run of this script, with other arguments: such as the checkpoint to load.
     only = alike()
     if len(only) == 1 and not runs[only[0]].finished and _take(launch, only[0]):
