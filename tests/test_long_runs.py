@@ -55,7 +55,7 @@ def test_own_batch_script_meets_a_real_time_limit(site):
     until(site.records, timeout=180)
     record = assert_unbroken(site)
     print(log := (site.folder / "train.log").read_text())
-    assert f"the time limit: saving step {record['broken']['from']} and stopping" in log
+    assert f"the deadline: saving step {record['broken']['from']} and stopping" in log
     assert "SIGTERM" not in log
 
 
@@ -77,7 +77,7 @@ def test_sigusr1_to_one_launcher_during_imports_stops_all_nodes(site):
 
 def test_stop_after(local):
     result = local.run("launch-safe --num_processes 2 --stop-after 5s $S/loop.py", code=75)
-    assert result.lines("stopped by the time limit")
+    assert result.lines("stopped by the deadline")
 
 
 def test_should_stop_without_the_launcher(local):
@@ -141,10 +141,11 @@ def test_without_the_guard_a_signal_costs_the_steps(local):
     assert not list(local.folder.glob("x/checkpoint-*"))
 
 
-def test_restart_by_torchrun_resumes(local):
+def test_restart_under_stock_accelerate_resumes(local):
     flags = "--via accelerate --num_processes 2 --max_restarts 1 --save-every 0.1s"
     result = local.run(f"launch-safe {flags} $S/marathon.py out 9:raise")
     assert not result.lines("SIGTERM: saving")
+    assert re.search(r"rank 1 .* failed with exit code 1 after step 9; restart 1 of 1", result.text)
     (weights,) = {r[run]["weights"] for r in local.records() for run in ("broken", "unbroken")}
     assert weights
     assert local.records()[0]["broken"]["from"] > 0

@@ -26,14 +26,13 @@ _PHASES = (RUNNING, TRAINING, *LONG_PHASES)
 
 # Why a job stops before its end. A larger number is more urgent.
 DEADLINE, ASKED, TERMINATED = 1, 2, 3
-REASONS = {DEADLINE: "the time limit", ASKED: "SIGUSR1", TERMINATED: "SIGTERM"}
+REASONS = {DEADLINE: "the deadline", ASKED: "SIGUSR1", TERMINATED: "SIGTERM"}
 
 
 class Board(ctypes.Structure):
     _fields_ = (
         ("beats", ctypes.c_int64),  # rises with each sign of progress
         ("call", ctypes.c_int64),  # how many times `train()` has been called
-        ("restart", ctypes.c_int64),  # torchrun's count, when it is torchrun that restarts
         ("step", ctypes.c_int64),  # the last one finished
         ("collectives", ctypes.c_int64),  # how many of the whole job's it has entered
         ("longest_step", ctypes.c_double),
@@ -111,11 +110,7 @@ def of_rank() -> Board:
 
 def _attach() -> tuple[Board, Orders]:
     if not _own:
-        board, restart = of_rank(), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-        if board.restart != restart:
-            ctypes.memset(ctypes.byref(board), 0, ctypes.sizeof(board))
-            board.restart = restart
-        _own.append((board, _open(Orders, _ORDERS)))
+        _own.append((of_rank(), _open(Orders, _ORDERS)))
     return _own[0]
 
 

@@ -34,6 +34,4 @@ def current() -> Brief:
 
 
 def is_later_attempt() -> bool:
-    """Under `--via accelerate` it is torchrun that counts the restarts."""
-    names = (variables.ATTEMPT, "TORCHELASTIC_RESTART_COUNT")
-    return any(os.environ.get(name, "0") != "0" for name in names)
+    return os.environ.get(variables.ATTEMPT, "0") != "0"

@@ -1,4 +1,4 @@
-"""The `resume` guard for Weights & Biases.
+"""Patches to Weights & Biases.
 
 The launcher names the run in `WANDB_RUN_ID`, so that all attempts draw one curve. Left at that,
 a script that opens several runs, one per fold or per rank, would pour them all into it.
@@ -6,11 +6,15 @@ a script that opens several runs, one per fold or per rank, would pour them all 
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import os
+import sys
 from typing import Any
 
 from launch_safe import variables
+from launch_safe.coordination import reports
 from launch_safe.guards.patching import Wrapper, wraps
 
 _OWN_CHOICE = ("id", "resume", "resume_from", "fork_from")
@@ -35,3 +39,19 @@ def one_curve_each(module: Any) -> None:
             own = f"{run}-{rank}-{number}" if rank or number else run
             kwargs.update(id=own, resume=os.environ.get("WANDB_RESUME", resume))
         return original(*args, **kwargs)
+
+
+def fold_lost_peers(module: Any) -> None:
+    """wandb's `excepthook` prints each traceback itself, also of a rank that only lost a peer."""
+
+    @wraps(module, "init")
+    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        run, theirs = original(*args, **kwargs), sys.excepthook
+
+        def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            folds = reports.is_collateral(error) and variables.PARENT in os.environ
+            with contextlib.redirect_stderr(io.StringIO() if folds else sys.stderr):
+                theirs(kind, error, traceback)
+
+        sys.excepthook = excepthook
+        return run

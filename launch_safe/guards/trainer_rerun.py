@@ -109,8 +109,9 @@ def keep_output(module: Any) -> None:
     @wraps(module.TrainingArguments, "__post_init__")
     def _post_init(original: Wrapper, args: Any) -> None:
         original(args)
-        if getattr(args, "overwrite_output_dir", False) and brief.is_later_attempt():
+        resumes = brief.current().resume
+        if getattr(args, "overwrite_output_dir", False) and (resumes or brief.is_later_attempt()):
             folder = Path(args.output_dir)
-            records = (manifest.peek(folder / n) for n in survey.candidates(folder, names.TRAINER))
-            if any(record and record.run == saving.run_id() for record in records):
+            records = [manifest.peek(folder / n) for n in survey.candidates(folder, names.TRAINER)]
+            if any(resumes or (record and record.run == saving.run_id()) for record in records):
                 args.overwrite_output_dir = False

@@ -46,14 +46,14 @@ class Attempts:
         self._preloader = None
         if self._options.preload:
             self._preloader = Preloader(args.training_script, args.module, self._ranks.desk.stops)
-        self._restarts = 0 if specs.via_accelerate else specs.resolved.args.max_restarts
+        self._restarts = args.max_restarts
         self._steward = plan and Steward(specs, plan, self._ranks, self._restarts)
 
     def run(self) -> int:
         meeting, steward = self._meeting, self._steward
         run, first = from_lead(meeting, "run", lambda: steward and steward.identity)
         rank_env.add_guards(self._env, self._options, self._scratch, run)
-        rank_env.name_tracker_run(self._env, self._options, self._specs.resolved.args.max_restarts)
+        rank_env.name_tracker_run(self._env, self._options, self._restarts)
         if meeting and not steward:
             reporter = monitor.Reporter(meeting.store, meeting.index, self._ranks)
             monitor.repeat(reporter.pulse, monitor.interval(self._part.tasks))

@@ -116,8 +116,8 @@ def report(first: Failure | None, accounts: Sequence[Account]) -> None:
     if first.traceback:
         say(f"{first.name} failed first{first.when}:")
         show(first.traceback)
-    elif first.summary and others:
-        say(f"{first.name} failed first{first.when}: {first.summary}")
+    elif first.summary or others:
+        say(f"{first.name} failed first{first.when}{first.summary and ': '}{first.summary}")
     if same:
         say(f"{_numbers(same)} failed in the same way")
     if lost:

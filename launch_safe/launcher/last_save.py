@@ -69,6 +69,10 @@ class LastSave:
         patience = max(grace, *(3 * own.longest_step for own in boards))
         return not any(own.holds_sigterm for own in boards) or now - self._beat_time > patience
 
+    def has_nobody_to_stop(self) -> bool:
+        trains = any(own.call or own.longest_step for own in self._desk.boards.values())
+        return 0 < self._orders.deadline < time.time() and not trains
+
     def is_overdue(self) -> bool:
         now, boards = time.time(), self._desk.boards.values()
         if self._kill_at is None and boards and all(own.saved for own in boards):

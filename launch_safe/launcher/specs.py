@@ -63,7 +63,7 @@ class Specs:
                 *(share.node, part.nodes, share.leader, part.groups),
             ).dumps()
         if self.via_accelerate:
-            return [self._stock(env)]
+            return [self._stock(env, restart)]
         is_python = not self.resolved.args.no_python
         if not self.has_rank_variables:
             argv = rank_env.rank_command(self.resolved, part, 0)
@@ -85,15 +85,16 @@ class Specs:
             specs.append(Spec(f"rank {rank} ({self._host})", argv, own, rank, is_rank=is_python))
         return specs
 
-    def _stock(self, env: dict[str, str]) -> Spec:
+    def _stock(self, env: dict[str, str], restart: int) -> Spec:
         """`accelerate launch`, with the flags that the plan says are right."""
         part = self.part
         flags = [f"--num_processes={part.world_size}", f"--num_machines={part.tasks}"]
+        flags.append("--max_restarts=0")  # torchrun's restarts stumble over the store's old keys.
         if self.meeting:
             flags += [
                 f"--machine_rank={self.meeting.index}",
                 f"--main_process_ip={part.address}",
-                f"--main_process_port={self._fresh_port(0, serve=False)}",
+                f"--main_process_port={self._fresh_port(restart, serve=False)}",
                 "--rdzv_backend=static",
             ]
         given = self.command

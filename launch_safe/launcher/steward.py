@@ -156,14 +156,21 @@ class Steward:
         if groups := likeness.groups([sign for sign in signs if sign.rank not in failed], found):
             say(f"{likeness.details(groups)}\nit timed out while {likeness.headline(groups)}")
 
+    def _advice(self) -> str:
+        commit = self._journal.history.last_commit
+        if not commit or not commit.get("call"):
+            return "to go on, run the script again and have it load what it saved"
+        folder = os.path.dirname(commit["path"])
+        return f"to go on, run it again with --resume and the output folder {folder}"
+
     def _requeue(self, code: int, terminated: bool) -> int:
         """Returns the launchers' exit code."""
         options, life = self._options, self._life
         if not (options.requeue and life and life.batch):
             if code == EXIT_STOPPED:
-                say("to go on, run the same command with --resume")
+                say(self._advice())
         elif life.requeues >= options.max_requeues:
-            say(f"not requeued: --max-requeues is {options.max_requeues}. Go on with --resume.")
+            say(f"not requeued: --max-requeues is {options.max_requeues}\n{self._advice()}")
         elif self._journal.history.idle_launches >= _MOST_IDLE_LAUNCHES:
             say(
                 f"not requeued: the last {_MOST_IDLE_LAUNCHES} launches saved no new step. Give "

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from launch_safe.coordination import board
 from launch_safe.launcher import failures
@@ -115,6 +115,9 @@ class Supervisor:
             return
         if last_save.rank_got_sigterm():
             self._on_signal(signal.SIGTERM)
+        if last_save.has_nobody_to_stop():
+            text = "the deadline has passed, and neither a Trainer nor should_stop() is running"
+            self._warn(f"{text}, so the script goes on", "unheeded")
         if last_save.is_overdue():
             self._warn(
                 "the script has not ended in time after its last save, and is killed", "late"
@@ -159,6 +162,10 @@ class Supervisor:
 
     def _on_failure(self, spec: Spec, code: int) -> None:
         self._failed = True
+        if not spec.is_rank and self._ranks and (raised := self._ranks.exceptions):
+            # It has only started the ranks, or the script: blame the one that raised first.
+            rank = min(raised, key=lambda rank: raised[rank]["collateral"])
+            spec = replace(spec, rank=rank, name=f"rank {rank} ({self._host})")
         if spec.rank in self._failures:
             return
         if self._signalled_ranks and spec.rank not in self._raised_at:

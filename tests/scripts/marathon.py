@@ -13,7 +13,7 @@ from common import RANK, record
 from trainer import Watch, digest, model_and_data
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-ATTEMPT = int(os.environ["LAUNCH_SAFE_ATTEMPT"]) or int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+ATTEMPT = int(os.environ["LAUNCH_SAFE_ATTEMPT"])
 OUTPUT, *PLANTS = sys.argv[1:]
 
 
