@@ -11,15 +11,15 @@ from typing import NoReturn
 
 from launch_safe.messages import LaunchError, say
 
-_WRAPPERS = ("srun", "mpirun", "sbatch")
-_SUBCOMMANDS = (*_WRAPPERS, "template", "checkpoints", "doctor", "status", "report")
+WRAPPERS = ("srun", "mpirun", "sbatch")
+SUBCOMMANDS = (*WRAPPERS, "template", "checkpoints", "doctor", "status", "report", "completion")
 
 
 def main() -> NoReturn:
     argv = sys.argv[1:]
     # A script that has a subcommand's name is still a script, unless a wrapper's `--` follows.
-    wraps = "--" in argv and argv[0] in _WRAPPERS
-    if wraps or (argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0])):
+    wraps = "--" in argv and argv[0] in WRAPPERS
+    if wraps or (argv and argv[0] in SUBCOMMANDS and not os.path.isfile(argv[0])):
         run_subcommand(argv[0], argv[1:])
     run_subcommand("launch", argv)
 

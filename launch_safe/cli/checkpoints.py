@@ -31,7 +31,7 @@ class Row:
     shards_elsewhere: int
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "launch-safe checkpoints",
         description="List the checkpoints in a folder, and mark the one that a resume would take.",
@@ -133,7 +133,7 @@ def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
 
 
 def run(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     folder = Path(args.dir)
     try:
         os.listdir(folder)

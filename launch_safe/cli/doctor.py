@@ -29,7 +29,7 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("launch-safe doctor", _USAGE, _DESCRIPTION, allow_abbrev=False)
     parser.add_argument(
         "--output-dir",
@@ -96,7 +96,7 @@ def _report_failed_launch(settings: Settings, code: int) -> None:
 
 
 def run(argv: list[str]) -> int:
-    args, rest = _parser().parse_known_args(argv)
+    args, rest = make_parser().parse_known_args(argv)
     settings, flags = Settings(**vars(args)), _launch_flags(rest)
     failure = None
     with notes.expected() as left:

@@ -16,7 +16,7 @@ JSON_VERSION = 1
 _TIMES = ("starting", "training", "saving")
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("launch-safe report", description="Sum up a run's attempts.")
     parser.add_argument(
         "job", nargs="?", metavar="JOB", help="a job id, run id or event file (default: the last)"
@@ -71,7 +71,7 @@ def _as_text(run: str, path: Path, attempts: list[Attempt]) -> str:
 
 
 def run(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     given = Path(args.job or "")
     if args.job and (given.is_file() or (given / events.FILE).is_file()):
         paths = [given if given.is_file() else given / events.FILE]

@@ -18,7 +18,7 @@ _PATIENCE = 20.0
 _MOST_ROWS = 64
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("launch-safe status", description="Show a running job.")
     parser.add_argument("job", nargs="?", metavar="JOB", help="a job or run id (default: the last)")
     parser.add_argument("--stacks", action="store_true", help="also get each rank's Python stack")
@@ -82,7 +82,7 @@ def _as_text(status: dict[str, Any]) -> str:
 
 
 def run(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     found = [_status(folder, args.stacks) for folder in folders.find(args.job, args.state_dir)]
     running = [status for status in found if status["running"]]
     shown = running or found[:1]

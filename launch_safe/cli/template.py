@@ -7,12 +7,16 @@ import argparse
 from launch_safe.submit import templates
 
 
-def run(argv: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "launch-safe template", description="List the job scripts and configs, or print one."
     )
     parser.add_argument("name", nargs="?", help="the one to print, such as ddp")
-    if name := parser.parse_args(argv).name:
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    if name := make_parser().parse_args(argv).name:
         print(templates.read(name), end="")
         return 0
     names = templates.names()

@@ -48,8 +48,7 @@ class Request(NamedTuple):
         """If they lead to no other launch-safe, this one serves."""
         if self.setup is None:
             return ""
-        found = os.path.abspath(sys.argv[0])
-        folder = sysconfig.get_path("scripts") if found.endswith(".py") else os.path.dirname(found)
+        folder = _commands_folder()
         return f"{self.setup}\ntype launch-safe &>/dev/null || PATH=$PATH:{shell.quote(folder)}\n"
 
     def script(self) -> str | None:
@@ -84,6 +83,15 @@ class Request(NamedTuple):
 
 def this_command() -> list[str]:
     return [sys.executable, "-m", "launch_safe"]
+
+
+def _commands_folder() -> str:
+    """Where this copy's `launch-safe` is. `pip install --target` puts it beside the package."""
+    found = os.path.abspath(sys.argv[0])
+    if not found.endswith(".py"):
+        return os.path.dirname(found)
+    beside = os.path.join(os.path.dirname(os.path.dirname(found)), "bin")
+    return beside if shutil.which("launch-safe", path=beside) else sysconfig.get_path("scripts")
 
 
 def _is_open_mpi_prefix(value: str) -> bool:

@@ -1,0 +1,56 @@
+"""`launch-safe completion bash`. The script that it prints starts no Python at a Tab."""
+
+from __future__ import annotations
+
+import argparse
+from importlib import import_module
+
+from launch_safe.cli import SUBCOMMANDS, WRAPPERS, flags
+from launch_safe.messages import LaunchError
+from launch_safe.submit import templates
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "launch-safe completion", description="Print a script that completes commands and flags."
+    )
+    parser.add_argument("shell", choices=("bash",))
+    return parser
+
+
+def _wrapper_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--setup")
+    parser.add_argument("--prefix")
+    return parser
+
+
+def _whole_command() -> argparse.ArgumentParser:
+    """All of the command line as one parser, which only describes it."""
+    from launch_safe.launcher import bridge
+
+    whole = argparse.ArgumentParser("launch-safe")
+    for action in bridge.parser()._actions:
+        if action.option_strings and action.dest != "help":
+            whole._add_action(action)
+    flags.add_to(whole)
+    commands = whole.add_subparsers()
+    for name in SUBCOMMANDS:
+        module = import_module(f"launch_safe.cli.{name}")
+        parser = _wrapper_parser() if name in WRAPPERS else module.make_parser()
+        if name == "template":
+            parser._actions[-1].choices = templates.names()
+        commands.add_parser(name, parents=[parser], add_help=False, help=name)
+    return whole
+
+
+def run(argv: list[str]) -> int:
+    shell = make_parser().parse_args(argv).shell
+    try:
+        import shtab
+    except ImportError:
+        raise LaunchError("completion needs shtab. Run `pip install shtab`.") from None
+    print(shtab.complete(_whole_command(), shell))
+    print("compopt -o default launch-safe")  # Any other word is a file's name.
+    return 0
