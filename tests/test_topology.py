@@ -48,6 +48,17 @@ def test_bad_host_list_is_refused(text):
         hostlist.expand(text)
 
 
+@pytest.mark.parametrize("text", ["n" + "[1-65536]" * 9999, "n" * 99999 + "[1-65536]"], ids=len)
+def test_huge_host_list_is_refused(text):
+    with pytest.raises(LaunchError, match="more than"):
+        hostlist.expand(text)
+
+
+def test_what_deepspeed_and_open_mpi_let_pass_in_a_hostfile():
+    text = "n1 slots=8 a100\nn2 slots=4,\n/* a\nb */ u@n3 cpu=2 // c\n^n4\nn4\nfd00::1 slots=2"
+    assert hostfile.parse(text, "f") == {"n1": 8, "n2": 4, "u@n3": 2, "fd00::1": 2}
+
+
 def test_hostfile_spellings():
     text = "# hosts\r\nn1\tslots=2 max_slots=4  # first\r\n\r\nn2:3\nn3\nn3\nn4 slots = '2'\nn5 slots=0"
     assert hostfile.parse(text, "f") == {"n1": 2, "n2": 3, "n3": 2, "n4": 2}

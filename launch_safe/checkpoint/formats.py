@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-_MAX_JSON = 256 << 20
+_MAX_READ = 256 << 20
 _MAX_SAFETENSORS_HEADER = 100 << 20  # The format's own limit.
 _ZIP, _PICKLE = b"PK", b"\x80"
 _TORCH_SAVES = (".pt", ".pth", ".bin", ".pkl")
@@ -33,12 +33,12 @@ def is_self_checking(path: Path) -> bool:
 
 def read_json(path: Path) -> Any:
     with path.open("rb") as file:
-        return json.loads(file.read(_MAX_JSON))
+        return json.loads(file.read(_MAX_READ))
 
 
 def _complete(path: Path, size: int) -> bool:
     if path.suffix == ".json":
-        return size > _MAX_JSON or isinstance(read_json(path), dict)
+        return size > _MAX_READ or isinstance(read_json(path), dict)
     with path.open("rb") as file:
         if path.suffix == ".safetensors":
             length = int.from_bytes(file.read(8), "little")
@@ -48,7 +48,8 @@ def _complete(path: Path, size: int) -> bool:
             ends = [t["data_offsets"][1] for name, t in header.items() if name != "__metadata__"]
             return size == 8 + length + max(ends, default=0)
         if path.name == ".metadata":
-            return all(pickletools.genops(file))  # Reads the opcodes, and runs none.
+            # From a buffer, where a damaged length cannot ask for more memory than the file has.
+            return size > _MAX_READ or all(pickletools.genops(file.read()))  # It runs no opcode.
         if path.suffix in _TORCH_SAVES:
             start = file.read(2)
             # The format of torch before 1.6 has no end mark to check.

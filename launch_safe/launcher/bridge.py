@@ -16,7 +16,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from launch_safe.launcher import accelerate_config, deepspeed_config
+from launch_safe.launcher.documents import Document
 from launch_safe.messages import LaunchError, warn
+from launch_safe.topology import locate
 from launch_safe.topology.records import Request, Wiring
 
 SIMPLE, TORCHRUN, DEEPSPEED, STOCK = "simple", "torchrun", "deepspeed", "stock"
@@ -48,7 +51,9 @@ class Resolved:
 
     @property
     def on_cpu(self) -> bool:
-        return self.mode == SIMPLE and bool(self.args.cpu or getattr(self.args, "use_cpu", False))
+        # A quoted `use_cpu: "false"` reaches the ranks as text, and they read it as false.
+        cpu = self.args.cpu or getattr(self.args, "use_cpu", False) or False
+        return self.mode == SIMPLE and str(cpu).lower() not in accelerate_config.FALSE_WORDS
 
 
 def _upstream() -> Any:
@@ -84,51 +89,47 @@ def _explained(args: argparse.Namespace) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, AttributeError, AssertionError, OSError, RuntimeError) as error:
-        config = f" (with the config file {path})" if (path := _config_path(args)) else ""
-        raise LaunchError(f"Accelerate refuses these settings{config}: {error}") from error
+        where = ""
+        if config := _config(args):
+            where = f" (with the config file {accelerate_config.culprit(config, str(error))})"
+        raise LaunchError(f"Accelerate refuses these settings{where}: {error}") from error
 
 
-def _config_path(args: argparse.Namespace) -> str | None:
-    default = getattr(_upstream(), "default_config_file", "")
-    return args.config_file or (default if os.path.isfile(default) and not args.cpu else None)
+def _config(args: argparse.Namespace) -> Document | None:
+    default = "" if args.cpu else getattr(_upstream(), "default_config_file", "")
+    path = args.config_file or default
+    return accelerate_config.read(path) if os.path.isfile(path) else None
+
+
+@contextlib.contextmanager
+def _config_readable(args: argparse.Namespace) -> Iterator[None]:
+    given, config = args.config_file, _config(args)
+    if config and config.mended:
+        with accelerate_config.readable(config) as args.config_file:
+            try:
+                yield
+            finally:
+                args.config_file = given
+    else:
+        yield
+
+
+def _warn_once(warnings: list[str]) -> None:
+    """Every task reads the same files."""
+    if warnings and not ((step := locate.detect(os.environ)) and step.task):
+        for warning in warnings:
+            warn(warning)
 
 
 def read_request(args: argparse.Namespace) -> Request:
-    import yaml
-
-    names = [field.name for field in fields(Wiring)]
-    config: dict[str, Any] = {}
-    if path := _config_path(args):
-        try:
-            with _explained(args):
-                loaded = _load_config(path)
-        except yaml.YAMLError as error:
-            raise LaunchError(f"{path} is not valid YAML: {error}") from error
-        config = {name: _config_value(path, name, getattr(loaded, name, None)) for name in names}
-        if config["num_processes"] == -1:  # Accelerate's mark for "not given".
-            config["num_processes"] = None
-    flags = Wiring(**{name: getattr(args, name) for name in names})
-    return Request(flags, Wiring(**config), by_arrival=args.rdzv_backend != "static")
-
-
-def _load_config(path: str) -> Any:
-    try:
-        return _upstream().load_config_from_file(path)
-    except AttributeError as error:  # Accelerate's answer to an empty file, a list or plain text.
-        raise LaunchError(
-            f"{path} holds no `name: value` settings. Write it with `accelerate config`."
-        ) from error
-
-
-def _config_value(path: str, name: str, value: Any) -> Any:
-    if value is None or value == "":
-        return None
-    if name == "main_process_ip":
-        return str(value)
-    try:
-        return int(str(value))
-    except ValueError:
-        raise LaunchError(f"{path}: {name} is {value!r}. Write a whole number.") from None
+    configured = Wiring()
+    if config := _config(args):
+        with _explained(args), accelerate_config.readable(config) as path:
+            loaded = _upstream().load_config_from_file(path)
+        configured = accelerate_config.wiring(config, loaded)
+        _warn_once(accelerate_config.doubts(config))
+    flags = Wiring(**{field.name: getattr(args, field.name) for field in fields(Wiring)})
+    return Request(flags, configured, by_arrival=args.rdzv_backend != "static")
 
 
 def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> Resolved:
@@ -147,7 +148,7 @@ def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> 
         upstream.logger.setLevel(logging.ERROR)  # It would list defaults that we then replace.
         for name, mode in _MODES.items():
             setattr(upstream, name, lambda *given, m=mode: found.append(Resolved(m, given[-1])))
-        with _explained(args):
+        with _explained(args), _config_readable(args):
             upstream.launch_command(args)
     finally:
         vars(upstream).update(starters)
@@ -188,6 +189,9 @@ def build_environment(resolved: Resolved, several_ranks: bool) -> dict[str, str]
             env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # As importing DeepSpeed does.
         else:
             raise LaunchError("DeepSpeed is not installed. Run `pip install deepspeed`.")
+    if resolved.mode == DEEPSPEED and (given := env.get(deepspeed_config.VARIABLE)):
+        env[deepspeed_config.VARIABLE], warnings = deepspeed_config.prepare(given)
+        _warn_once(warnings)
     if resolved.mode != SIMPLE:
         # On the way to torchrun Accelerate copies each name in capitals: http_proxy as HTTP_PROXY.
         env.update({name.upper(): value for name, value in env.items()})

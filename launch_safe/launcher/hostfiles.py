@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from launch_safe import variables
+from launch_safe import textfile, variables
 from launch_safe.launcher import bridge, machine
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
@@ -20,7 +20,7 @@ from launch_safe.submit import commands
 from launch_safe.topology import hostfile
 from launch_safe.topology.records import Placement, Request
 
-_MAX_FILE = 4 << 20
+_MAX_FILE = 4_000_000
 _HYDRA = ("mpich", "mvapich", "impi")
 
 
@@ -66,14 +66,7 @@ def from_hostfile(command: Command, resolved: Resolved, request: Request, name: 
 
 
 def _read(path: str, what: str) -> str:
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(_MAX_FILE + 1)
-    except OSError as error:
-        raise LaunchError(f"cannot read the {what} {path}: {error.strerror}.") from error
-    if len(text) > _MAX_FILE:
-        raise LaunchError(f"{path} is over {_MAX_FILE >> 20} MB, too large for a {what}.")
-    return text
+    return textfile.read(path, f"the {what}", _MAX_FILE).decode(errors="replace")
 
 
 def _is_open_mpi(program: str) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import shlex
 import subprocess
 from collections.abc import Iterable
 
+from launch_safe import textfile
 from launch_safe.messages import LaunchError, warn
 
 _MAX_SETUP = 100_000
@@ -28,16 +28,7 @@ def join(words: Iterable[str]) -> str:
 
 def read_setup(path: str) -> str:
     """The file's lines, whichever editor saved them."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_SETUP + 1)
-    except OSError as error:
-        raise LaunchError(f"cannot read --setup {path}: {error.strerror}.") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    if len(data) > _MAX_SETUP or b"\0" in data:
-        raise LaunchError(f"--setup {path} is not a short text file. It should hold shell lines.")
-    data = re.sub(rb"\r+\n?", b"\n", data.removeprefix(codecs.BOM_UTF8)).rstrip(b"\x1a")
+    data = textfile.read(path, "--setup", _MAX_SETUP)
     # An open quote or here-document would swallow the line that starts the job.
     check = subprocess.run(["bash", "-nO", "extglob"], input=data, capture_output=True)
     complaint = re.search(r"line [0-9]+: .*", check.stderr.decode(errors="replace"))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 
 from launch_safe.messages import LaunchError
 
 MAX_HOSTS = 65536
+_MAX_NAME = 255
 _ENTRY = re.compile(r"(?:[^\[\],\s]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
@@ -19,12 +19,19 @@ def expand(text: str) -> list[str]:
     hosts: list[str] = []
     for entry in _ENTRY.findall(text):
         # Splitting on brackets leaves plain text at even places, and ranges at odd ones.
-        parts = [
-            _numbers(part, text) if index % 2 else [part]
-            for index, part in enumerate(re.split(r"\[(.*?)\]", entry))
-        ]
-        _check_size(len(hosts) + math.prod(map(len, parts)), text)
-        hosts += map("".join, itertools.product(*parts))
+        parts: list[list[str]] = []
+        count, length = 1, 0
+        for index, part in enumerate(re.split(r"\[([^]]*)\]", entry)):
+            parts.append(_numbers(part, text) if index % 2 else [part])
+            count, length = count * len(parts[-1]), length + max(map(len, parts[-1]))
+            _check_size(len(hosts) + count, text)
+            if length > _MAX_NAME:
+                raise LaunchError(
+                    f"the host list {text[:200]!r} has a name of more than {_MAX_NAME} characters"
+                )
+        # Slurm counts through the last bracket fastest, then the first, the second and so on.
+        starts = ["".join(reversed(start)) for start in itertools.product(*reversed(parts[:-2]))]
+        hosts += map("".join, itertools.product(starts, *parts[-2:]))
     return hosts
 
 

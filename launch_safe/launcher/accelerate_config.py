@@ -1,0 +1,88 @@
+"""Accelerate's config file. Accelerate reads it itself, or a clean copy if it could not."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+import yaml
+
+from launch_safe.launcher import documents
+from launch_safe.launcher.documents import Document
+from launch_safe.messages import LaunchError
+from launch_safe.topology.records import Wiring
+
+_SWITCHES = ("debug", "same_network", "enable_cpu_affinity", "tpu_use_cluster", "tpu_use_sudo")
+FALSE_WORDS = ("false", "no", "off", "n", "f", "0")
+
+
+def read(path: str) -> Document:
+    config = documents.read(path, "the Accelerate config", path.endswith(".json"))
+    # Accelerate wants text for these, and YAML makes something else of `no`, `0` and `[0, 1]`.
+    mends, gpus = {}, config.settings.get("gpu_ids")
+    if config.settings.get("mixed_precision") is False:
+        mends["mixed_precision"] = "no"
+    if isinstance(gpus, (int, list)):
+        mends["gpu_ids"] = ",".join(map(str, gpus if isinstance(gpus, list) else [gpus]))
+    return replace(config, settings=config.settings | mends, mended=config.mended or bool(mends))
+
+
+@contextlib.contextmanager
+def readable(config: Document) -> Iterator[str]:
+    """A path from which Accelerate can read these settings."""
+    if not config.mended:
+        yield config.path
+        return
+    with tempfile.NamedTemporaryFile("w", prefix="launch-safe-", suffix=".yaml") as copy:
+        yaml.safe_dump(config.settings, copy, sort_keys=False)
+        copy.flush()
+        try:
+            yield copy.name
+        except ValueError as error:
+            raise ValueError(str(error).replace(copy.name, config.path)) from error
+
+
+def wiring(config: Document, loaded: object) -> Wiring:
+    """`loaded`: Accelerate's reading of the file, with its defaults."""
+    names = (field.name for field in fields(Wiring))
+    values = {name: _value(config, name, getattr(loaded, name, None)) for name in names}
+    if values["num_processes"] == -1:  # Accelerate's mark for "not given".
+        values["num_processes"] = None
+    return Wiring(**values)
+
+
+def _value(config: Document, name: str, value: Any) -> Any:
+    if value is None or value == "":
+        return None
+    if name == "main_process_ip":
+        return str(value)
+    try:
+        return int(str(value))
+    except ValueError:
+        raise LaunchError(
+            f"{config.place(name)}: {name} is {value!r:.80}. Write a whole number."
+        ) from None
+
+
+def doubts(config: Document) -> list[str]:
+    """What Accelerate accepts, and takes for its opposite."""
+    return [
+        f"{config.place(name)}: Accelerate takes the text {value!r} for true. Write {name}: false, "
+        "without quotes."
+        for name in _SWITCHES
+        if isinstance(value := config.settings.get(name), str) and value.lower() in FALSE_WORDS
+    ]
+
+
+def culprit(config: Document, complaint: str) -> str:
+    """The place of the first setting that Accelerate's complaint quotes, or else the file."""
+    names = {repr(name): name for name in config.settings}
+    names |= {value: name for name, value in config.settings.items() if isinstance(value, str)}
+    for word in complaint.split():
+        for spelling in (word.strip("([]),."), word.strip("([]),.'`")):
+            if spelling and spelling in names:
+                return config.place(names[spelling])
+    return config.path

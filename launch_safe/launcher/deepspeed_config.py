@@ -1,0 +1,44 @@
+"""DeepSpeed's config file, which each rank reads as strict JSON.
+
+A script may bring its own config and never open this one, so a fault in it is only a warning.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+
+from launch_safe.launcher import documents
+from launch_safe.launcher.documents import Document
+
+VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
+_QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|true|false)"', re.I)
+_TEXT_SETTINGS = ("name", "path", "dir", "file", "project", "group", "team", "key", "workspace")
+
+
+def prepare(given: str) -> tuple[str, list[str]]:
+    """What the ranks get in place of the path, and the warnings."""
+    if not os.path.isfile(given):
+        is_missing = given.endswith(".json") and not os.path.exists(given)
+        missing = f"there is no DeepSpeed config {os.path.abspath(given)}. Check its path."
+        return given, [missing] if is_missing else []  # It may also be the config itself.
+    try:
+        config = documents.read(given, "the DeepSpeed config", is_json=True)
+    except documents.Malformed as error:
+        return given, [f"{error} A rank that reads it will fail."]
+    if config.mended:  # Every Accelerate takes base64 for a path, and no file has to reach a rank.
+        given = base64.urlsafe_b64encode(json.dumps(config.settings).encode()).decode()
+    return given, _quoted_values(config)[:8]
+
+
+def _quoted_values(config: Document) -> list[str]:
+    """Accelerate does not see ZeRO-3 in `"stage": "3"`, and DeepSpeed takes `"false"` for true."""
+    return [
+        f'{config.path}, line {number}: "{name}" is the text "{value}", which Accelerate and '
+        f"DeepSpeed may misread. Write {value.lower()} without quotes."
+        for number, line in enumerate(config.text.split("\n"), 1)
+        for name, value in _QUOTED.findall(line)
+        if not name.endswith(_TEXT_SETTINGS)
+    ]
