@@ -93,10 +93,22 @@ def test_however_it_is_saved(save, folder):
 
 @pytest.mark.parametrize(
     ("clean", "typed"),
-    [(": 4", ": '4'"), ("29600", '"29600"'), ("'no'", "no"), ("'0,1'", "[0, 1]")],
+    [
+        (": 4", ": '4'"),
+        ("29600", '"29600"'),
+        ("'no'", "no"),
+        (": 2", ":\xa02"),
+        (": 4", ": 4.0"),
+        ("'0,1'", "[0, 1]"),
+    ],
 )
 def test_values_as_people_type_them(clean, typed, folder):
     assert configured(folder, CONFIG.replace(clean, typed)) == configured(folder, CONFIG)
+
+
+def test_a_flag_stands_in_for_a_placeholder(folder):
+    path = saved(folder, "c.yaml", CONFIG + "machine_rank: $NODE_RANK")
+    assert job("--config_file", path, "--machine_rank", "1")[0].merged.machine_rank == 1
 
 
 def test_quoted_switches(folder, capfd):

@@ -45,44 +45,46 @@ def readable(config: Document) -> Iterator[str]:
             raise ValueError(str(error).replace(copy.name, config.path)) from error
 
 
-def wiring(config: Document, loaded: object) -> Wiring:
+def wiring(config: Document, loaded: object, flags: Wiring) -> Wiring:
     """`loaded`: Accelerate's reading of the file, with its defaults."""
-    names = (field.name for field in fields(Wiring))
-    values = {name: _value(config, name, getattr(loaded, name, None)) for name in names}
-    if values["num_processes"] == -1:  # Accelerate's mark for "not given".
-        values["num_processes"] = None
+    values: dict[str, Any] = {}
+    for name in (field.name for field in fields(Wiring)):
+        value = getattr(loaded, name, None)
+        if value in (None, "") or (name, value) == ("num_processes", -1):  # Its "not given".
+            continue
+        try:
+            text = str(value)
+            values[name] = text if name == "main_process_ip" else int(text.removesuffix(".0"))
+        except ValueError:
+            if getattr(flags, name) is None:  # Else it is a placeholder, such as `$NODE_RANK`.
+                raise LaunchError(
+                    f"{config.place(name)}: {name} is {value!r:.80}. Write a whole number."
+                ) from None
     return Wiring(**values)
 
 
-def _value(config: Document, name: str, value: Any) -> Any:
-    if value is None or value == "":
-        return None
-    if name == "main_process_ip":
-        return str(value)
-    try:
-        return int(str(value))
-    except ValueError:
-        raise LaunchError(
-            f"{config.place(name)}: {name} is {value!r:.80}. Write a whole number."
-        ) from None
-
-
 def doubts(config: Document) -> list[str]:
-    """What Accelerate accepts, and takes for its opposite."""
-    return [
+    """What Accelerate accepts, and takes for something else."""
+    found = [
         f"{config.place(name)}: Accelerate takes the text {value!r} for true. Write {name}: false, "
         "without quotes."
         for name in _SWITCHES
         if isinstance(value := config.settings.get(name), str) and value.lower() in FALSE_WORDS
     ]
+    if config.settings.get("distributed_type", "") is None:
+        found.append(
+            f"{config.place('distributed_type')}: distributed_type is empty, and counts as 'NO'. "
+            "Name one, such as MULTI_GPU."
+        )
+    return found
 
 
 def culprit(config: Document, complaint: str) -> str:
     """The place of the first setting that Accelerate's complaint quotes, or else the file."""
-    names = {repr(name): name for name in config.settings}
-    names |= {value: name for name, value in config.settings.items() if isinstance(value, str)}
-    for word in complaint.split():
-        for spelling in (word.strip("([]),."), word.strip("([]),.'`")):
-            if spelling and spelling in names:
-                return config.place(names[spelling])
-    return config.path
+    quotes = []
+    for name, value in config.settings.items():
+        spellings = (repr(value), f": {value}.") if isinstance(value, str) else ()
+        quotes += [
+            (complaint.find(s), str(name)) for s in (repr(name), *spellings) if s in complaint
+        ]
+    return config.place(min(quotes)[1]) if quotes else config.path

@@ -122,13 +122,13 @@ def _warn_once(warnings: list[str]) -> None:
 
 
 def read_request(args: argparse.Namespace) -> Request:
+    flags = Wiring(**{field.name: getattr(args, field.name) for field in fields(Wiring)})
     configured = Wiring()
     if config := _config(args):
         with _explained(args), accelerate_config.readable(config) as path:
             loaded = _upstream().load_config_from_file(path)
-        configured = accelerate_config.wiring(config, loaded)
+        configured = accelerate_config.wiring(config, loaded, flags)
         _warn_once(accelerate_config.doubts(config))
-    flags = Wiring(**{field.name: getattr(args, field.name) for field in fields(Wiring)})
     return Request(flags, configured, by_arrival=args.rdzv_backend != "static")
 
 

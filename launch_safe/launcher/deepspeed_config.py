@@ -29,7 +29,10 @@ def prepare(given: str) -> tuple[str, list[str]]:
     except documents.Malformed as error:
         return given, [f"{error} A rank that reads it will fail."]
     if config.mended:  # Every Accelerate takes base64 for a path, and no file has to reach a rank.
-        given = base64.urlsafe_b64encode(json.dumps(config.settings).encode()).decode()
+        inline = base64.urlsafe_b64encode(json.dumps(config.settings).encode()).decode()
+        if len(inline) > documents.MAX_BYTES:  # Linux allows a variable little more.
+            return given, [f"ranks cannot read {given}. Save it as plain JSON in UTF-8."]
+        given = inline
     return given, _quoted_values(config)[:8]
 
 

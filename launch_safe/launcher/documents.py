@@ -65,10 +65,9 @@ def _json(text: str, path: str) -> tuple[str, Any]:
 
 def _yaml(text: str, path: str) -> tuple[str, Any]:
     try:
-        if "\t" in text:
-            with contextlib.suppress(yaml.YAMLError):
-                return text, _load_yaml(text, path)
-            text = text.expandtabs(2)
+        with contextlib.suppress(yaml.YAMLError):
+            return text, _load_yaml(text, path)
+        text = text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
         return text, _load_yaml(text, path)
     except yaml.MarkedYAMLError as error:
         mark, start = error.problem_mark, error.context_mark
