@@ -39,7 +39,13 @@ _SEAMS = (
     "prepare_deepspeed_cmd_env",
 )
 # Flags that real job scripts carry and that some releases lack.
-_ACCEPTED = {"--rdzv_backend": "static", "--rdzv_conf": "", "--role": "default", "--log_dir": None}
+_ACCEPTED = {
+    "--rdzv_backend": "static",
+    "--rdzv_conf": "",
+    "--role": "default",
+    "--log_dir": None,
+    "--redirects": "0",
+}
 
 
 @dataclass(frozen=True)

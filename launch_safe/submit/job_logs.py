@@ -15,6 +15,8 @@ from collections.abc import Iterator, Mapping
 from launch_safe.messages import say, warn
 from launch_safe.submit import control, procfs
 
+_STARTERS = ("srun\n", "mpirun\n", "mpiexec\n", "orterun\n")
+
 
 def path_of(job: Mapping[str, str], stream: str) -> str:
     """scontrol leaves some of the patterns in a log's name as they are."""
@@ -47,6 +49,9 @@ def _redirected(job: Mapping[str, str]) -> Iterator[str]:
             if "SLURM_STEP_ID" in procfs.environment(pid) and pid != os.getpid():
                 continue
             is_tee = procfs.read(pid, "comm") == "tee\n"
+            # Another program's `> FILE` may be data, which must keep its name.
+            if not is_tee and pid != os.getpid() and procfs.read(pid, "comm") not in _STARTERS:
+                continue
             for fd in os.listdir(f"/proc/{pid}/fd") if is_tee else ("1", "2"):
                 flags = int(procfs.field(pid, f"fdinfo/{fd}", "flags"), 8)
                 if flags & os.O_WRONLY and not flags & os.O_APPEND:
