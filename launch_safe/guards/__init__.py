@@ -28,6 +28,10 @@ GUARDS = {
         ("accelerate.state", "accelerate_state:order_blocks"),
         ("transformers.training_args", "training_args:order_blocks"),
     ),
+    "nested_launcher": (
+        ("deepspeed.launcher.runner", "nested_launcher:catch_deepspeed"),
+        ("torch.distributed.launcher.api", "nested_launcher:catch_torchrun"),
+    ),
     "progress": (
         ("accelerate.accelerator", "progress:follow_accelerator"),
         ("torch.distributed.distributed_c10d", "progress:follow_collectives"),
@@ -53,3 +57,13 @@ GUARDS = {
     ),
     "teardown": (("torch.distributed.distributed_c10d", "teardown:await_gloo_threads"),),
 }
+
+# The modules that every supported release of their library has.
+ALWAYS_THERE = (
+    "accelerate.accelerator",
+    "accelerate.state",
+    "deepspeed.runtime.engine",
+    "transformers.trainer",
+    "transformers.trainer_utils",
+    "transformers.training_args",
+)

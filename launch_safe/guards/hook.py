@@ -7,7 +7,7 @@ import sys
 
 from launch_safe import variables
 from launch_safe.coordination import reports
-from launch_safe.guards import GUARDS, deaths
+from launch_safe.guards import ALWAYS_THERE, GUARDS, deaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,11 +22,15 @@ def is_on(guard: str) -> bool:
 
 
 class _Finder:
-    def __init__(self, patches: dict[str, list[tuple[str, str]]]) -> None:
+    def __init__(self, patches: dict[str, dict[str, list[str]]]) -> None:
         self._patches = patches
         self._searching: set[str] = set()
+        self._unchecked = {module.rpartition(".")[0] for module in ALWAYS_THERE}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if path and (package := name.rpartition(".")[0]) in self._unchecked:
+            self._unchecked.discard(package)
+            self._report_missing(package, path)
         if name not in self._patches or name in self._searching:
             return None
         from importlib.util import find_spec
@@ -40,9 +44,18 @@ class _Finder:
             spec.loader = _Loader(spec.loader, self._patches[name])  # type: ignore[assignment]
         return spec
 
+    def _report_missing(self, package: str, path: Any) -> None:
+        """A module that has moved is never imported, so its patches would be left out unseen."""
+        from importlib.machinery import PathFinder
+
+        for name in ALWAYS_THERE:
+            if name.startswith(f"{package}.") and not PathFinder.find_spec(name, path):
+                for guard in self._patches.get(name, ()):
+                    reports.send(reports.GUARD_OFF + guard, f"{name} is gone")
+
 
 class _Loader:
-    def __init__(self, loader: Any, patches: list[tuple[str, str]]) -> None:
+    def __init__(self, loader: Any, patches: dict[str, list[str]]) -> None:
         self._loader, self._patches = loader, patches
 
     def __getattr__(self, name: str) -> Any:
@@ -53,26 +66,32 @@ class _Loader:
         if module.__spec__:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for guard, patch in self._patches:
-            _apply(guard, patch, module)
+        for guard, patches in self._patches.items():
+            _apply(guard, patches, module)
 
 
-def _apply(guard: str, patch: str, module: ModuleType) -> None:
+def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
+    """The guard stays on in other modules, since some ranks may never import this one."""
     from importlib import import_module
 
-    ours, _, function = patch.partition(":")
-    try:
-        getattr(import_module(f"launch_safe.guards.{ours}"), function)(module)
-    except Exception as error:  # An upstream that has changed must not cost the user the job.
+    from launch_safe.guards import patching, seams
+
+    def give_up(error: Exception) -> None:
         reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")
+
+    with patching.all_or_nothing(give_up):
+        for patch in patches:
+            seams.check(patch, module)
+            ours, _, function = patch.partition(":")
+            getattr(import_module(f"launch_safe.guards.{ours}"), function)(module)
 
 
 def install() -> None:
-    patches: dict[str, list[tuple[str, str]]] = {}
+    patches: dict[str, dict[str, list[str]]] = {}  # by module and guard
     for guard, targets in GUARDS.items():
         if is_on(guard):
             for module, patch in targets:
-                patches.setdefault(module, []).append((guard, patch))
+                patches.setdefault(module, {}).setdefault(guard, []).append(patch)
     sys.meta_path.insert(0, _Finder(patches))
     if deaths.is_rank():
         deaths.report_exceptions(quietly=is_on("progress"))

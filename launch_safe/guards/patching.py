@@ -6,21 +6,58 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 Wrapper = Callable[..., Any]
 
 
+@dataclass
+class _Batch:
+    give_up: Callable[[Exception], None]
+    replaced: list[tuple[Any, str, Any]] = field(default_factory=list)
+
+
+_batches: list[_Batch] = []  # A patch may import another module that has patches.
+
+
+@contextlib.contextmanager
+def all_or_nothing(give_up: Callable[[Exception], None]) -> Iterator[None]:
+    """Undo the body's `wraps` if it raises. `give_up` hears of that, and of later misfits."""
+    _batches.append(batch := _Batch(give_up))
+    try:
+        yield
+    except Exception as error:  # An upstream that has changed must not cost the user the job.
+        for owner, name, original in reversed(batch.replaced):
+            setattr(owner, name, original)
+        give_up(error)
+    finally:
+        _batches.pop()
+
+
 def wraps(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
     """Replace `owner.name` with the decorated function, which gets the original first."""
     original = getattr(owner, name)
+    is_unbound = isinstance(inspect.getattr_static(owner, name, None), (staticmethod, classmethod))
+    if is_unbound or not callable(original):
+        raise TypeError(f"{name} is no plain function")
+    batch = _batches[-1] if _batches else _Batch(lambda _: None)
 
     def install(wrapper: Wrapper) -> Wrapper:
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            try:
+                return wrapper(original, *args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+            # The wrapper does not take these arguments, so none of it has run.
+            result = original(*args, **kwargs)
+            batch.give_up(TypeError(f"{name} takes other arguments"))
+            return result
 
         setattr(owner, name, patched)
+        batch.replaced.append((owner, name, original))
         return wrapper
 
     return install

@@ -7,6 +7,7 @@ is waited for.
 
 from __future__ import annotations
 
+import inspect
 import os
 import shutil
 import threading
@@ -28,7 +29,7 @@ def stage_final_model(module: Any) -> None:
     @wraps(module.Trainer, "__init__")
     def _init(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> None:
         for subclass in type(trainer).__mro__:
-            if "_save" in vars(subclass):
+            if inspect.isfunction(vars(subclass).get("_save")):
                 _guard(subclass)
         original(trainer, *args, **kwargs)
 

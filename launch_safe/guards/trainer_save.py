@@ -54,8 +54,6 @@ def mark_interrupted(trainer: Any) -> None:
 
 def commit_checkpoints(module: Any) -> None:
     trainer_class = module.Trainer
-    for seam in ("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint"):
-        getattr(trainer_class, seam)  # Patch all or nothing.
     handler_class, state_class = module.CallbackHandler, module.TrainerState
     stages_itself = "staging_output_dir" in trainer_class._save_checkpoint.__code__.co_varnames
     module.logger.addFilter(_hide_note_on_our_staging)

@@ -9,13 +9,13 @@ import tempfile
 
 from launch_safe import variables
 from launch_safe.coordination.store import poll
-from launch_safe.guards import deaths
+from launch_safe.guards import deaths, hook, nested_launcher
 from launch_safe.launcher import bridge, hostfiles, logs, machine, rank_env, start
 from launch_safe.launcher.bridge import Resolved
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.task import TaskLauncher
-from launch_safe.messages import say, warn
+from launch_safe.messages import LaunchError, say, warn
 from launch_safe.topology import locate, slurm
 from launch_safe.topology.records import Request
 from launch_safe.topology.slurm import Allocation
@@ -38,6 +38,8 @@ def launch(command: Command) -> int:
 
     # A launcher inside a rank is no task of the step that the rank belongs to.
     nested = os.environ.get(variables.STEP) == rank_env.step_of(os.environ)
+    if nested and hook.is_on(nested_launcher.NAME) and not command.options.dry_run:
+        _refuse_copies(command, request, resolved)
     env = {} if nested else machine.scheduler_environment(os.environ)
     started = start.Started.read(os.environ)
     step = locate.detect(env)
@@ -65,15 +67,29 @@ def launch(command: Command) -> int:
     return TaskLauncher(command, request, resolved, placement, slots).run()
 
 
-def _shell(request: Request, resolved: Resolved, allocation: Allocation) -> locate.Shell:
+def _gpus(resolved: Resolved) -> int:
     gpus = machine.visible_gpus(os.environ, *machine.devices(), resolved.args.gpu_ids)
+    return 0 if resolved.on_cpu else len(gpus.labels)
+
+
+def _refuse_copies(command: Command, request: Request, resolved: Resolved) -> None:
+    machines = request.merged.num_machines or 1
+    processes = request.merged.num_processes or machines * max(_gpus(resolved), 1)
+    script = nested_launcher.spelled(command.args.module, command.args.no_python, command.script)
+    try:
+        nested_launcher.refuse_copies(nested_launcher.outer_job(), script, processes, machines)
+    except SystemExit:  # It has said why. A launcher ends without Python's own shutdown.
+        raise LaunchError("") from None
+
+
+def _shell(request: Request, resolved: Resolved, allocation: Allocation) -> locate.Shell:
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     wiring = request.merged
     peers = None
     if (wiring.num_machines or 1) > 1 and wiring.machine_rank == 0 and wiring.main_process_ip:
         peers = poll(lambda: machine.shell_starts_peers(allocation.job), timeout=_PEER_START_WAIT)
     return locate.Shell(
-        gpus=0 if resolved.on_cpu else len(gpus.labels),
+        gpus=_gpus(resolved),
         cores=machine.cores(),
         on_node=bool({host, host.partition(".")[0]} & set(allocation.hosts)),
         peers_started=bool(peers),

@@ -1,0 +1,90 @@
+"""What each patch needs of upstream only when it runs, checked before it is applied.
+
+A wrapper that found its seam gone in mid-training could not back out: other ranks may already
+wait for it. At import, every rank comes to the same answer, and nothing has begun.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+_FLAG = "TrainingArguments.save_on_each_node"
+_PROJECT = "Accelerator.project_configuration ProjectConfiguration.automatic_checkpoint_naming"
+_STATES = f"""{_PROJECT} ProjectConfiguration.iteration ProjectConfiguration.save_on_each_node
+    Accelerator._models"""
+
+# `Class.name` is a method, a field or an attribute of instances; `function(a,b)` has those
+# parameters. A function that the patch wraps, and whose arguments it does not read, needs no entry.
+_NEEDS = {
+    "accelerate_state:join_cpu_ranks": """PartialState.__init__(cpu) PartialState._shared_state
+        PartialState.default_device torch.distributed""",
+    "accelerator:fit_flag": f"""{_PROJECT} ProjectConfiguration.save_on_each_node
+        Accelerator.project_dir Accelerator.save_state(output_dir) Accelerator.save(f)
+        Accelerator.save_model(save_directory)""",
+    "accelerator_state:agree_on_state": f"""{_STATES} Accelerator._optimizers
+        Accelerator.load_state(input_dir)""",
+    "accelerator_state:commit_states": f"""{_STATES} ProjectConfiguration.total_limit
+        Accelerator.save_state(output_dir)""",
+    "custom_code:copy_whole": """get_cached_module_file(module_file) get_relative_imports
+        HF_MODULES_CACHE""",
+    "deepspeed_engine:fit_flag": """DeepSpeedEngine.save_checkpoint(save_dir)
+        DeepSpeedEngine.use_node_local_storage DeepSpeedEngine._config
+        DeepSpeedEngine.save_non_zero_checkpoint DeepSpeedEngine.has_moe_layers
+        DeepSpeedEngine.zero_optimization_partition_weights DeepSpeedEngine.mp_world_size
+        DeepSpeedEngine.pipeline_parallelism""",
+    "deepspeed_shards:complete_saves": """DeepSpeedEngine.save_checkpoint(save_dir,tag,save_latest)
+        DeepSpeedEngine.checkpoint_engine DeepSpeedEngine.global_steps""",
+    "deepspeed_shards:load_own_shard": """DeepSpeedEngine.loaded_checkpoint_dp_world_size
+        DeepSpeedEngine.zero_elastic_checkpoint DeepSpeedEngine.mpu""",
+    "nested_launcher:catch_torchrun": """launch_agent(config,entrypoint,args)
+        LaunchConfig.max_nodes LaunchConfig.nproc_per_node""",
+    "progress:follow_trainer": "Trainer.train(resume_from_checkpoint)",
+    "trainer:fit_flag": f"{_FLAG} TrainingArguments.should_save",
+    "trainer_jit:agree_on_step": """CheckpointManager.is_checkpoint_requested
+        CheckpointManager.trainer JITCheckpointCallback.jit_manager""",
+    "trainer_model:stage_final_model": "TrainingArguments.should_save",
+    "trainer_resume:agree_on_resume": f"""{_FLAG} TrainingArguments.ignore_data_skip
+        Trainer.train(resume_from_checkpoint,trial) Trainer.accelerator Trainer.callback_handler""",
+    "trainer_save:commit_checkpoints": f"""{_FLAG} TrainingArguments.save_total_limit
+        Trainer._save_checkpoint(trial) Trainer._get_output_dir(trial) Trainer._push_from_checkpoint
+        Trainer.hp_search_backend Trainer.callback_handler Trainer.control
+        TrainerState.best_model_checkpoint""",
+    "trainer_stop:stop_in_time": """Trainer.train(trial) Trainer._save_checkpoint(model,trial)
+        Trainer._finish_current_push Trainer.model_wrapped Trainer.callback_handler Trainer.control
+        CallbackHandler.on_save""",
+    "training_args:fit_flag": _FLAG,
+    "training_args:order_blocks": """TrainingArguments.main_process_first(local)
+        TrainingArguments.distributed_state""",
+    "triton_cache:keep_kernels": """FileCacheManager.put(filename) FileCacheManager._make_path
+        FileCacheManager.cache_dir""",
+    "triton_cache:write_table_whole": "AutotuneCacheManager.file_path",
+}
+
+
+def check(patch: str, module: ModuleType) -> None:
+    for seam in _NEEDS.get(patch, "").split():
+        path, _, parameters = seam.rstrip(")").partition("(")
+        holder, _, name = path.rpartition(".")
+        owner = getattr(module, holder) if holder else module
+        if parameters:
+            known = inspect.signature(getattr(owner, name)).parameters
+            found = known.keys() >= set(parameters.split(","))
+        else:
+            found = hasattr(owner, name) or _is_on_instances(owner, name)
+        if not found:
+            raise LookupError(f"there is no {seam}")
+
+
+def _is_on_instances(owner: Any, name: str) -> bool:
+    """Whether it is a field, or the class's own methods use an attribute of that name."""
+    if not isinstance(owner, type):
+        return False
+    members = (member for base in owner.__mro__ for member in vars(base).values())
+    functions = (getattr(member, "func", member) for member in members)  # `cached_property`
+    return name in getattr(owner, "__dataclass_fields__", ()) or any(
+        name in getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
+        for function in functions
+        if inspect.isfunction(function)
+    )
