@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo demo-cluster test quick crashes lint environments packages
+.PHONY: demo demo-cluster test quick crashes matrix benchmarks scale lint environments packages
 
 demo: .venv/.ready
 	PATH="$(BIN):$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
@@ -18,6 +18,16 @@ quick: .venv/.ready
 
 crashes: .venv/.ready packages
 	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" tests/test_crashes.py
+
+# `make test` runs the two ends. This adds the versions between, and the slower tests.
+matrix: environments .venv-4.37/.ready .venv-4.39/.ready .venv-4.57/.ready packages
+	"$(BIN)/pytest" --matrix tests/test_matrix.py tests/test_other_code.py tests/test_nested_launchers.py $(ARGS)
+
+benchmarks: .venv/.ready
+	"$(BIN)/python" benchmarks/speed.py $(ARGS)
+
+scale: .venv/.ready
+	"$(BIN)/python" benchmarks/scale.py $(ARGS)
 
 lint: .venv/.ready
 	"$(BIN)/ruff" check

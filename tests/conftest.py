@@ -13,7 +13,18 @@ settings.register_profile(
 settings.load_profile("steady")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "matrix: too slow for `make test`; `make matrix` runs it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--matrix"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
     for item in items:
         if {"cluster", "local"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
@@ -54,8 +65,14 @@ def local(tmp_path):
 def _stack(version):
     """The `bin` folder of the environment that has this transformers."""
     folder = ROOT / f".venv-{version}" / "bin"
-    need((folder / "launch-safe").exists(), f"the {version} stack is missing: run `make test`")
+    need((folder / "launch-safe").exists(), f"the {version} stack is missing: run `make matrix`")
     return folder
+
+
+@pytest.fixture
+def any_stack(request):
+    """Parametrize it indirectly, with a version. None is the current stack."""
+    return request.param and _stack(request.param)
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ GUARDS = {
     ),
     "nested_launcher": (
         ("deepspeed.launcher.runner", "nested_launcher:catch_deepspeed"),
+        ("torch.distributed.distributed_c10d", "nested_launcher:catch_second_join"),
         ("torch.distributed.launcher.api", "nested_launcher:catch_torchrun"),
     ),
     "progress": (

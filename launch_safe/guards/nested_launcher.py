@@ -16,7 +16,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from launch_safe import variables
 from launch_safe.coordination import job as jobs
@@ -28,6 +28,7 @@ from launch_safe.messages import EXIT_REFUSED, counted
 NAME = "nested_launcher"
 # How long the first rank waits for a second. One that comes later is still refused.
 _PATIENCE = 5.0
+_JOINED = variables.PRIVATE_PREFIX + "JOINED"  # the pid of a process in the job's gloo group
 _FRONT_END_FILE = re.compile(r".*/(trl/scripts/\w+|llamafactory/launcher)\.py")
 _FRONT_END_MODULES = ("trl.scripts.", "llamafactory.", "axolotl.cli.")
 
@@ -67,9 +68,28 @@ def catch_deepspeed(module: Any) -> None:
             return original(args)
 
 
-def spelled(is_module: bool, no_python: bool, script: list[str]) -> list[str]:
+def catch_second_join(module: Any) -> None:
+    """`trl` joins the process group as it reads its arguments, and then starts its script.
+
+    Even a single process then hangs, since gloo gives it the addresses of its peers' parents.
+    """
+
+    @wraps(module, "init_process_group")
+    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        is_child = os.environ.get(_JOINED) not in (None, str(os.getpid()))
+        if is_child and _FRONT_END_FILE.fullmatch(sys.argv[0]) and (job := outer_job()):
+            cause = "the front end has joined the job itself, so the script that it starts cannot"
+            _refuse(job, cause, shlex.join(_by_module(sys.argv)))
+        result = original(*args, **kwargs)
+        if variables.JOB in os.environ and "gloo" in module.get_backend():
+            os.environ[_JOINED] = str(os.getpid())
+        return result
+
+
+def spelled(is_module: bool | None, no_python: bool | None, script: list[str]) -> list[str]:
     """As launch-safe would be told to run it."""
-    return ["-m"] * is_module + ["--no_python"] * no_python + script
+    flag = ["-m"] if is_module else ["--no_python"] if no_python else []
+    return flag + script
 
 
 def outer_job() -> Job | None:
@@ -94,12 +114,18 @@ def refuse_copies(job: Job | None, script: list[str], processes: int, launchers:
     if not poll(lambda: keys.add("count", 0) > launchers, timeout=_PATIENCE):
         job.say_once(f"{job.describe([job.rank])} starts a launcher for {command}", topic=NAME)
         return
+    cause = (
+        f"the ranks each start a launcher of their own for {counted(processes, 'rank')}, which "
+        f"would run {job.world_size // launchers} copies of the job"
+    )
+    _refuse(job, cause, command)
+
+
+def _refuse(job: Job, cause: str, command: str) -> NoReturn:
     job.say_once(
-        f"error: the ranks each start a launcher of their own for {counted(processes, 'rank')}, "
-        f"which would run {job.world_size // launchers} copies of the job. Let launch-safe start "
-        "the script itself, with the inner launcher's settings, such as --config_file:\n"
-        f"  launch-safe {command}\n"
-        f"If you want the copies, pass --no-guard {NAME}."
+        f"error: {cause}. Let launch-safe start the script itself, with the inner launcher's "
+        f"settings, such as --config_file:\n  launch-safe {command}\n"
+        f"To run it as it is, pass --no-guard {NAME}."
     )
     raise SystemExit(EXIT_REFUSED)
 

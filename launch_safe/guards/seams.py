@@ -38,6 +38,7 @@ _NEEDS = {
         DeepSpeedEngine.checkpoint_engine DeepSpeedEngine.global_steps""",
     "deepspeed_shards:load_own_shard": """DeepSpeedEngine.loaded_checkpoint_dp_world_size
         DeepSpeedEngine.zero_elastic_checkpoint DeepSpeedEngine.mpu""",
+    "nested_launcher:catch_second_join": "get_backend",
     "nested_launcher:catch_torchrun": """launch_agent(config,entrypoint,args)
         LaunchConfig.max_nodes LaunchConfig.nproc_per_node""",
     "progress:follow_trainer": "Trainer.train(resume_from_checkpoint)",
