@@ -9,6 +9,7 @@ from dataclasses import asdict
 from launch_safe import variables
 from launch_safe.coordination.brief import Brief
 from launch_safe.launcher import failures, monitor, rank_env
+from launch_safe.launcher.forks import Preloader
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
 from launch_safe.launcher.logs import Logs
 from launch_safe.launcher.processes import Processes
@@ -19,7 +20,7 @@ from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.specs import Specs, from_lead
 from launch_safe.launcher.steward import Steward
 from launch_safe.launcher.supervisor import Supervisor, signal_grace
-from launch_safe.messages import EXIT_STOPPED, say
+from launch_safe.messages import say
 from launch_safe.topology.records import Plan
 
 # How long the others get to end their ranks: when only the report waits, and when more does.
@@ -41,6 +42,10 @@ class Attempts:
         self._relay = None
         if not self._options.raw_output:
             self._relay = Relay(self._part.world_size, self._part.tasks)
+        args = specs.resolved.args
+        self._preloader = None
+        if self._options.preload:
+            self._preloader = Preloader(args.training_script, args.module, self._ranks.desk.stops)
         self._restarts = 0 if specs.via_accelerate else specs.resolved.args.max_restarts
         self._steward = plan and Steward(specs, plan, self._ranks, self._restarts)
 
@@ -55,6 +60,8 @@ class Attempts:
         restart = 0
         while (outcome := self._attempt(restart, first + restart)).again:
             restart += 1
+        if self._preloader:
+            self._preloader.close()
         if self._relay:
             self._relay.close()
         self._reaper.close()
@@ -67,7 +74,7 @@ class Attempts:
             options.resume,
             options.save_before,
             options.save_every,
-            0 if self._specs.via_accelerate else EXIT_STOPPED,  # torchrun would call it a failure.
+            self._specs.via_accelerate,
             **(self._steward.memory() if self._steward else {}),
         )
 
@@ -93,12 +100,16 @@ class Attempts:
         for spec in specs if self._relay else ():
             assert self._relay
             self._relay.connect(spec)
+        if self._preloader:
+            self._preloader.prepare(specs, liaison.say_once)
         verdict = supervisor.run(specs)
         if self._logs:
             self._logs.close(specs, ranks.exceptions)
         if self._relay:
             self._relay.drain()
         outcome = self._conclude(supervisor, liaison, verdict, restart)
+        if outcome.again and supervisor.interrupted:  # Too late for the lead to hear of it.
+            self._signals.repeat(supervisor.interrupted.signal)
         liaison.close()
         return outcome
 
