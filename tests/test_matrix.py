@@ -106,3 +106,11 @@ def test_real_trainer_with_moved_seams_trains_and_saves(site):
     result = site.run(f"python copy.py.txt && PYTHONPATH=new srun -N2 launch-safe {train}")
     assert sorted(re.findall(r"the guard (\w+) is off", result.text)) == ["checkpoint", "stop"]
     assert (site.folder / "out/checkpoint-4/optimizer.pt").exists()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("any_stack", ["4.57"], indirect=True)
+def test_without_the_guard_cpu_ranks_of_4_57_cannot_resume(site, any_stack):
+    site.use(any_stack)
+    job = "launch-safe --no-guard cpu_ranks --max_restarts 1 $S/dense.py plant"
+    assert "tagged with cpu:0" in site.run(f"srun -N2 {job}", "fails").text

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from launch_safe import variables
 from launch_safe.guards import blocks
 from launch_safe.guards.patching import Wrapper, wraps
+
+_AFTER_TORCHS_OWN = 997  # The priority of a way to load a storage. No two may be equal.
 
 
 def order_blocks(module: Any) -> None:
@@ -29,6 +32,7 @@ def join_cpu_ranks(module: Any) -> None:
     """
     if variables.JOB not in os.environ:
         return
+    _load_to_numbered_cpu(module.torch)
 
     @wraps(module.PartialState, "__init__")
     def _init(original: Wrapper, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> None:
@@ -45,6 +49,19 @@ def join_cpu_ranks(module: Any) -> None:
             return original(state, cpu, *args, **kwargs)
         finally:
             dist.is_mpi_available = has_mpi
+
+
+@functools.cache
+def _load_to_numbered_cpu(torch: Any) -> None:
+    """Accelerate 1.x calls a CPU rank's device `cpu:0`, to which `torch.load` cannot map.
+
+    transformers 4.57 asks it to, so no job of several CPU ranks can resume.
+    """
+    torch.serialization.register_package(
+        _AFTER_TORCHS_OWN,
+        lambda storage: None,
+        lambda storage, place: storage if place.startswith("cpu:") else None,
+    )
 
 
 def _has_xla() -> bool:

@@ -93,8 +93,4 @@ def install() -> None:
             for module, patch in targets:
                 patches.setdefault(module, {}).setdefault(guard, []).append(patch)
     sys.meta_path.insert(0, _Finder(patches))
-    if deaths.is_rank():
-        deaths.report_exceptions(quietly=is_on("progress"))
-        if is_on("progress"):
-            deaths.allow_stacks()
-        reports.send(reports.STUB_RAN, str(os.getpid()))
+    deaths.attend(is_on("progress"))
