@@ -100,7 +100,7 @@ def test_real_trainer_with_moved_seams_trains_and_saves(site):
         "import pathlib, shutil, importlib.util\n"
         "shutil.copytree(importlib.util.find_spec('transformers').submodule_search_locations[0], 'new/transformers')\n"
         "path = pathlib.Path('new/transformers/trainer.py')\n"
-        "path.write_text(path.read_text().replace('_finish_current_push', '_await_push').replace('hp_search_backend', 'searcher'))",
+        "path.write_text(path.read_text().replace('_finish_current_push', '_await_push').replace('self.hp_search_backend', 'self.searcher'))",
     )
     train = "$TRAIN --max_steps 4 --save_steps 2 --output_dir out"
     result = site.run(f"python copy.py.txt && PYTHONPATH=new srun -N2 launch-safe {train}")
