@@ -219,6 +219,7 @@ def test_rank_without_the_stub_is_reported_once(local):
 def test_moved_seam_turns_the_guard_off_and_keeps_the_job(local):
     local.write("transformers/__init__.py", "")
     local.write("transformers/trainer.py", "")
+    local.write("transformers/training_args.py", "")
     local.write("job.py", "import transformers.trainer")
     assert local.run("launch-safe job.py").lines(
         "save_on_each_node is off, since transformers.trainer"

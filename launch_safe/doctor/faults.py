@@ -46,6 +46,7 @@ FAULTS = (
     ),
     Fault("main_process_first", "accelerate", "followers time out behind a slow or failed leader"),
     Fault("cpu_ranks", "accelerate>=1.0", "without a GPU, each rank is process 0 of 1"),
+    Fault("nested_launcher", "torch", "ranks that each start a launcher multiply the job"),
     Fault("stop", "accelerate", "a job dies unsaved of SIGUSR1, SIGTERM and its time limit"),
     Fault("progress", "torch", "a job that hangs says nothing until a collective times out"),
     Fault("caches", "transformers", "ranks race to copy a model's custom code into the cache"),
