@@ -18,11 +18,11 @@ from pathlib import Path
 
 import torch.distributed  # noqa: F401  Once here, and not in every fork.
 
-from launch_safe.checkpoint import claim, names, rotation, staging, storage
+from launch_safe.checkpoint import claim, names, rotation, staging
 from launch_safe.checkpoint.commit import Label, Save
 from launch_safe.checkpoint.places import Place
 from launch_safe.checkpoint.resume import Needs, Resume
-from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
+from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store, publish_layout
 from launch_safe.coordination.link import Link
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
@@ -130,7 +130,7 @@ class LightJob:
             }
             for n in range(len(self.folders))
         ]
-        store.set("layout", layout)
+        publish_layout(store, layout)
         os.read(deaths, 1)
         attempt_store(store, 0).set(VERDICT, {"failed": True, "text": "a rank was killed"})
         time.sleep(600)
@@ -165,7 +165,7 @@ class LightJob:
         place = Place(
             self.folders[node],
             self.sites[node],
-            storage.Groups(self.sites).count,
+            len(set(self.sites)),
             writes,
             self.sites,
         )

@@ -71,9 +71,10 @@ class Save:
                 staged = self._begin()
                 yield staged
                 team.exchange("write")
-                intent = self._prepare(staged)
+                order = team.exchange("flush", self._flush(staged), self._distribute)
+                intent = self._prepare(staged, order)
             with together.one_error(team, f"cannot commit {self.target}", self.place.folder):
-                self._publish(intent)
+                self._publish(intent, order)
         except BaseException:
             if self._staging and self.place.writes:
                 self._staging.abandon()
@@ -123,24 +124,35 @@ class Save:
         self._staging.create(self._staged_name, self.label.run)
         return [inside, self._staging.root.name]
 
-    def _prepare(self, staged: Path) -> Intent | None:
+    def _flush(self, staged: Path) -> dict[str, int] | None:
+        self._flushed: list[str] = []
+        if not self.team.leads_node:
+            return None
+        self._flushed += disk.walk(staged) if self.place.writes else self._files_of_node(staged)
+        disk.flush_all(staged, self._flushed)
+        return {name: disk.size(staged / name) or 0 for name in self._flushed}
+
+    def _files_of_node(self, staged: Path, within: str = "") -> Iterator[str]:
+        """As `disk.walk`, but it asks the disk nothing about a file of another node's rank."""
+        for child in disk.listing(staged / within):
+            name = within + child
+            if not self.team.is_on_this_node(names.rank_of(name)):
+                continue
+            if (not within and names.is_ours(name)) or (staged / name).is_symlink():
+                continue
+            if (staged / name).is_file():
+                yield name
+            else:
+                yield from self._files_of_node(staged, f"{name}/")
+
+    def _prepare(self, staged: Path, order: Any) -> Intent | None:
         team, place = self.team, self.place
-        sizes = None
-        if team.leads_node:
-            files = [
-                name
-                for name in disk.walk(staged)
-                if place.writes or team.is_on_this_node(names.rank_of(name))
-            ]
-            disk.flush_all(staged, files)
-            sizes = {name: disk.size(staged / name) or 0 for name in files}
-        order = team.exchange("flush", sizes, self._distribute)
         intent = None
         if place.writes:
             assert self._staging
             self._await_files(staged, order["own"])
             transfer.carry_out(team, place.site, order["transfers"], staged, staged, False)
-            disk.flush_all(staged, order["files"].keys() - (sizes or {}).keys())
+            disk.flush_all(staged, order["files"].keys() - self._flushed)
             manifest.write(staged / names.MANIFEST, self._manifest(staged, order))
             disk.flush(staged)
             intent = Intent(self._id, self._staged_name, self._relative_target, self._mode())
@@ -150,7 +162,7 @@ class Save:
         return intent
 
     def _distribute(self, reports: dict[int, Any]) -> PerNode:
-        """On rank 0: what each site holds, and what it must still get."""
+        """On rank 0: what each site holds and must still get, and what its other nodes will see."""
         site_of = self.place.of_node
         held: dict[int, dict[str, int]] = {site: {} for site in site_of}
         for rank, sizes in reports.items():
@@ -163,19 +175,19 @@ class Save:
         only_for = {name: site_of[self.team.node_of(rank)] for name, rank in readers.items()}
         orders = transfer.orders(transfer.plan(held, only_for), list(held))
         now = self._next_time()
-        return PerNode(
-            {
-                site: {
-                    "own": own[site],
-                    "files": files,
-                    "elsewhere": {name: every[name] for name in readers if name not in files},
-                    "transfers": orders[site],
-                    "time": now,
-                }
-                for site, files in held.items()
-            },
-            leaders_only=True,
-        )
+        for_writers = {
+            site: {
+                "own": own[site],
+                "files": files,
+                "elsewhere": {name: every[name] for name in readers if name not in files},
+                "transfers": orders[site],
+                "time": now,
+            }
+            for site, files in held.items()
+        }
+        views = together.views(self.team, site_of, held)
+        for_others = {node: {"view": view} for node, view in views.items()}
+        return PerNode({**for_writers, **for_others}, leaders_only=True)
 
     def _next_time(self) -> float:
         folder = self.target if self._name == "." else self.target.parent
@@ -223,7 +235,7 @@ class Save:
         broken = holds_files and finding.state == survey.TORN and not finding.stub
         return staging.ASIDE if broken else staging.SWAP
 
-    def _publish(self, intent: Intent | None) -> None:
+    def _publish(self, intent: Intent | None, order: Any) -> None:
         team = self.team
         if intent and self._staging:
             self._staging.commit(intent)
@@ -232,7 +244,7 @@ class Save:
         team.exchange("commit")
         if team.nodes > self.place.sites:
             if team.leads_node and not self.place.writes:
-                together.await_view(team, self.target, self._id)
+                together.await_view(self.target, self._id, order["view"])
             team.exchange("see the commit")
 
     def refresh(self) -> None:

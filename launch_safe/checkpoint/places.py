@@ -34,9 +34,9 @@ def agree(
     def decide(given: dict[int, Any]) -> PerNode:
         paths = {team.node_of(rank): given[rank] for rank in sorted(given, reverse=True)}
         groups = storage.ask(team.job, paths[0]) if team.job else None
-        group_of = groups.of_node if groups else [0] * team.nodes
+        group_of = groups.of_node if groups else dict.fromkeys(range(team.nodes), 0)
         firsts: dict[tuple[int, str], int] = {}
-        for node, group in enumerate(group_of):
+        for node, group in group_of.items():
             of_node.append(firsts.setdefault((group, paths[node] if per_host else ""), node))
         moved = [r for r, path in given.items() if path != paths[of_node[team.node_of(r)]]]
         if moved and not quiet:

@@ -155,7 +155,7 @@ class Resume:
                 self._fetch(name, own, decision)
             team.exchange(f"fetch {name}")
             if team.leads_node and not own:
-                together.await_view(team, path, decision["id"])
+                together.await_view(path, decision["id"], decision["view"])
             team.exchange(f"see {name}")
         return finding
 
@@ -196,6 +196,8 @@ class Resume:
             away = {n: Entry(entries[n].size, elsewhere=True) for n in readers}
             copy = record and orders and replace(record, files={**away, **known[site]}).to_json()
             decisions[site] = {**common, "transfers": orders, "manifest": copy or None}
+        for node, view in together.views(team, site_of, held).items():
+            decisions[node] = {**common, "view": view}
         return PerNode(decisions)
 
     def _check_fit(

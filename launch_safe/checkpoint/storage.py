@@ -10,36 +10,30 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from launch_safe.checkpoint import mounts
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.store import Store, poll
+from launch_safe.messages import say
 
 # How long a node on a network file system goes on looking for the first node's file.
 LAG_ALLOWANCE = 10.0
 _PREFIX = ".launch-safe-probe-"
+_FEW = 8
 
 
 @dataclass(frozen=True)
 class Groups:
-    """For each node, the lowest node that shares the path with it."""
-
-    of_node: tuple[int, ...]
-
-    @property
-    def count(self) -> int:
-        return len(set(self.of_node))
-
-    @property
-    def kind(self) -> str:
-        if self.count == 1:
-            return "shared"
-        return "private" if self.count == len(self.of_node) else "partly shared"
+    count: int
+    kind: str  # shared, private or partly shared
+    # The lowest node that shares the path with a node: for the asker's, and on rank 0 for all.
+    of_node: dict[int, int]
 
 
 def _key(path: str) -> str:
@@ -49,32 +43,28 @@ def _key(path: str) -> str:
 def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
     """The groups at `path`, or None where no node can write. Each path is measured once."""
     if job.ticket.nodes == 1:
-        return Groups((0,))
+        return Groups(1, "shared", {0: 0})
     path = os.path.abspath(path)
     storage = job.root.under("storage")
     probe = storage.under(_key(path))
     if probe.first_to("ask"):
         storage.set(f"request/{storage.add('requests')}", [path, secrets.token_hex(8)])
 
-    def answered() -> bool:
-        job.check_alive(f"measuring the disk at {path}")
-        return probe.has("answer")
-
     def remind(waited: float) -> None:
-        silent = (r for node, r in enumerate(job.leaders()) if not probe.has(f"saw/{node}"))
-        job.say_once(
-            f"the disk at {path} has not answered on {job.describe(silent)} for {waited:.0f} s",
-            topic=f"{path} {waited // 30}",
-        )
+        if probe.first_to(f"remind {waited // 30}"):
+            silent = (r for node, r in enumerate(job.leaders()) if not probe.has(f"saw/{node}"))
+            say(f"the disk at {path} has not answered on {job.describe(silent)} for {waited:.0f} s")
 
-    poll(answered, remind)
-    answer = probe.fetch("answer")["groups"]
-    if answer is None:
+    job.wait(
+        lambda: probe.has("answer"),
+        lambda: job.check_alive(f"measuring the disk at {path}"),
+        remind,
+    )
+    if not (count := probe.fetch("answer")):
         return None
-    # The two usual answers are sent as one word, so that a rank's share does not grow.
-    nodes = job.ticket.nodes
-    usual = {"shared": [0] * nodes, "private": range(nodes)}
-    return Groups(tuple(usual[answer] if isinstance(answer, str) else answer))
+    kind = "shared" if count == 1 else "private" if count == job.ticket.nodes else "partly shared"
+    nodes = range(job.ticket.nodes) if job.rank == 0 else [job.ticket.node]
+    return Groups(count, kind, dict(zip(nodes, probe.fetch_all(f"group/{n}" for n in nodes))))
 
 
 def serve(store: Store, node: int, nodes: int) -> None:
@@ -117,16 +107,17 @@ def _measure(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> No
             lambda: any(os.path.exists(folder / f"{prefix}0") for folder in folders),
             timeout=LAG_ALLOWANCE if patient else 0,
         )
-        probe.set(f"saw/{node}", 0 if sees_first else min(_listed(folders, prefix), default=node))
+        probe.set(f"saw/{node}", [0] if sees_first else _neighbours(probe, folders, prefix))
         _meet(probe, "seen", nodes)
     finally:
         for file in written:
             with contextlib.suppress(OSError):
                 file.unlink()
     if probe.add("cleaned") == nodes:
-        groups = Groups(_join(probe.fetch_all(f"saw/{n}" for n in range(nodes))))
-        answer = groups.of_node if groups.kind == "partly shared" else groups.kind
-        probe.set("answer", {"groups": answer if probe.has("writable") else None})
+        groups = _join(probe.fetch_all(f"saw/{n}" for n in range(nodes)))
+        for member, group in enumerate(groups):
+            probe.set(f"group/{member}", group)
+        probe.set("answer", len(set(groups)) if probe.has("writable") else 0)
 
 
 def _meet(probe: Store, name: str, nodes: int) -> None:
@@ -150,24 +141,41 @@ def _touch(file: Path) -> bool:
     return True
 
 
-def _listed(folders: Iterable[Path], prefix: str) -> list[int]:
-    names: list[str] = []
+def _neighbours(probe: Store, folders: Iterable[Path], prefix: str) -> list[int]:
+    """Nodes whose files this one sees.
+
+    A few tie it to its group. Of the nodes that find the same lowest one, the first reads on to
+    the end, so a group stays whole in whatever order each node is given the names.
+    """
+    seen: set[int] = set()
     for folder in folders:
-        with contextlib.suppress(OSError):
-            names += os.listdir(folder)
-    return [int(name[len(prefix) :]) for name in names if name.startswith(prefix)]
+        listed = _listed(folder, prefix)
+        few = list(itertools.islice(listed, _FEW))
+        seen.update(few)
+        if len(few) == _FEW and probe.first_to(f"list {len(folder.parts)} from {min(few)}"):
+            seen.update(listed)
+    return sorted(seen)
 
 
-def _join(saw: list[int]) -> tuple[int, ...]:
-    """Two nodes are in one group if either saw the other."""
+def _listed(folder: Path, prefix: str) -> Iterator[int]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(prefix):
+                yield int(entry.name[len(prefix) :])
+
+
+def _join(saw: list[list[int]]) -> list[int]:
+    """Each node's lowest fellow. Two nodes are in one group if either saw the other."""
     parent = list(range(len(saw)))
 
     def root(node: int) -> int:
         while parent[node] != node:
+            parent[node] = parent[parent[node]]
             node = parent[node]
         return node
 
-    for node, other in enumerate(saw):
-        low, high = sorted((root(node), root(other)))
-        parent[high] = low
-    return tuple(map(root, range(len(saw))))
+    for node, others in enumerate(saw):
+        for other in others:
+            low, high = sorted((root(node), root(other)))
+            parent[high] = low
+    return [root(node) for node in range(len(saw))]

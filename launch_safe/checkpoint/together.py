@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launch_safe.checkpoint import disk, manifest, names
@@ -16,6 +16,7 @@ from launch_safe.coordination.team import Team, TeamFailed
 from launch_safe.messages import say, warn
 
 _NEARLY_FULL = 64 << 20
+_HEAD, _END = 256, b"\n}\n"  # A manifest as we write it has its id early on, and ends so.
 _PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the link, and then says why.
 
 
@@ -67,7 +68,25 @@ def _advice(error: Exception, folder: Path) -> str:
     return ""
 
 
-def await_view(team: Team, checkpoint: Path, save_id: str | None) -> None:
+def views(
+    team: Team, site_of: Sequence[int], held: Mapping[int, Mapping[str, int]]
+) -> dict[int, dict[str, int]]:
+    """On rank 0: the files that each node without a writer must come to see, and their sizes.
+
+    They are its own ranks' and those of no rank, out of what its site holds.
+    """
+    own: dict[int, dict[str, int]] = {n: {} for n, site in enumerate(site_of) if n != site}
+    common: dict[int, dict[str, int]] = {site_of[node]: {} for node in own}
+    for site in common:
+        for name, size in held[site].items():
+            if (rank := names.rank_of(name)) is None or rank >= team.size:
+                common[site][name] = size
+            elif (node := team.node_of(rank)) in own and site_of[node] == site:
+                own[node][name] = size
+    return {node: {**common[site_of[node]], **files} for node, files in own.items()}
+
+
+def await_view(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) -> None:
     """On a node that did not write it: return once this node sees the checkpoint as it is."""
 
     def current() -> bool:
@@ -75,14 +94,22 @@ def await_view(team: Team, checkpoint: Path, save_id: str | None) -> None:
         disk.refresh(checkpoint)
         if save_id is None:
             return checkpoint.is_dir()
-        record = manifest.peek(checkpoint)
-        if not record or record.id != save_id or (checkpoint / names.INCOMPLETE).exists():
+        if not _shows_manifest(checkpoint, save_id) or (checkpoint / names.INCOMPLETE).exists():
             return False
-        return all(
-            disk.size(checkpoint / name) == entry.size
-            for name, entry in record.files.items()
-            if not entry.elsewhere and team.is_on_this_node(names.rank_of(name))
-        )
+        return all(disk.size(checkpoint / name) == size for name, size in sizes.items())
 
     if not poll(current, timeout=disk.LONGEST_LAG):
         warn(f"{os.uname().nodename} does not see {checkpoint} after {disk.LONGEST_LAG:.0f} s")
+
+
+def _shows_manifest(checkpoint: Path, save_id: str) -> bool:
+    """It names every rank's files, so its two ends are tried before the whole."""
+    path = checkpoint / names.MANIFEST
+    if size := disk.size(path):
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+            head = file.read(_HEAD)
+            file.seek(size - len(_END))
+            if f'\n "id": "{save_id}",'.encode() in head and file.read() == _END:
+                return True
+    record = manifest.peek(checkpoint)
+    return record is not None and record.id == save_id

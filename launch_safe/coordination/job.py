@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 from launch_safe import variables
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store, longest_pause, poll
 from launch_safe.messages import listed, say
 
 # Keys of one attempt that launchers write and ranks read.
 VERDICT = "verdict"
 EXITED = "exited"  # a rank that has exited with 0; each also has `exited/<rank>`
+_MOST_NAMED = 8
+_REQUESTS_PER_CHECK = 3
 
 
 class PeerFailed(RuntimeError):
@@ -45,11 +48,26 @@ def attempt_store(store: Store, attempt: int) -> Store:
     return store.under(f"attempt/{attempt}")
 
 
+def publish_layout(store: Store, layout: Sequence[dict[str, Any]]) -> None:
+    """Each launcher's host, node and ranks: whole, and in pieces that do not grow with the job."""
+    store.set("layout", layout)
+    nodes: dict[int, dict[str, Any]] = {}
+    for share in layout:
+        ranks = range(share["first_rank"], share["first_rank"] + share["count"])
+        nodes.setdefault(share["node"], {"host": share["host"], "ranks": []})["ranks"] += ranks
+        for rank in ranks:
+            store.set(f"host-of/{rank}", share["host"])
+    for number, node in nodes.items():
+        store.set(f"node/{number}", node)
+
+
 class Job:
     def __init__(self, ticket: Ticket, rank: int) -> None:
         self.ticket, self.rank = ticket, rank
         self.world_size = ticket.world_size
         self.leads_node = rank == ticket.leader
+        # How many ranks wait as this one does. Those that others wait for look more often.
+        self.crowd = 1 if rank == 0 else ticket.nodes if self.leads_node else ticket.world_size
         self.root = Store.connect(ticket.address, ticket.port)
         self.store = attempt_store(self.root, ticket.attempt)
         # Under `--via accelerate`, torchrun restarts the ranks within one attempt of ours.
@@ -58,7 +76,7 @@ class Job:
 
     @cached_property
     def layout(self) -> list[dict[str, Any]]:
-        """Each launcher's host, node and ranks. It grows with the job: fetch it only to explain."""
+        """It grows with the job, so it is for rank 0, or for one rank that speaks for all."""
         return self.root.fetch("layout")
 
     @cached_property
@@ -68,13 +86,17 @@ class Job:
     def leaders(self) -> list[int]:
         return sorted({share["leader"] for share in self.layout})
 
+    @cached_property
+    def ranks_on_node(self) -> frozenset[int]:
+        return frozenset(self.root.fetch(f"node/{self.ticket.node}")["ranks"])
+
+    def host_of(self, node: int) -> str:
+        return self.root.fetch(f"node/{node}")["host"]
+
     def describe(self, ranks: Iterable[int]) -> str:
-        hosts = {
-            share["first_rank"] + offset: share["host"]
-            for share in self.layout
-            for offset in range(share["count"])
-        }
-        return listed(f"rank {rank} ({hosts[rank]})" for rank in ranks)
+        ranks = list(ranks)
+        named = [f"rank {r} ({self.root.get(f'host-of/{r}')})" for r in ranks[:_MOST_NAMED]]
+        return listed([*named, *ranks[_MOST_NAMED:]], _MOST_NAMED)
 
     def say_once(self, text: str, topic: str | None = None) -> None:
         if self.root.first_to(f"say {topic or text}"):
@@ -92,6 +114,29 @@ class Job:
         if verdict and verdict["failed"]:
             raise PeerFailed(f"{activity}: {verdict['text']}")
 
+    def wait(
+        self, done: Callable[[], bool], check: Callable[[], None], remind: Callable[[float], None]
+    ) -> None:
+        """Until `done`. Less often it calls `check`, which raises if the wait is in vain."""
+        interval = longest_pause(_REQUESTS_PER_CHECK * self.crowd)
+        next_check = time.monotonic() + interval
+
+        def over() -> bool:
+            nonlocal next_check
+            if done():
+                return True
+            if time.monotonic() >= next_check:
+                next_check = time.monotonic() + interval
+                try:
+                    check()
+                except Exception:
+                    # A rank may have done its part and then failed or left.
+                    if not done():
+                        raise
+            return False
+
+        poll(over, remind, crowd=self.crowd)
+
     def once(self, name: str, action: Callable[[], None]) -> None:
         """Whichever rank comes first does it, and the others wait for that one alone."""
         if self.rounds.first_to(name):
@@ -99,12 +144,13 @@ class Job:
                 action()
             finally:
                 self.rounds.set(f"done/{name}")
-
-        def done() -> bool:
-            self.check_alive(name)
-            return self.rounds.has(f"done/{name}")
-
-        poll(done, lambda waited: self.say_once(f"{name}: still at it after {waited:.0f} s"))
+        self.wait(
+            lambda: self.rounds.has(f"done/{name}"),
+            lambda: self.check_alive(name),
+            lambda waited: self.say_once(
+                f"{name}: still at it after {waited:.0f} s", f"{name} {waited // 30}"
+            ),
+        )
 
     def delete_spent(self) -> None:
         while self.spent:

@@ -17,12 +17,12 @@ Two events change that:
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from launch_safe.coordination.job import EXITED, Job
-from launch_safe.coordination.store import poll
 from launch_safe.messages import say
 
 _NAME = "main_process_first"
@@ -114,7 +114,8 @@ class LeaderFirst:
 
     def _release(self) -> None:
         self.keys.propose("fate", "released")
-        self.keys.set("released")
+        for gate in ("first-done", "all-done", "all-left"):
+            self.keys.set(gate)
         self.job.say_once(
             f"warning: {self.job.describe([self.job.rank])} ran a collective inside {_NAME}. "
             "That needs the other ranks, so such a block keeps upstream's order.",
@@ -126,25 +127,21 @@ class LeaderFirst:
             self.host.barrier()
 
     def _wait(self, gate: str, awaited: Callable[[], list[int]], mark: str = "done") -> None:
-        job, keys = self.job, self.keys
-        next_look = time.monotonic() + 1
+        job, keys, looks = self.job, self.keys, itertools.count()
 
-        def pending() -> list[int]:
-            return [rank for rank in awaited() if not keys.has(f"{mark}/{rank}")]
+        def pending() -> Iterator[int]:
+            return (rank for rank in awaited() if not keys.has(f"{mark}/{rank}"))
 
-        def open_gate() -> bool:
-            nonlocal next_look
-            if keys.has(gate) or keys.has("released"):
-                return True
+        def check() -> None:
             job.check_alive(f"{_NAME} did not run its body on rank {job.rank}")
-            if time.monotonic() < next_look:
-                return False
-            next_look = time.monotonic() + 1
             # A leader that has exited with 0 will never open the gate, and has not failed.
-            return job.store.has(EXITED) and all(job.store.has(f"{EXITED}/{r}") for r in pending())
+            # One waiter looks for all.
+            looks_now = job.store.has(EXITED) and keys.first_to(f"look at {gate} {next(looks)}")
+            if looks_now and all(job.store.has(f"{EXITED}/{rank}") for rank in pending()):
+                keys.set(gate)
 
         def remind(waited: float) -> None:
-            if keys.first_to(f"remind {int(time.time()) // 30}") and (ranks := pending()):
+            if keys.first_to(f"remind {int(time.time()) // 30}") and (ranks := list(pending())):
                 say(f"{_NAME}: still waiting for {job.describe(ranks)} after {waited:.0f} s")
 
-        poll(open_gate, remind)
+        job.wait(lambda: keys.has(gate), check, remind)

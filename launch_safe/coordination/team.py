@@ -15,11 +15,10 @@ from typing import Any
 
 from launch_safe.coordination.job import EXITED, Job
 from launch_safe.coordination.link import Link
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
 from launch_safe.messages import say
 
 Decide = Callable[[dict[int, Any]], Any]
-_CHECK_INTERVAL = 0.2
 
 
 class TeamFailed(Exception):
@@ -66,6 +65,7 @@ class Team:
         self._say_once(text, topic) if self._say_once else say(text)
 
     def node_of(self, rank: int) -> int:
+        """For rank 0, which decides."""
         return 0
 
     def host_of(self, node: int) -> str:
@@ -73,7 +73,7 @@ class Team:
 
     def is_on_this_node(self, rank: int | None) -> bool:
         """True also for no rank, or one that this job lacks."""
-        return rank is None or rank >= self.size or self.node_of(rank) == self.node
+        return True
 
     def link(self, name: str, sending: bool) -> Link:
         raise NotImplementedError("a team of one has nobody to link to")
@@ -99,7 +99,10 @@ class JobTeam(Team):
         return self.job.nodes_of_ranks[rank]
 
     def host_of(self, node: int) -> str:
-        return next(share["host"] for share in self.job.layout if share["node"] == node)
+        return self.job.host_of(node)
+
+    def is_on_this_node(self, rank: int | None) -> bool:
+        return rank is None or rank >= self.size or rank in self.job.ranks_on_node
 
     def fail(self, reason: str) -> str:
         return self.keys.propose("failed", reason)
@@ -149,28 +152,12 @@ class JobTeam(Team):
         return [rank for rank in range(self.size) if store.get(f"at/{rank}") != here]
 
     def wait(self, step: str, done: Callable[[], bool]) -> None:
-        job, next_check = self.job, time.monotonic() + _CHECK_INTERVAL
-
-        def over() -> bool:
-            nonlocal next_check
-            if done():
-                return True
-            if time.monotonic() >= next_check:
-                next_check = time.monotonic() + _CHECK_INTERVAL
-                try:
-                    self._check()
-                except Exception:
-                    # A rank may have passed this step and then failed or left.
-                    if not done():
-                        raise
-            return False
-
         def remind(waited: float) -> None:
             if self.keys.first_to(f"remind {int(time.time()) // 30}"):
-                whom = job.describe(self.missing() or [0])
+                whom = self.job.describe(self.missing() or [0])
                 say(f"{self.title}: still waiting for {whom} to {step} after {waited:.0f} s")
 
-        poll(over, remind)
+        self.job.wait(done, self._check, remind)
 
     def _check(self) -> None:
         if reason := self.failure():

@@ -15,12 +15,13 @@ import time
 from collections import Counter
 
 from launch_safe.coordination.job import EXITED, Job
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store, longest_pause, poll
 from launch_safe.coordination.team import JobTeam
 from launch_safe.guards import collectives
 from launch_safe.messages import say
 
 _INTERVAL = 0.25
+_REQUESTS_PER_LOOK = 12
 _calls: Counter[str] = Counter()
 
 
@@ -70,25 +71,29 @@ def _meet(
     """None if all have come. Else a rank that has not, once that has held for `certainty` s."""
     own, start_time = collectives.in_world_groups(), time.monotonic()
     since: float | None = None
-    next_look = start_time + _INTERVAL
+    interval = max(_INTERVAL, longest_pause(_REQUESTS_PER_LOOK * job.crowd))
+    next_look = start_time + interval
 
     def absent() -> list[int]:
         return [rank for rank in range(job.world_size) if not keys.has(f"here/{rank}")]
 
     def outcome() -> list[int | None] | None:
-        nonlocal since, next_look
+        nonlocal since, next_look, patience
         if decided := keys.get("outcome"):
             return decided
-        if (now := time.monotonic()) < next_look:
+        now = time.monotonic()
+        if patience and now - start_time >= patience:
+            patience = None
+            if keys.first_to("give up") and (missing := absent()):
+                return keys.propose("outcome", missing[:1])
+        if now < next_look:
             return None
-        next_look = now + _INTERVAL
+        next_look = now + interval
         job.check_alive(title)
         witness = _gone_ahead(job, keys, own)
         since = None if witness is None else since or now
         if since and now - since >= certainty:
             return keys.propose("outcome", [witness])
-        if patience and now - start_time >= patience and (missing := absent()):
-            return keys.propose("outcome", missing[:1])
         return None
 
     def remind(waited: float) -> None:
@@ -98,7 +103,7 @@ def _meet(
     keys.set(f"here/{job.rank}")
     if keys.add("count") == job.world_size:
         keys.propose("outcome", [None])
-    missing = (poll(outcome, remind) or [None])[0]
+    missing = (poll(outcome, remind, crowd=job.crowd) or [None])[0]
     if missing is None:
         keys.delete(f"here/{job.rank}")
     return missing

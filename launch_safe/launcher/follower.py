@@ -30,7 +30,7 @@ _ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
 class Follower:
     def __init__(self, invitation: Invitation, lifelines: Lifelines, heard: list[str]) -> None:
         self.invitation, self.lifelines, self.heard = invitation, lifelines, heard
-        self.search = Search(invitation.identity, invitation.ports)
+        self.search = Search(invitation.identity, invitation.ports, invitation.placement.tasks)
         self.start = time.monotonic()
         self.candidates: list[tuple[float, Found]] = []
         self.next_widening = 0.0
@@ -137,7 +137,7 @@ class Follower:
                 raise RuntimeError("the lead is gone")
             return store.get(f"part/{index}")
 
-        data = poll(planned) or {}
+        data = poll(planned, crowd=2 * self.invitation.placement.tasks) or {}
         part = Part(**{**data, "share": Share(**data["share"])})
         own_address = found.own_address
         if part.share.node == 0 or network.is_loopback(own_address):

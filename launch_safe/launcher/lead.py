@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import resource
 import secrets
 import socket
 from collections import Counter
@@ -12,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
+from launch_safe.coordination.job import publish_layout
 from launch_safe.coordination.store import Store, poll
-from launch_safe.launcher import network, signpost
+from launch_safe.launcher import capacity, network, signpost
 from launch_safe.launcher.lifeline import Lifelines
 from launch_safe.launcher.meeting import (
     FAREWELL,
@@ -33,7 +33,7 @@ class Lead:
         self.invitation, self.lifelines = invitation, lines
         self.tasks = invitation.placement.tasks
         self.port: int = listener.getsockname()[1]
-        _allow_many_connections()
+        self.file_limit = capacity.raise_file_limit()
         self.store = Store.host(listener)
         hello = {
             "identity": invitation.identity,
@@ -47,7 +47,9 @@ class Lead:
         self.store.set(HELLO, hello)
 
     def gather(self, make_plan: Callable[[Sequence[Task]], Plan]) -> Meeting:
+        host = self.invitation.task.host
         try:
+            capacity.check_launchers(host, self.tasks, self.file_limit)
             guests = self._await_guests() if self.tasks > 1 else []
             plan = make_plan([self.invitation.task, *(Task.from_json(g["task"]) for g in guests)])
         except LaunchError as error:
@@ -57,6 +59,7 @@ class Lead:
             poll(lambda: self.store.add("left", 0) >= arrived, timeout=FAREWELL)
             raise Refused("", error.code) from error
 
+        plan.warnings.extend(capacity.warnings(host, plan, self.file_limit))
         others = [g["task"]["host"] for g in guests if g["digest"] != self.invitation.digest]
         if others:
             plan.warnings.append(
@@ -75,7 +78,7 @@ class Lead:
         common = replace(
             part_of(plan, 0), address=address, port=self.port, pinned=self._broken_defaults(remote)
         )
-        self.store.set("layout", [asdict(share) for share in plan.shares])
+        publish_layout(self.store, [asdict(share) for share in plan.shares])
         self.store.set("lead-address", own_address)
         for index, share in enumerate(plan.shares):
             self.store.set(f"part/{index}", asdict(replace(common, share=share)))
@@ -140,10 +143,3 @@ class Lead:
             )
             theirs = (guest["unusable"] for guest in remote)
             return tuple(sorted({name for names in (*ours, *theirs) for name in names}))
-
-
-def _allow_many_connections() -> None:
-    """The lead holds a few connections for each rank and launcher of the job."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -6,10 +6,10 @@ that has vanished. Unlike a heartbeat, it raises no alarm for a process that is 
 
 from __future__ import annotations
 
-import contextlib
 import selectors
 import socket
 import threading
+import time
 
 from launch_safe.launcher import network
 
@@ -57,10 +57,12 @@ class Lifelines:
                     self._read(key.fileobj, key.data)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             connection, _ = self._listener.accept()
             _keep_alive(connection)
             self._selector.register(connection, selectors.EVENT_READ, bytearray())
+        except OSError:
+            time.sleep(0.05)  # With no file to spare, the listener stays ready.
 
     def _read(self, connection: socket.socket, name: bytearray) -> None:
         try:

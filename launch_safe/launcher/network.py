@@ -14,6 +14,7 @@ LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
 _DERIVED_PORTS = 7
 _CONNECT_TIMEOUT = 3.0
+_BACKLOG = 65535  # The kernel lowers it to its own limit.
 _IP = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -32,9 +33,9 @@ def listen(candidates: Iterable[int], loopback: bool) -> socket.socket | None:
         with contextlib.suppress(OSError):
             if not loopback and socket.has_dualstack_ipv6():
                 return socket.create_server(
-                    ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+                    ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
                 )
-            return socket.create_server((LOOPBACK if loopback else "", port), backlog=4096)
+            return socket.create_server((LOOPBACK if loopback else "", port), backlog=_BACKLOG)
     return None
 
 

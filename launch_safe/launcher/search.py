@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from launch_safe.coordination.store import Store
+from launch_safe.coordination.store import Store, pause
 from launch_safe.launcher import network
 
 HELLO = "hello"
@@ -45,8 +45,8 @@ def knock(host: str, port: int, identity: str) -> Found | None:
 class Search:
     """Knocks on each host and port from a thread of its own, so that none can hold up the rest."""
 
-    def __init__(self, identity: str, ports: list[int]) -> None:
-        self._identity, self._ports = identity, ports
+    def __init__(self, identity: str, ports: list[int], tasks: int = 1) -> None:
+        self._identity, self._ports, self._tasks = identity, ports, tasks
         self.hosts: list[str] = []
         self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
         self._over = threading.Event()
@@ -65,7 +65,8 @@ class Search:
             if (found := knock(host, port, self._identity)) and found.hello != seen:
                 seen = found.hello
                 self._found.put(found)
-            self._over.wait(min(0.05 + (time.monotonic() - start) / 10, 2))
+            waited, crowd = time.monotonic() - start, self._tasks * len(self._ports)
+            self._over.wait(max(min(0.05 + waited / 10, 2), pause(waited, crowd)))
 
     def news(self) -> list[Found]:
         return [self._found.get() for _ in range(self._found.qsize())]
