@@ -1,0 +1,269 @@
+"""Light stand-ins for a launcher and a rank, and what each does in each protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import scale_meter
+
+from launch_safe.checkpoint import claim, names, places, storage
+from launch_safe.checkpoint.commit import Label, Save
+from launch_safe.checkpoint.resume import Needs, Resume
+from launch_safe.coordination import board, lease
+from launch_safe.coordination.job import Job, Ticket
+from launch_safe.coordination.leader_first import LeaderFirst
+from launch_safe.coordination.stacks import Frame
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.team import JobTeam
+from launch_safe.launcher import failures, monitor, network, rendezvous
+from launch_safe.launcher.liaison import Outcome, StoreLiaison, Verdict
+from launch_safe.launcher.meeting import Invitation
+from launch_safe.launcher.ranks import RUNS, Ranks, Sign
+from launch_safe.topology.plan import make_plan
+from launch_safe.topology.records import Placement, Request, Task, Wiring
+
+STEPS, STEP_SECONDS = 300, 0.01
+_STACK = [Frame(f"/site-packages/module_{n}.py", str(n), "function") for n in range(20)]
+_TRACEBACK = "".join(f"  {frame}\n" for frame in _STACK)
+_clock = threading.local()
+
+
+@dataclass(frozen=True)
+class Setup:
+    nodes: int
+    per_node: int
+    root: Path
+    port: int
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.per_node
+
+    def disk(self, kind: str, node: int) -> int:
+        """The first node that has the same disk."""
+        half = self.nodes // 2
+        return {"shared": 0, "private": node, "split": half * (node >= half)}[kind]
+
+    def folder(self, kind: str, node: int) -> Path:
+        return self.root / kind / str(self.disk(kind, node))
+
+
+def patch(setup: Setup) -> None:
+    """What one machine cannot give: a disk for each node, and steps that keep their pace."""
+    measure = storage._measure
+
+    def on_own_disk(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> None:
+        kind, _, *rest = path.relative_to(setup.root).parts
+        measure(probe, setup.folder(kind, node).joinpath(*rest), prefix, node, nodes)
+
+    vars(storage)["_measure"] = on_own_disk
+    vars(lease)["time"] = SimpleNamespace(monotonic=lambda: _clock.now, time=time.time)
+    vars(failures).update(say=_nothing, show=_nothing)
+    claim._beating = True  # Its heartbeat would add calls by the second.
+
+
+class OnePort(Invitation):
+    @property
+    def ports(self) -> list[int]:
+        """The derived ones might belong to other programs."""
+        return [self.port or 0]
+
+
+class Launcher:
+    def __init__(self, setup: Setup, node: int) -> None:
+        self.setup, self.node, self.host = setup, node, f"node{node:04}"
+        self.ranks = range(node * setup.per_node, (node + 1) * setup.per_node)
+
+    def meet(self) -> None:
+        setup = self.setup
+        # `one_node` keeps the sockets on loopback. The plan goes by the tasks' node names.
+        placement = Placement(
+            "scale", "slurm", self.node, setup.nodes, str(setup.root), one_node=True
+        )
+        task = Task(self.host, self.host, Request(Wiring(num_processes=setup.size)))
+        invitation = OnePort(placement, task, None, setup.port, "digest", 600)
+        self.meeting = rendezvous.meet(invitation, partial(make_plan, placement))
+        part = self.meeting.part
+        assert (part.nodes, part.share.ranks) == (setup.nodes, self.ranks)
+        client = Store.connect(part.address, part.port)
+
+        def serve() -> None:
+            with contextlib.suppress(RuntimeError):  # The store has closed.
+                storage.serve(client, self.node, part.nodes)
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    def signs(self) -> list[Sign]:
+        return [Sign(rank, self.host, RUNS, board.TRAINING, 1, STEPS) for rank in self.ranks]
+
+    def stacks(self) -> dict[int, list[Frame]]:
+        return dict.fromkeys(self.ranks, _STACK)
+
+    def watch(self) -> None:
+        """One round of pulses, and one survey of all stacks."""
+        store, nodes, ranks = self.meeting.store, self.setup.nodes, cast(Ranks, self)
+        if self.node:
+            store.fetch("survey")  # In place of the pulses up to the one that finds it.
+            monitor.Reporter(store, self.node, ranks).pulse()
+            return
+        overview = monitor.Overview(store, nodes, ranks)
+        overview.look()
+        assert len(overview.stacks()) == len(overview.look()) == self.setup.size
+
+    def report_exit(self) -> None:
+        if self.node == self.setup.nodes - 1:
+            liaison = StoreLiaison(self.meeting, 0, lambda: None)
+            liaison.rank_exited(self.ranks[-1])
+            liaison.close()
+
+    def fail(self) -> None:
+        """The last rank fails, and every other one then loses its connection."""
+        news, last = threading.Event(), self.setup.size - 1
+        liaison = StoreLiaison(self.meeting, 0, news.set)
+
+        def until(done: Callable[[], object]) -> None:
+            while not done():
+                news.wait()
+                news.clear()
+
+        common: dict[str, Any] = {"code": 1, "how": "failed", "traceback": _TRACEBACK}
+        own = [
+            failures.Failure(rank, self.host, f"rank {rank}", collateral=rank != last, **common)
+            for rank in self.ranks
+        ]
+        if last in self.ranks:
+            liaison.propose(Verdict.of(own[-1]))
+        until(lambda: liaison.verdict)
+        liaison.stopped(asdict(failures.Account([asdict(failure) for failure in own])))
+        if self.node:
+            until(lambda: liaison.outcome)
+        else:
+            until(lambda: liaison.all_stopped)
+            accounts = [failures.Account(**data) for data in liaison.accounts()]
+            assert len(accounts) == self.setup.nodes
+            assert liaison.verdict and liaison.verdict.failure
+            failures.report(failures.Failure(**liaison.verdict.failure), accounts)
+            liaison.conclude(Outcome(1))
+        liaison.close()
+
+
+class QuietHost:
+    """A framework whose barrier costs nothing, and whose block writes one file."""
+
+    def barrier(self) -> None: ...
+
+    def when_carrying_on(self, callback: Callable[[], None]) -> None: ...
+
+    def await_writes(self, written: dict[str, int]) -> None: ...
+
+    @contextlib.contextmanager
+    def watch_collectives(self, seen: Callable[[], None]) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def record_writes(self) -> Iterator[dict[str, int]]:
+        yield {"/cache/dataset.arrow": 1}
+
+
+def _torch_file() -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("data", "")
+    return content.getvalue()
+
+
+class Rank:
+    def __init__(self, setup: Setup, rank: int) -> None:
+        self.setup, self.rank, self.node = setup, rank, rank // setup.per_node
+
+    def connect(self) -> None:
+        setup, leader = self.setup, self.node * self.setup.per_node
+        ticket = Ticket(
+            network.LOOPBACK, setup.port, 0, setup.size, self.node, setup.nodes, leader, setup.nodes
+        )
+        self.job = Job(ticket, self.rank)
+
+    def probe(self, kind: str) -> None:
+        groups = storage.ask(self.job, self.setup.folder(kind, 0) / "out")
+        assert groups and groups.of_node[self.node] == self.setup.disk(kind, self.node)
+
+    def go_in_order(self) -> None:
+        with LeaderFirst(self.job, QuietHost(), True, self.job.leads_node).block():
+            pass
+
+    def _place(self, team: JobTeam, kind: str) -> places.Place:
+        return places.agree(team, self.setup.folder(kind, self.node) / "out", quiet=True)
+
+    def commit(self, kind: str) -> None:
+        """The files of a ZeRO-2 Trainer: two for each rank, and a few from rank 0."""
+        team, rank = JobTeam(self.job, "save"), self.rank
+        label = Label(names.TRAINER, 1, team.size, "run")
+        files = [f"rng_state_{rank}.pth", f"step/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"]
+        files += [] if rank else ["pytorch_model.bin", "scheduler.pt", "trainer_state.json"]
+        save = Save(team, self._place(team, kind), "checkpoint-1", label)
+        with save.staged() as folder, scale_meter.counting(scale_meter.Tally()):
+            (folder / "step").mkdir(exist_ok=True)
+            for name in files:
+                (folder / name).write_bytes(b"{}" if name.endswith(".json") else _torch_file())
+
+    def resume(self, kind: str) -> None:
+        team = JobTeam(self.job, "resume")
+        needs = Needs(names.TRAINER, team.size, "run", zero=True, deepspeed=True)
+        assert Resume(team, self._place(team, kind), needs).newest()
+
+    def train(self) -> None:
+        """Half-way, every rank gets a signal."""
+        _clock.now, keys = 0.0, self.job.rounds.under("steps")
+        steps = lease.Lease(keys, self.rank, "a step")
+        for step in range(STEPS):
+            _clock.now += STEP_SECONDS
+            scale_meter.own().answers.clear()  # A read is a poll only within one step.
+            action = steps.step(int(step >= STEPS // 2), lambda wish, _: wish, step == STEPS - 1)
+        assert action
+
+    def miss_a_rank(self) -> None:
+        """The last rank exits with 0 while the others wait for it."""
+        if self.rank < self.setup.size - 1:
+            with contextlib.suppress(RuntimeError):
+                JobTeam(self.job, "save").exchange("write")
+                raise AssertionError("the wait ended well")
+
+
+def _nothing(_: object) -> None: ...
+
+
+@dataclass(frozen=True)
+class Protocol:
+    rank: Callable[[Rank], None] = _nothing
+    launcher: Callable[[Launcher], None] = _nothing
+
+
+# In the order in which they must run.
+PROTOCOLS = {
+    "rendezvous": Protocol(launcher=Launcher.meet),
+    "ranks connect": Protocol(Rank.connect),
+    "probe, shared": Protocol(partial(Rank.probe, kind="shared")),
+    "probe, private": Protocol(partial(Rank.probe, kind="private")),
+    "probe, two disks": Protocol(partial(Rank.probe, kind="split")),
+    "leader-first": Protocol(Rank.go_in_order),
+    "commit, shared": Protocol(partial(Rank.commit, kind="shared")),
+    "resume, shared": Protocol(partial(Rank.resume, kind="shared")),
+    "commit, private": Protocol(partial(Rank.commit, kind="private")),
+    "resume, private": Protocol(partial(Rank.resume, kind="private")),
+    "stop": Protocol(Rank.train),
+    "monitor": Protocol(launcher=Launcher.watch),
+    "early exit": Protocol(Rank.miss_a_rank, Launcher.report_exit),
+    "failure": Protocol(launcher=Launcher.fail),
+}
+# Every disk gets a copy of each rank's random state.
+COPYING = ("commit, private", "resume, private")

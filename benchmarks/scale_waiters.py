@@ -1,0 +1,118 @@
+"""How often each kind of waiter asks the store, in a job of a given size.
+
+Two cores would slow thousands of waiters down and flatter them. So one waits alone, in the real
+code, on a clock that moves only when it sleeps. It patches the process for good.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+import scale_meter
+from scale_protocols import QuietHost
+
+from launch_safe.checkpoint import storage
+from launch_safe.coordination import store as stores
+from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
+from launch_safe.coordination.leader_first import LeaderFirst
+from launch_safe.coordination.lease import Lease
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.team import JobTeam
+from launch_safe.guards import attendance
+from launch_safe.launcher import liaison, network, specs
+from launch_safe.launcher.follower import Follower
+from launch_safe.launcher.meeting import Invitation
+from launch_safe.topology.records import Placement, Task
+
+_EARLY, _LATE, _END = 1.0, 60.0, 300.0
+
+
+class _Over(Exception):
+    """The wait has been watched for long enough."""
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.now, self.early, self.late = 1.0, 0, 0
+        self._start, self._tally = self.now, scale_meter.own()
+        self._tally.take()
+        vars(time).update(monotonic=lambda: self.now, sleep=self.sleep)
+
+    def sleep(self, seconds: float) -> None:
+        counts, waited = self._tally.take(), self.now - self._start
+        requests = counts["operations"] + counts["polls"]
+        self.early += requests * (0 < waited <= _EARLY)
+        self.late += requests * (waited > _LATE)
+        self.now += seconds
+        if waited + seconds > _END:
+            raise _Over
+
+
+class _IdleLiaison(liaison.StoreLiaison):
+    """Its thread ends at once, and its loop then runs on the caller's."""
+
+    def _run(self) -> None: ...
+
+    def wait(self, stopped: bool) -> None:
+        def get(timeout: float) -> None:
+            time.sleep(timeout)
+            raise queue.Empty
+
+        if stopped:
+            attempt_store(self._meeting.store, 1).set(VERDICT, {"failed": True, "code": 1})
+            self.stopped(None)
+        self._errands = cast(Any, SimpleNamespace(get=get))
+        super()._run()
+
+
+def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Callable[[], object]]]:
+    """Each wait, with the number of processes that are in it together."""
+    size = nodes * per_node
+    job = Job(Ticket(network.LOOPBACK, port, 0, size, 1, nodes, per_node, nodes), per_node + 1)
+    block = LeaderFirst(job, QuietHost(), True, False).block()
+    yield "rank: storage probe", size, partial(storage.ask, job, "/out")
+    yield "rank: leader-first", size, block.__enter__
+    yield "rank: commit or resume", size, partial(JobTeam(job, "save").exchange, "write")
+    yield "rank: `save_state`", size, partial(attendance.absentee, job, "save")
+    yield "rank: stop lease", size, lambda: _lease(job).step(0, max)
+
+    placement = Placement("scale", "slurm", 1, nodes)
+    invitation = Invitation(placement, Task("", ""), None, port, "", 0)
+    peer: Any = SimpleNamespace(
+        store=job.root, index=1, closed=[], part=SimpleNamespace(tasks=nodes)
+    )
+    yield "launcher: plan", nodes, partial(Follower(invitation, peer, [])._await_plan, 1, peer)
+    yield "launcher: run name", nodes, partial(specs.from_lead, peer, "run", str)
+    yield "launcher: verdict", nodes, partial(_IdleLiaison(peer, 0, lambda: None).wait, False)
+    yield "launcher: outcome", nodes, partial(_IdleLiaison(peer, 1, lambda: None).wait, True)
+
+
+def _lease(job: Job) -> Lease:
+    return Lease(job.rounds, job.rank, "a step")
+
+
+def rates(nodes: int, per_node: int) -> dict[str, dict[str, float]]:
+    """Requests a second from one waiter: in the first second, and after the first minute."""
+    vars(stores)["_FIRST_REMINDER"] = math.inf
+    vars(attendance)["collectives"] = SimpleNamespace(in_world_groups=dict)
+    listener = network.listen([0], loopback=True)
+    assert listener
+    port = listener.getsockname()[1]
+    host, found = Store.host(listener), {}
+    with scale_meter.counting(scale_meter.Tally()):
+        for name, crowd, wait in _waits(port, nodes, per_node):
+            clock = _Clock()
+            with contextlib.suppress(_Over):
+                wait()
+            assert clock.now >= _END, f"{name} did not wait"
+            late = clock.late / (_END - _LATE)
+            found[name] = {"early": clock.early / _EARLY, "late": late, "crowd": crowd}
+    del host
+    return found

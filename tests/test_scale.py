@@ -1,0 +1,107 @@
+"""What the protocols cost as the job grows, in counts. `benchmarks/scale.py` has the method."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launch_safe.checkpoint import manifest, names, storage, together
+from launch_safe.launcher import capacity
+from launch_safe.messages import LaunchError
+from launch_safe.topology.plan import make_plan
+from launch_safe.topology.records import Placement, Request, Task, Wiring
+
+SMALL, LARGE = 16, 64
+SIMULATION = f"""
+import json, sys, scale
+chosen = [name for name in scale.PROTOCOLS if name not in scale.COPYING]
+jobs = [scale.simulate(nodes, 2, chosen, sys.argv[1])["protocols"] for nodes in {SMALL, LARGE}]
+print(json.dumps([*jobs, scale.waiter_rates(1024, 8)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def simulated(tmp_path_factory):
+    command = [sys.executable, "-c", SIMULATION, tmp_path_factory.mktemp("disks")]
+    folder = Path(__file__).parents[1] / "benchmarks"
+    return json.loads(subprocess.check_output(command, cwd=folder, timeout=300))
+
+
+@pytest.mark.slow
+def test_nothing_grows_with_the_square_of_the_job(simulated):
+    small, large, _ = simulated
+    # A wait that is long enough to check on the job adds a few operations.
+    slack = {"operations": 2, "bytes": 1.5, "disk calls": 1.2, "names listed": 1.2}
+    slack["manifest bytes"] = 1.2
+    steep = {
+        (name, count)
+        for name in small
+        for count in slack
+        if large[name][count] > small[name][count] * LARGE / SMALL * slack[count]
+    }
+    # Each node lists the staging folder, since only it may see its own files yet.
+    assert steep == {("commit, shared", "names listed")}
+    assert large["stop"]["busiest rank"] == small["stop"]["busiest rank"]
+
+
+@pytest.mark.slow
+def test_no_crowd_of_waiters_polls_hot(simulated):
+    for name, rate in simulated[2].items():
+        if name in ("rank: stop lease", "launcher: run name", "launcher: outcome"):
+            continue
+        assert rate["early"] * rate["crowd"] <= 25_000, name
+        assert rate["late"] * rate["crowd"] <= 10_000, name
+
+
+class Firsts(set):
+    def first_to(self, deed):
+        first = deed not in self
+        self.add(deed)
+        return first
+
+
+@pytest.mark.parametrize("order", ["same", "random", "own rack first"])
+def test_probe_finds_large_groups_in_any_order_of_listing(monkeypatch, order):
+    probe, chance, saw = Firsts(), random.Random(1), []
+    for node in range(200):
+        group = list(range(node // 100 * 100, node // 100 * 100 + 100))
+        if order == "random":
+            chance.shuffle(group)
+        elif order == "own rack first":
+            group.sort(key=lambda other, rack=node // 10: other // 10 != rack)
+        monkeypatch.setattr(storage, "_listed", lambda *_, group=group: iter(group))
+        saw.append(storage._neighbours(probe, [Path("/out")], ""))
+    assert storage._join(saw) == [0] * 100 + [100] * 100
+
+
+def test_a_stale_or_cut_manifest_is_not_taken_for_the_new_one(tmp_path):
+    path = tmp_path / names.MANIFEST
+    files = {f"rng_state_{rank}.pth": manifest.Entry(1) for rank in range(50)}
+    record = manifest.Manifest("new", names.TRAINER, 1, 50, 0, "run", 0, files)
+    assert not together._shows_manifest(tmp_path, "new")
+    manifest.write(path, record)
+    assert together._shows_manifest(tmp_path, "new")
+    assert not together._shows_manifest(tmp_path, "newer")
+    for size in reversed(range(path.stat().st_size - 1)):
+        os.truncate(path, size)
+        assert not together._shows_manifest(tmp_path, "new")
+    path.write_text(json.dumps(record.to_json()))
+    assert together._shows_manifest(tmp_path, "new")
+
+
+def test_low_limits_are_named_with_the_number_and_the_fix(tmp_path, monkeypatch):
+    request = Request(Wiring(num_processes=8192))
+    plan = make_plan(Placement("", "slurm"), [Task(f"n{n}", f"n{n}", request) for n in range(1024)])
+    monkeypatch.setattr(capacity, "_BACKLOG_LIMIT", tmp_path / "somaxconn")
+    assert not capacity.warnings("n0", plan, 65536)
+    (tmp_path / "somaxconn").write_text("128\n")
+    files, backlog = capacity.warnings("n0", plan, 4096)
+    assert "4096 open files" in files and "can need 28736" in files and "ulimit -Hn" in files
+    assert "queues 128" in backlog and "somaxconn" in backlog
+    capacity.check_launchers("n0", 1024, 4096)
+    with pytest.raises(LaunchError, match="1024 launchers need 4160"):
+        capacity.check_launchers("n0", 1024, 1024)
