@@ -83,7 +83,11 @@ class Store:
         return None if value == _NO_JSON.encode() else value
 
     def fetch(self, key: str) -> Any:
-        """The value, once there is one. Signal handlers do not run meanwhile."""
+        """The value, once there is one. Signal handlers do not run meanwhile.
+
+        Nobody may `get` a key or ask if it `has` one while others wait for it here: the store
+        would wake them, with an empty value.
+        """
         return json.loads(self._client.get(self._prefix + key))
 
     def fetch_all(self, keys: Iterable[str]) -> list[Any]:
