@@ -73,6 +73,7 @@ def _in_forks(works: Sequence[Callable[[Send], None]]) -> list[Any]:
 def _run_nodes(setup: Setup, nodes: range, chosen: list[str], everyone: Any, send: Send) -> None:
     """One process's launchers and ranks. All processes begin each protocol together."""
     scale_protocols.patch(setup)
+    sys.setswitchinterval(10)  # Each thread that waits for the interpreter wakes this often.
     ranks = range(nodes.start * setup.per_node, nodes.stop * setup.per_node)
     actors = [*(Launcher(setup, node) for node in nodes), *(Rank(setup, rank) for rank in ranks)]
     tallies = [scale_meter.Tally() for _ in actors]

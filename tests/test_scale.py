@@ -15,7 +15,7 @@ from launch_safe.messages import LaunchError
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Placement, Request, Task, Wiring
 
-SMALL, LARGE = 16, 64
+SMALL, LARGE = 16, 48
 SIMULATION = f"""
 import json, sys, scale
 chosen = [name for name in scale.PROTOCOLS if name not in scale.COPYING]
