@@ -148,7 +148,7 @@ def show(results: dict[int, dict[str, Any]]) -> None:
             if name in result["protocols"]
         ),
     )
-    stops = {nodes: result["protocols"]["stop"] for nodes, result in results.items()}
+    stops = {n: stop for n, result in results.items() if (stop := result["protocols"].get("stop"))}
     _table(
         ["Nodes", "Operations a step, busiest rank"],
         ([nodes, round(stop["busiest rank"] / STEPS, 3)] for nodes, stop in stops.items()),
@@ -173,6 +173,14 @@ def main() -> None:
         "--copy-up-to", type=int, default=128, help="the most nodes that save to private disks"
     )
     parser.add_argument("--folder", default="/dev/shm" if os.path.isdir("/dev/shm") else None)
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        choices=list(PROTOCOLS)[2:],
+        metavar="PROTOCOL",
+        help="leave it out; a resume needs its commit",
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if min(*args.nodes, args.ranks) < 2:
@@ -185,7 +193,8 @@ def main() -> None:
     gc.freeze()  # The forks go on sharing torch's memory.
     results = {}
     for nodes in args.nodes:
-        chosen = [name for name in PROTOCOLS if name not in COPYING or nodes <= args.copy_up_to]
+        skipped = [*args.skip, *(COPYING if nodes > args.copy_up_to else ())]
+        chosen = [name for name in PROTOCOLS if name not in skipped]
         results[nodes] = simulate(nodes, args.ranks, chosen, args.folder)
     print(json.dumps(results)) if args.json else show(results)
 
