@@ -15,10 +15,7 @@ _PER_LAUNCHER = 2  # to the store, and its lifeline
 _PER_NODE = 2  # the storage probe's, and one while it copies files
 _OWN = 64
 _BACKLOG_LIMIT = Path("/proc/sys/net/core/somaxconn")
-_FIX = (
-    "Raise the hard limit there (`ulimit -Hn`). Under Slurm that is slurmd's LimitNOFILE, and "
-    "`srun --propagate=NONE` keeps the login host's limit from replacing it."
-)
+_FIX = "Raise the hard limit there (`ulimit -Hn`). Under Slurm, jobs inherit slurmd's LimitNOFILE."
 
 
 def files_needed(tasks: int, nodes: int = 0, ranks: int = 0) -> int:
