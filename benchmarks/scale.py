@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("nodes", type=int, nargs="*", default=[16, 128, 1024])
     parser.add_argument("--ranks", type=int, default=8, help="on each node")
     parser.add_argument(
-        "--copy-up-to", type=int, default=128, help="the most nodes that save to private disks"
+        "--copy-up-to", type=int, default=32, help="the most nodes that save to private disks"
     )
     parser.add_argument("--folder", default="/dev/shm" if os.path.isdir("/dev/shm") else None)
     parser.add_argument(
