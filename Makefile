@@ -11,7 +11,7 @@ demo-cluster: .venv/.ready packages
 
 # Without root, the tests that need the cluster are skipped with that reason.
 test: environments packages
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadgroup $(ARGS)
 
 quick: .venv/.ready
 	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
@@ -34,7 +34,7 @@ lint: .venv/.ready
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 
-environments: .venv/.ready .venv-4.36/.ready .venv-4.38/.ready
+environments: .venv/.ready .venv/triton .venv-4.36/.ready .venv-4.38/.ready
 
 packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages; fi
@@ -49,6 +49,10 @@ endef
 
 .venv/.ready: requirements/dev.txt pyproject.toml
 	$(make-environment)
+
+# Apart from the rest, since torch and DeepSpeed would import it in every test.
+.venv/triton: | .venv/.ready
+	$(BIN)/pip install -q --no-deps --target $@ triton==3.9.0
 
 .venv-%/.ready: requirements/%.txt pyproject.toml
 	$(make-environment)

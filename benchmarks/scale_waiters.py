@@ -22,7 +22,7 @@ from launch_safe.checkpoint import storage
 from launch_safe.coordination import store as stores
 from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
 from launch_safe.coordination.leader_first import LeaderFirst
-from launch_safe.coordination.lease import Lease
+from launch_safe.coordination.lease import POLLERS, Lease
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
 from launch_safe.guards import attendance
@@ -81,7 +81,7 @@ def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Cal
     yield "rank: leader-first", size, block.__enter__
     yield "rank: commit or resume", size, partial(JobTeam(job, "save").exchange, "write")
     yield "rank: `save_state`", size, partial(attendance.absentee, job, "save")
-    yield "rank: stop lease", size, lambda: _lease(job).step(0, max)
+    yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
     placement = Placement("scale", "slurm", 1, nodes)
     invitation = Invitation(placement, Task("", ""), None, port, "", 0)

@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "matrix: too slow for `make test`; `make matrix` runs it")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--matrix"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"cluster", "local"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if "local" in item.fixturenames:  # These share this machine's ports, so they take turns.
+            item.add_marker(pytest.mark.xdist_group("local"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -51,8 +51,6 @@ def test_nothing_grows_with_the_square_of_the_job(simulated):
 @pytest.mark.slow
 def test_no_crowd_of_waiters_polls_hot(simulated):
     for name, rate in simulated[2].items():
-        if name in ("rank: stop lease", "launcher: run name", "launcher: outcome"):
-            continue
         assert rate["early"] * rate["crowd"] <= 25_000, name
         assert rate["late"] * rate["crowd"] <= 10_000, name
 

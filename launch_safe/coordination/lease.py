@@ -16,6 +16,8 @@ from launch_safe.messages import say
 
 SECONDS = 1.0
 _MOST_STEPS = 1000
+# The first ranks poll, and can say whom they wait for. The rest wait in the store, at no cost.
+POLLERS = 32
 # Ranks that share no collective can be far apart, so a key is kept for this many leases.
 _KEPT = 10_000
 
@@ -46,9 +48,10 @@ class Lease:
             self._granted = self._next_length()
             action = decide(max(wish, (keys and keys.get("wish")) or 0), self._granted)
             if keys:
-                keys.set(str(self._number), [self._granted, action])
-                if self._number > _KEPT:
-                    keys.delete(str(self._number - _KEPT))
+                for copy in ("", "/awaited"):  # A poll would wake those who wait for its key.
+                    keys.set(f"{self._number}{copy}", [self._granted, action])
+                    if self._number > _KEPT:
+                        keys.delete(f"{self._number - _KEPT}{copy}")
         self._taken, self._since = 0, time.monotonic()
         return action
 
@@ -58,6 +61,9 @@ class Lease:
         return max(1, min(int(SECONDS / each), 2 * self._taken, _MOST_STEPS))
 
     def _read(self, keys: Store) -> Any:
+        if self._rank >= POLLERS:
+            return keys.fetch(f"{self._number}/awaited")
+
         def remind(waited: float) -> None:
             if keys.first_to(f"remind {int(time.time()) // 30}"):
                 say(f"{self._title}: rank {self._rank} has waited {waited:.0f} s for rank 0")

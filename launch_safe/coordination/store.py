@@ -33,17 +33,25 @@ class Store:
         """Serve on a socket that is already bound, so no other program can take the port."""
         from torch.distributed import TCPStore
 
-        port = listener.getsockname()[1]
-        return cls(
-            TCPStore(
-                "127.0.0.1",
-                port,
-                is_master=True,
-                timeout=_PATIENCE,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
+        def serve(**more: bool) -> Store:
+            return cls(
+                TCPStore(
+                    *("127.0.0.1", listener.getsockname()[1]),
+                    is_master=True,
+                    timeout=_PATIENCE,
+                    wait_for_workers=False,
+                    master_listen_fd=listener.dup().detach(),
+                    **more,
+                )
             )
-        )
+
+        with listener:
+            try:
+                return serve()
+            except (
+                NotImplementedError
+            ):  # In torch 2.4 to 2.7, only the older server takes a socket.
+                return serve(use_libuv=False)
 
     @classmethod
     def connect(cls, address: str, port: int, timeout: float = 60) -> Store:

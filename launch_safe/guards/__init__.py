@@ -37,6 +37,7 @@ GUARDS = {
         ("accelerate.accelerator", "progress:follow_accelerator"),
         ("torch.distributed.distributed_c10d", "progress:follow_collectives"),
         ("transformers.trainer", "progress:follow_trainer"),
+        ("wandb", "tracker:fold_lost_peers"),
     ),
     "resume": (
         ("accelerate.accelerator", "accelerator_state:agree_on_state"),

@@ -17,6 +17,7 @@ from typing import Any
 
 from launch_safe.coordination import board
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
+from launch_safe.coordination.store import pause
 from launch_safe.launcher.failures import Failure
 from launch_safe.launcher.meeting import FAREWELL, Meeting
 from launch_safe.messages import EXIT_LOST, EXIT_STOPPED, say
@@ -210,8 +211,10 @@ class StoreLiaison(Liaison):
 
     def _next_errand(self) -> Callable[[], object] | None:
         waited = time.monotonic() - self._stopped_at if self._stopped_at else math.inf
+        crowd = self._meeting.part.tasks if self._meeting.index else 1
+        timeout = max(min(max(waited / 10, 0.01), _TICK), pause(waited, crowd))
         try:
-            return self._errands.get(timeout=min(max(waited / 10, 0.01), _TICK))
+            return self._errands.get(timeout=timeout)
         except queue.Empty:
             return lambda: None
 

@@ -27,7 +27,7 @@ def from_lead(meeting: Meeting | None, key: str, make: Callable[[], Any]) -> Any
     if meeting.index == 0:
         keys.set(key, make())
     try:
-        return poll(lambda: keys.get(key))
+        return poll(lambda: keys.get(key), crowd=meeting.part.tasks)
     except RuntimeError as error:
         raise LaunchError("the lead launcher is gone.", EXIT_LOST) from error
 
