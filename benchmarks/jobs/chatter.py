@@ -7,7 +7,7 @@ import psutil
 
 LINES = ("x" * 99 + "\n").encode() * 1000
 ours = psutil.Process()
-launcher = ours.parent()
+launcher = psutil.Process(os.getppid())
 
 
 def memory() -> float:

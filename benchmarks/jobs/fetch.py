@@ -36,7 +36,7 @@ def send_over_loopback() -> float:
         sender = socket.create_connection(server.getsockname())
         receiver, buffer, left = server.accept()[0], bytearray(len(BLOCK)), BLOCKS * len(BLOCK)
     began = time.perf_counter()
-    threading.Thread(target=lambda: [sender.sendall(BLOCK) for _ in range(BLOCKS)]).start()
+    threading.Thread(target=lambda: list(map(sender.sendall, [BLOCK] * BLOCKS))).start()
     while left:
         left -= receiver.recv_into(buffer)
     return time.perf_counter() - began

@@ -15,7 +15,7 @@ STEPS = 4 if SAVES else 1500
 STEP_SECONDS = 0.01
 
 
-class Model(torch.nn.Module):
+class Model(torch.nn.Module):  # type: ignore[misc]
     """With Adam's state, 83 million parameters take 1 GB."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         return {"loss": self.weight.sum() * x.sum()}
 
 
-class Clock(TrainerCallback):
+class Clock(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.steps: list[float] = []
         self.saves: list[float] = []

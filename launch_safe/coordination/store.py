@@ -48,9 +48,7 @@ class Store:
         with listener:
             try:
                 return serve()
-            except (
-                NotImplementedError
-            ):  # In torch 2.4 to 2.7, only the older server takes a socket.
+            except NotImplementedError:  # In torch 2.7, only the older server takes a socket.
                 return serve(use_libuv=False)
 
     @classmethod
