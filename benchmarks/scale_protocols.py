@@ -25,10 +25,12 @@ from launch_safe.coordination.leader_first import LeaderFirst
 from launch_safe.coordination.stacks import Frame
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
-from launch_safe.launcher import failures, monitor, network, rendezvous
 from launch_safe.launcher.liaison import Outcome, StoreLiaison, Verdict
-from launch_safe.launcher.meeting import Invitation
-from launch_safe.launcher.ranks import RUNS, Ranks, Sign
+from launch_safe.launcher.rendezvous import network
+from launch_safe.launcher.rendezvous.meet import meet
+from launch_safe.launcher.rendezvous.meeting import Invitation
+from launch_safe.launcher.watch import failures, monitor
+from launch_safe.launcher.watch.ranks import RUNS, Ranks, Sign
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Placement, Request, Task, Wiring
 
@@ -92,7 +94,7 @@ class Launcher:
         )
         task = Task(self.host, self.host, Request(Wiring(num_processes=setup.size)))
         invitation = OnePort(placement, task, None, setup.port, "digest", 600)
-        self.meeting = rendezvous.meet(invitation, partial(make_plan, placement))
+        self.meeting = meet(invitation, partial(make_plan, placement))
         part = self.meeting.part
         assert (part.nodes, part.share.ranks) == (setup.nodes, self.ranks)
         client = Store.connect(part.address, part.port)

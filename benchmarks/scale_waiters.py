@@ -26,9 +26,10 @@ from launch_safe.coordination.lease import POLLERS, Lease
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
 from launch_safe.guards import attendance
-from launch_safe.launcher import liaison, network, specs
-from launch_safe.launcher.follower import Follower
-from launch_safe.launcher.meeting import Invitation
+from launch_safe.launcher import liaison, specs
+from launch_safe.launcher.rendezvous import network
+from launch_safe.launcher.rendezvous.follower import Follower
+from launch_safe.launcher.rendezvous.meeting import Invitation
 from launch_safe.topology.records import Placement, Task
 
 _EARLY, _LATE, _END = 1.0, 60.0, 300.0

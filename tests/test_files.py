@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from launch_safe import textfile
 from launch_safe.checkpoint import formats, manifest, names
 from launch_safe.cli import flags
-from launch_safe.launcher import bridge, deepspeed_config, documents
+from launch_safe.launcher.settings import bridge, deepspeed_config, documents
 from launch_safe.messages import LaunchError
 from launch_safe.runs import events
 from launch_safe.submit import request, shell, slurm_flags

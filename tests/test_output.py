@@ -8,8 +8,8 @@ import tqdm
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch_safe.launcher import lines
-from launch_safe.launcher.lines import Lines
+from launch_safe.launcher.output import lines
+from launch_safe.launcher.output.lines import Lines
 
 CHATTER = """\
 import os, time

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launch_safe.checkpoint import manifest, names, storage, together
-from launch_safe.launcher import capacity
+from launch_safe.launcher.rendezvous import capacity
 from launch_safe.messages import LaunchError
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Placement, Request, Task, Wiring

@@ -28,7 +28,7 @@ def _wrapper_parser() -> argparse.ArgumentParser:
 
 def _whole_command() -> argparse.ArgumentParser:
     """All of the command line as one parser, which only describes it."""
-    from launch_safe.launcher import bridge
+    from launch_safe.launcher.settings import bridge
 
     whole = argparse.ArgumentParser("launch-safe")
     for action in bridge.parser()._actions:

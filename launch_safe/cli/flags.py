@@ -11,7 +11,7 @@ from typing import Any
 
 from launch_safe import variables
 from launch_safe.guards import GUARDS
-from launch_safe.launcher.options import (
+from launch_safe.launcher.settings.options import (
     DEFAULT_HANG_WARNING,
     DEFAULT_JOIN_TIMEOUT,
     DEFAULT_MAX_REQUEUES,

@@ -53,8 +53,9 @@ def run(argv: list[str]) -> int:
     _import_torch_quietly()
     signal.signal(signal.SIGTERM, _terminated)
 
-    from launch_safe.launcher import bridge, main
-    from launch_safe.launcher.command import Command
+    from launch_safe.launcher import main
+    from launch_safe.launcher.settings import bridge
+    from launch_safe.launcher.settings.command import Command
 
     parser = bridge.parser()
     flags.add_to(parser)

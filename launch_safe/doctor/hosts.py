@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from launch_safe.doctor.crew import Crew
 from launch_safe.doctor.findings import PROBLEM, WARNING, Facts, Finding, hosts_by, hosts_of
-from launch_safe.launcher import machine, network
+from launch_safe.launcher import machine
+from launch_safe.launcher.rendezvous import network
 from launch_safe.messages import listed
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")

@@ -6,11 +6,9 @@ not come. Each rank publishes its count of collectives whenever that stands stil
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import hashlib
-import threading
 import time
 from collections import Counter
 
@@ -27,28 +25,21 @@ _calls: Counter[str] = Counter()
 
 @functools.cache
 def start(job: Job) -> None:
+    before: dict[str, int] | None = None
+    published = before
+    # A connection of its own, which the main thread cannot hold up.
+    connect = functools.cache(lambda: Job(job.ticket, job.rank).rounds)
+
     def publish() -> None:
-        # A connection of its own, which the main thread cannot hold up.
-        keys = Job(job.ticket, job.rank).rounds
-        before = published = None
-        while not stop.wait(_INTERVAL):
-            with contextlib.suppress(ValueError, AttributeError):  # There is no group just now.
-                now = collectives.in_world_groups()
-                if now == before != published:
-                    keys.set(f"collectives/{job.rank}", now)
-                    published = now
-                before = now
+        nonlocal before, published
+        with contextlib.suppress(ValueError, AttributeError):  # There is no group just now.
+            now = collectives.in_world_groups()
+            if now == before != published:
+                connect().set(f"collectives/{job.rank}", now)
+                published = now
+            before = now
 
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):  # The store is gone.
-            publish()
-
-    stop = threading.Event()
-    thread = threading.Thread(target=run, name="launch-safe", daemon=True)
-    thread.start()
-    # A thread that is inside torch while the interpreter shuts down aborts the process.
-    atexit.register(thread.join, 5)
-    atexit.register(stop.set)
+    collectives.repeat(publish, _INTERVAL)
 
 
 def _gone_ahead(job: Job, keys: Store, own: dict[str, int]) -> int | None:

@@ -5,7 +5,6 @@ No upstream version says anything when a job stands still, until a collective ti
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import sys
@@ -82,21 +81,17 @@ def follow_collectives(module: Any) -> None:
 def _start_sampling() -> None:
     from launch_safe.guards import collectives
 
-    def sample() -> None:
-        own, main, before = board.own(), threading.main_thread().ident or 0, None
-        while not stop.wait(_INTERVAL):
-            with contextlib.suppress(Exception):  # There is no group just now.
-                own.collectives = sum(collectives.in_world_groups().values())
-                if (now := collectives.count()) != before:
-                    own.beats, before = own.beats + 1, now
-            own.waiting += _SMOOTHING * (_waits(sys._current_frames().get(main)) - own.waiting)
+    own, main, before = board.own(), threading.main_thread().ident or 0, None
 
-    stop = threading.Event()
-    thread = threading.Thread(target=sample, name="launch-safe", daemon=True)
-    thread.start()
-    # A thread that is inside torch while the interpreter shuts down aborts the process.
-    atexit.register(thread.join, 5)
-    atexit.register(stop.set)
+    def sample() -> None:
+        nonlocal before
+        with contextlib.suppress(Exception):  # There is no group just now.
+            own.collectives = sum(collectives.in_world_groups().values())
+            if (now := collectives.count()) != before:
+                own.beats, before = own.beats + 1, now
+        own.waiting += _SMOOTHING * (_waits(sys._current_frames().get(main)) - own.waiting)
+
+    collectives.repeat(sample, _INTERVAL)
 
 
 def _waits(frame: FrameType | None) -> bool:

@@ -8,18 +8,19 @@ from dataclasses import asdict
 
 from launch_safe import variables
 from launch_safe.coordination.brief import Brief
-from launch_safe.launcher import failures, monitor, rank_env
+from launch_safe.launcher import rank_env
 from launch_safe.launcher.forks import Preloader
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
-from launch_safe.launcher.logs import Logs
+from launch_safe.launcher.output.logs import Logs
+from launch_safe.launcher.output.relay import Relay
 from launch_safe.launcher.processes import Processes
-from launch_safe.launcher.ranks import Ranks
 from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.relay import Relay
 from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.specs import Specs, from_lead
 from launch_safe.launcher.steward import Steward
 from launch_safe.launcher.supervisor import Supervisor, signal_grace
+from launch_safe.launcher.watch import failures, monitor
+from launch_safe.launcher.watch.ranks import Ranks
 from launch_safe.messages import say
 from launch_safe.topology.records import Plan
 

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Mapping
 
 from launch_safe import textfile, variables
-from launch_safe.launcher import bridge, machine
-from launch_safe.launcher.bridge import Resolved
-from launch_safe.launcher.command import Command
+from launch_safe.launcher import machine
 from launch_safe.launcher.processes import Spec
+from launch_safe.launcher.settings import bridge
+from launch_safe.launcher.settings.bridge import Resolved
+from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.start import Started
 from launch_safe.messages import LaunchError, counted, listed, say, warn
 from launch_safe.submit import commands

@@ -18,8 +18,8 @@ from typing import Any
 from launch_safe.coordination import board
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
 from launch_safe.coordination.store import pause
-from launch_safe.launcher.failures import Failure
-from launch_safe.launcher.meeting import FAREWELL, Meeting
+from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
+from launch_safe.launcher.watch.failures import Failure
 from launch_safe.messages import EXIT_LOST, EXIT_STOPPED, say
 
 _TICK = 0.25

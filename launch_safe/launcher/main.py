@@ -10,10 +10,12 @@ import tempfile
 from launch_safe import variables
 from launch_safe.coordination.store import poll
 from launch_safe.guards import deaths, hook, nested_launcher
-from launch_safe.launcher import bridge, hostfiles, logs, machine, rank_env, start
-from launch_safe.launcher.bridge import Resolved
-from launch_safe.launcher.command import Command
+from launch_safe.launcher import hostfiles, machine, rank_env, start
+from launch_safe.launcher.output import logs
 from launch_safe.launcher.processes import Spec
+from launch_safe.launcher.settings import bridge
+from launch_safe.launcher.settings.bridge import Resolved
+from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.task import TaskLauncher
 from launch_safe.messages import LaunchError, say, warn
 from launch_safe.topology import locate, slurm

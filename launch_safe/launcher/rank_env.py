@@ -8,10 +8,10 @@ import sys
 from collections.abc import Mapping
 
 from launch_safe import guards, variables
-from launch_safe.launcher import bridge
-from launch_safe.launcher.bridge import Resolved
-from launch_safe.launcher.meeting import Part
-from launch_safe.launcher.options import Options
+from launch_safe.launcher.rendezvous.meeting import Part
+from launch_safe.launcher.settings import bridge
+from launch_safe.launcher.settings.bridge import Resolved
+from launch_safe.launcher.settings.options import Options
 
 STUB_FOLDER = os.path.join(os.path.dirname(guards.__file__), "stub")
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")

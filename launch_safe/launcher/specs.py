@@ -11,11 +11,13 @@ from launch_safe import variables
 from launch_safe.coordination.job import Ticket
 from launch_safe.coordination.store import Store, poll
 from launch_safe.guards import deaths
-from launch_safe.launcher import bridge, network, rank_env
-from launch_safe.launcher.bridge import Resolved
-from launch_safe.launcher.command import Command
-from launch_safe.launcher.meeting import Meeting, Part
+from launch_safe.launcher import rank_env
 from launch_safe.launcher.processes import Spec
+from launch_safe.launcher.rendezvous import network
+from launch_safe.launcher.rendezvous.meeting import Meeting, Part
+from launch_safe.launcher.settings import bridge
+from launch_safe.launcher.settings.bridge import Resolved
+from launch_safe.launcher.settings.command import Command
 from launch_safe.messages import EXIT_LOST, LaunchError
 
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 from launch_safe import variables
 from launch_safe.launcher import summary
-from launch_safe.launcher.command import Command
 from launch_safe.launcher.liaison import Liaison, Verdict
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
+from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.messages import LaunchError, counted, say

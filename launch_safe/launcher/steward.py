@@ -10,13 +10,14 @@ from typing import Any
 
 from launch_safe import __version__
 from launch_safe.coordination.stacks import Frame
-from launch_safe.launcher import deadline, failures, likeness
-from launch_safe.launcher.failures import Account, Failure
+from launch_safe.launcher import deadline
 from launch_safe.launcher.liaison import Liaison, Outcome, Verdict
-from launch_safe.launcher.lookout import Lookout
-from launch_safe.launcher.ranks import Ranks, Sign
 from launch_safe.launcher.signals import STARTED, STOPPING, name
 from launch_safe.launcher.specs import Specs
+from launch_safe.launcher.watch import failures, likeness
+from launch_safe.launcher.watch.failures import Account, Failure
+from launch_safe.launcher.watch.lookout import Lookout
+from launch_safe.launcher.watch.ranks import Ranks, Sign
 from launch_safe.messages import EXIT_STOPPED, counted, say, warn
 from launch_safe.runs import journal
 from launch_safe.submit import control, slurm_job

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from launch_safe.launcher.meeting import Part
-from launch_safe.launcher.options import Options
+from launch_safe.launcher.rendezvous.meeting import Part
+from launch_safe.launcher.settings.options import Options
 from launch_safe.messages import counted, listed
 from launch_safe.topology.records import Placement, Plan, Share
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
 from launch_safe.coordination import board
-from launch_safe.launcher import failures
 from launch_safe.launcher import signals as signal_names
-from launch_safe.launcher.failures import Account, Failure
 from launch_safe.launcher.last_save import LastSave
 from launch_safe.launcher.liaison import Liaison, Verdict
 from launch_safe.launcher.processes import Processes, Spec
-from launch_safe.launcher.ranks import Ranks
 from launch_safe.launcher.signals import PASSED_ON, Signals
+from launch_safe.launcher.watch import failures
+from launch_safe.launcher.watch.failures import Account, Failure
+from launch_safe.launcher.watch.ranks import Ranks
 from launch_safe.messages import listed, say
 
 _TICK = 0.25

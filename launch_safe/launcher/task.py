@@ -13,11 +13,14 @@ from dataclasses import replace
 
 from launch_safe.checkpoint import storage
 from launch_safe.coordination.store import Store, poll
-from launch_safe.launcher import bridge, machine, network, rank_env, rendezvous, summary
+from launch_safe.launcher import machine, rank_env, summary
 from launch_safe.launcher.attempts import Attempts
-from launch_safe.launcher.bridge import Resolved
-from launch_safe.launcher.command import Command
-from launch_safe.launcher.meeting import FAREWELL, Invitation, Meeting, Part, part_of
+from launch_safe.launcher.rendezvous import network
+from launch_safe.launcher.rendezvous.meet import meet
+from launch_safe.launcher.rendezvous.meeting import FAREWELL, Invitation, Meeting, Part, part_of
+from launch_safe.launcher.settings import bridge
+from launch_safe.launcher.settings.bridge import Resolved
+from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.specs import Specs
 from launch_safe.messages import say, warn
 from launch_safe.topology.plan import make_plan
@@ -105,7 +108,7 @@ class TaskLauncher:
             needs_store = rank_env.has_rank_variables(self.resolved, part)
             if self.options.dry_run or not needs_store:
                 return plan, part
-        self.meeting = rendezvous.meet(self._invitation(task), self._make_plan)
+        self.meeting = meet(self._invitation(task), self._make_plan)
         return self.meeting.plan, self.meeting.part
 
     def _invitation(self, task: Task) -> Invitation:

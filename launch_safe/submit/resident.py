@@ -15,10 +15,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 from launch_safe import variables
+from launch_safe.messages import EXIT_STOPPED
 from launch_safe.submit import procfs, slurm_job
 
 STOP_ASKED = variables.PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before we ran
-EXIT_STOPPED = 75
 _REQUESTS = {signal.SIGUSR1, signal.SIGUSR2}
 _WATCHED = (*_REQUESTS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # After this long, a step with no launcher on this host is taken to have them elsewhere.

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 
-from launch_safe.launcher import network
+from launch_safe.launcher.rendezvous import network
 
 # A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}

@@ -15,7 +15,7 @@ from dataclasses import astuple, replace
 
 from launch_safe.coordination.stacks import Frame
 from launch_safe.coordination.store import Store, poll
-from launch_safe.launcher.ranks import IS_SILENT, Ranks, Sign
+from launch_safe.launcher.watch.ranks import IS_SILENT, Ranks, Sign
 
 _PULSES_PER_SECOND = 200
 _SILENT_AFTER = 10  # intervals

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from launch_safe.coordination import stacks
 from launch_safe.coordination.stacks import Frame
-from launch_safe.launcher import ranks
-from launch_safe.launcher.ranks import Sign
+from launch_safe.launcher.watch import ranks
+from launch_safe.launcher.watch.ranks import Sign
 from launch_safe.messages import listed
 
 _MOST_GROUPS, _INNER_FRAMES = 4, 6

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from launch_safe.launcher import documents
-from launch_safe.launcher.documents import Document
+from launch_safe.launcher.settings import documents
+from launch_safe.launcher.settings.documents import Document
 from launch_safe.messages import LaunchError
 from launch_safe.topology.records import Wiring
 

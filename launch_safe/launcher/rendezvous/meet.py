@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from launch_safe.launcher import network, signpost
-from launch_safe.launcher.follower import Follower
-from launch_safe.launcher.lead import Lead
-from launch_safe.launcher.lifeline import Lifelines
-from launch_safe.launcher.meeting import (
+from launch_safe.launcher.rendezvous import network, signpost
+from launch_safe.launcher.rendezvous.follower import Follower
+from launch_safe.launcher.rendezvous.lead import Lead
+from launch_safe.launcher.rendezvous.lifeline import Lifelines
+from launch_safe.launcher.rendezvous.meeting import (
     Invitation,
     Meeting,
 )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from launch_safe.coordination.store import Store
-from launch_safe.launcher import network
-from launch_safe.launcher.lifeline import Lifelines
+from launch_safe.launcher.rendezvous import network
+from launch_safe.launcher.rendezvous.lifeline import Lifelines
 from launch_safe.messages import LaunchError
 from launch_safe.topology.records import Placement, Plan, Share, Task
 

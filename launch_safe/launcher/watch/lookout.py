@@ -8,11 +8,11 @@ from typing import Any
 
 from launch_safe.coordination import board
 from launch_safe.coordination.store import Store
-from launch_safe.launcher import likeness, monitor, ranks
-from launch_safe.launcher.hangs import HangWatch
 from launch_safe.launcher.liaison import Liaison
-from launch_safe.launcher.options import Options
-from launch_safe.launcher.ranks import Ranks, Sign
+from launch_safe.launcher.settings.options import Options
+from launch_safe.launcher.watch import likeness, monitor, ranks
+from launch_safe.launcher.watch.hangs import HangWatch
+from launch_safe.launcher.watch.ranks import Ranks, Sign
 from launch_safe.runs import inquiry
 from launch_safe.runs.journal import Journal
 

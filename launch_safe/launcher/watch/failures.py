@@ -12,7 +12,7 @@ from typing import Any
 
 from launch_safe.launcher import signals
 from launch_safe.launcher.processes import Spec
-from launch_safe.launcher.ranks import Ranks
+from launch_safe.launcher.watch.ranks import Ranks
 from launch_safe.messages import listed, say, show
 
 _MOST_OTHERS = 2

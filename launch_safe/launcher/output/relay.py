@@ -16,7 +16,7 @@ import tty
 
 from launch_safe import messages
 from launch_safe.launcher import signals
-from launch_safe.launcher.lines import Lines
+from launch_safe.launcher.output.lines import Lines
 from launch_safe.launcher.processes import Spec
 
 _CHUNK = 1 << 16

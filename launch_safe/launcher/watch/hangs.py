@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from launch_safe.coordination import board
-from launch_safe.launcher import likeness, ranks
 from launch_safe.launcher.liaison import Verdict
-from launch_safe.launcher.monitor import Overview
-from launch_safe.launcher.options import DEFAULT_HANG_WARNING, Options
-from launch_safe.launcher.ranks import Sign
+from launch_safe.launcher.settings.options import DEFAULT_HANG_WARNING, Options
+from launch_safe.launcher.watch import likeness, ranks
+from launch_safe.launcher.watch.monitor import Overview
+from launch_safe.launcher.watch.ranks import Sign
 from launch_safe.messages import EXIT_HUNG, listed, say, warn
 
 # Unless the user sets a time, a job is also given this many of its longest step.

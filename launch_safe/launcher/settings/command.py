@@ -10,7 +10,7 @@ import shutil
 import sys
 from dataclasses import dataclass, replace
 
-from launch_safe.launcher.options import DEFAULT_JOIN_TIMEOUT, Options
+from launch_safe.launcher.settings.options import DEFAULT_JOIN_TIMEOUT, Options
 from launch_safe.messages import LaunchError
 
 _HINTS = {

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launch_safe.coordination.store import Store, pause
-from launch_safe.launcher import network
+from launch_safe.launcher.rendezvous import network
 
 HELLO = "hello"
 MAX_HOSTS = 64

@@ -13,9 +13,9 @@ from typing import Any
 
 from launch_safe.coordination.job import publish_layout
 from launch_safe.coordination.store import Store, poll
-from launch_safe.launcher import capacity, network, signpost
-from launch_safe.launcher.lifeline import Lifelines
-from launch_safe.launcher.meeting import (
+from launch_safe.launcher.rendezvous import capacity, network, signpost
+from launch_safe.launcher.rendezvous.lifeline import Lifelines
+from launch_safe.launcher.rendezvous.meeting import (
     FAREWELL,
     WIDEN_AFTER,
     Invitation,
@@ -23,7 +23,7 @@ from launch_safe.launcher.meeting import (
     Refused,
     part_of,
 )
-from launch_safe.launcher.search import HELLO
+from launch_safe.launcher.rendezvous.search import HELLO
 from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
 from launch_safe.topology.records import Plan, Task
 

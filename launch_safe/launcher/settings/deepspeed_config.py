@@ -10,8 +10,8 @@ import json
 import os
 import re
 
-from launch_safe.launcher import documents
-from launch_safe.launcher.documents import Document
+from launch_safe.launcher.settings import documents
+from launch_safe.launcher.settings.documents import Document
 
 VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
 _QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|true|false)"', re.I)

@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from launch_safe.coordination.store import poll
-from launch_safe.launcher import network, signpost
-from launch_safe.launcher.lifeline import Lifelines
-from launch_safe.launcher.meeting import (
+from launch_safe.launcher.rendezvous import network, signpost
+from launch_safe.launcher.rendezvous.lifeline import Lifelines
+from launch_safe.launcher.rendezvous.meeting import (
     WIDEN_AFTER,
     Invitation,
     Meeting,
@@ -18,7 +18,7 @@ from launch_safe.launcher.meeting import (
     Refused,
     launcher_name,
 )
-from launch_safe.launcher.search import Found, Search
+from launch_safe.launcher.rendezvous.search import Found, Search
 from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
 from launch_safe.topology.records import Share
 

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from launch_safe.launcher import accelerate_config, deepspeed_config
-from launch_safe.launcher.documents import Document
+from launch_safe.launcher.settings import accelerate_config, deepspeed_config
+from launch_safe.launcher.settings.documents import Document
 from launch_safe.messages import LaunchError, warn
 from launch_safe.topology import locate
 from launch_safe.topology.records import Request, Wiring

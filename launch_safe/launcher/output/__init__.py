@@ -1,0 +1,1 @@
+"""The ranks' streams and log files."""

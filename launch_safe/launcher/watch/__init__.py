@@ -1,0 +1,1 @@
+"""What the ranks are doing, and why they failed or stand still."""
