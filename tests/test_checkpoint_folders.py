@@ -391,3 +391,13 @@ def test_hostile_manifest_is_a_broken_checkpoint(tmp_path, change):
 def test_manifest_of_a_later_release_is_judged_by_structure(tmp_path):
     (save(tmp_path, 1) / names.MANIFEST).write_text('{"version": 2}')
     assert resume(tmp_path).newest() == tmp_path / "checkpoint-1"
+
+
+def test_a_split_models_shards_belong_to_no_rank():
+    plain, split = (f"step/zero_pp_rank_1_mp_rank_0{part}_optim_states.pt" for part in (0, 1))
+    assert names.writers([plain]) == {plain: 1}
+    assert names.writers([plain, split, "rng_state_3.pth"]) == {
+        plain: None,
+        split: None,
+        "rng_state_3.pth": 3,
+    }

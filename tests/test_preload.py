@@ -19,7 +19,7 @@ def test_same_script_same_weights(local):
         assert (one["argv"][0], one["path"]) == (other["argv"][0], other["path"])
         differing = view(one)["env"].items() ^ view(other)["env"].items()
         assert {name for name, _ in differing} <= set(PER_ATTEMPT)
-    assert len({draw for record in forked for draw in record["draws"]}) == 6
+    assert len({draw for record in forked for draw in record["draws"]}) == 8
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,10 @@ def test_same_script_same_weights(local):
     ids=["statement", "rank", "thread"],
 )
 def test_it_falls_back_and_says_why(local, library, first, reason):
-    local.write("trl.py", library)
+    local.write("site-packages/trl.py", library)
     local.write("t.py", f"{first}import torch\nimport report\n")
-    result = local.run("PYTHONPATH=$S launch-safe --preload --num_processes 2 t.py")
+    result = local.run(
+        "PYTHONPATH=$S:$PWD/site-packages launch-safe --preload --num_processes 2 t.py"
+    )
     assert len(result.lines(reason)) == 1
     assert len(local.records()) == 2

@@ -134,9 +134,9 @@ class Save:
 
     def _files_of_node(self, staged: Path, within: str = "") -> Iterator[str]:
         """As `disk.walk`, but it asks the disk nothing about a file of another node's rank."""
-        for child in disk.listing(staged / within):
-            name = within + child
-            if not self.team.is_on_this_node(names.rank_of(name)):
+        found = [within + child for child in disk.listing(staged / within)]
+        for name, rank in names.writers(found).items():
+            if not self.team.is_on_this_node(rank):
                 continue
             if (not within and names.is_ours(name)) or (staged / name).is_symlink():
                 continue

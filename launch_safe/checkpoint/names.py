@@ -78,6 +78,12 @@ def rank_of(name: str) -> int | None:
     return None
 
 
+def writers(files: Collection[str]) -> dict[str, int | None]:
+    """Each file's rank. With a split model, a ZeRO shard's number is no rank of the job."""
+    is_split = any(int(match[2]) for name in files if (match := _ZERO.fullmatch(name)))
+    return {name: None if is_split and is_zero_shard(name) else rank_of(name) for name in files}
+
+
 def zero_partitions(files: Collection[str]) -> int | None:
     """Over how many ranks ZeRO split the optimizer. None without ZeRO, or with a split model."""
     shards = [match for name in files if (match := _ZERO.fullmatch(name))]

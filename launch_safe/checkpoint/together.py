@@ -78,8 +78,9 @@ def views(
     own: dict[int, dict[str, int]] = {n: {} for n, site in enumerate(site_of) if n != site}
     common: dict[int, dict[str, int]] = {site_of[node]: {} for node in own}
     for site in common:
+        writers = names.writers(held[site])
         for name, size in held[site].items():
-            if (rank := names.rank_of(name)) is None or rank >= team.size:
+            if (rank := writers[name]) is None or rank >= team.size:
                 common[site][name] = size
             elif (node := team.node_of(rank)) in own and site_of[node] == site:
                 own[node][name] = size

@@ -35,6 +35,7 @@ class Board(ctypes.Structure):
         ("call", ctypes.c_int64),  # how many times `train()` has been called
         ("step", ctypes.c_int64),  # the last one finished
         ("collectives", ctypes.c_int64),  # how many of the whole job's it has entered
+        ("tracker_runs", ctypes.c_int64),  # how many times `wandb.init` has been called
         ("longest_step", ctypes.c_double),
         ("waiting", ctypes.c_double),  # the share of recent time spent waiting for other ranks
         ("phase_number", ctypes.c_int8),

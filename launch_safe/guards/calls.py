@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 from typing import Any
 
 from launch_safe.coordination import brief
@@ -24,8 +25,8 @@ def mark(trainer: Any) -> str:
     with contextlib.suppress(Exception):  # A dataset can be anything.
         facts += [getattr(data, "_fingerprint", None), len(data)]
         facts.append(data[:2] if type(data) is list else list(getattr(data, "indices", ())[:64]))
-    text = repr(facts)
-    return hashlib.sha256(b"" if " at 0x" in text else text.encode()).hexdigest()[:16]
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(facts))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def recall(number: int, output_dir: str, own_mark: str) -> dict[str, Any]:

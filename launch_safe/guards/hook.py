@@ -33,11 +33,10 @@ class _Finder:
             self._report_missing(package, path)
         if name not in self._patches or name in self._searching:
             return None
-        from importlib.util import find_spec
-
-        self._searching.add(name)
+        self._searching.add(name)  # Another finder may ask all the others, as this one does.
         try:
-            spec = find_spec(name)
+            finders = (f for f in sys.meta_path if hasattr(f, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
             self._searching.discard(name)
         if spec and spec.loader:

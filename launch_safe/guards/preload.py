@@ -21,13 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from launch_safe import variables
+from launch_safe.coordination import stacks
 from launch_safe.guards import deaths, hook
 
 # Libraries whose import does nothing that a rank must do for itself.
 _LIBRARIES = frozenset(
     "accelerate datasets deepspeed diffusers evaluate huggingface_hub numpy pandas peft PIL "
     "pyarrow safetensors scipy sklearn tokenizers torch torchaudio torchvision tqdm transformers "
-    "trl yaml".split()
+    "trl yaml launch_safe".split()
 )
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator has fork handlers of its own.
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With it, asking for a GPU does not initialise CUDA.
@@ -85,10 +86,9 @@ def _first_imports(path: str) -> tuple[list[ast.stmt], str]:
 def _is_harmless(name: str) -> bool:
     spec = None if name == "__main__" else importlib.util.find_spec(name)
     origin = (spec and spec.origin) or ""
-    in_python = origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin
-    return (
-        name in _LIBRARIES or name == "launch_safe" or in_python or origin in ("built-in", "frozen")
-    )
+    if "-packages" in origin or name == "launch_safe":  # A script may have a `datasets.py` too.
+        return name in _LIBRARIES
+    return origin.startswith(sysconfig.get_path("stdlib")) or origin in ("built-in", "frozen")
 
 
 @contextlib.contextmanager
@@ -110,6 +110,10 @@ def _recording(reads: dict[str, str | None]) -> Iterator[None]:
 
 def _import(script: str, is_module: bool) -> dict[str, str | None]:
     """Returns the variables that the imports have read, as they were."""
+    for name in ("sitecustomize", "usercustomize"):  # The first has run, and was not watched.
+        file = getattr(importlib.util.find_spec(name), "origin", None)
+        if file and not stacks.is_ours(file) and b"RANK" in Path(file).read_bytes():
+            raise _Unsafe(f"{file} depends on the rank")
     # Python puts this folder first only after the stub has run.
     first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
     added = [] if getattr(sys.flags, "safe_path", False) else [first]
@@ -190,4 +194,7 @@ def _become_rank(before: dict[str, str], env: dict[str, str], streams: list[int]
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+    # It names the cache file of a `map` whose function cannot be hashed.
+    if names := getattr(sys.modules.get("datasets.fingerprint"), "fingerprint_rng", None):
+        names.seed()
     deaths.attend(hook.is_on("progress"))

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import os
 import sys
 from typing import Any
 
 from launch_safe import variables
-from launch_safe.coordination import reports
+from launch_safe.coordination import board, reports
 from launch_safe.guards.patching import Wrapper, wraps
 
 _OWN_CHOICE = ("id", "resume", "resume_from", "fork_from")
@@ -27,15 +26,15 @@ def one_curve_each(module: Any) -> None:
     # wandb reads them once, for all runs of the process. Each `init` gets them as arguments.
     del os.environ["WANDB_RUN_ID"]
     resume = os.environ.pop("WANDB_RESUME", None)
-    numbers = itertools.count()
 
     @wraps(module, "init")
     def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         named = {"WANDB_RUN_ID", "WANDB_SWEEP_ID"} & os.environ.keys()
         settings = kwargs.get("settings")
         in_settings = dict(settings).get("run_id") if settings else None
-        if not named and not in_settings and not any(map(kwargs.get, _OWN_CHOICE)):
-            rank, number = int(os.environ.get("RANK", 0)), next(numbers)
+        if not named and not in_settings and all(kwargs.get(k) is None for k in _OWN_CHOICE):
+            rank, number = int(os.environ.get("RANK", 0)), board.of_rank().tracker_runs
+            board.of_rank().tracker_runs += 1  # The count of all of the rank's processes.
             own = f"{run}-{rank}-{number}" if rank or number else run
             kwargs.update(id=own, resume=os.environ.get("WANDB_RESUME", resume))
         return original(*args, **kwargs)

@@ -91,8 +91,10 @@ class Preloader:
         first = specs[0]
         if sys.platform != "linux":
             return "it needs Linux"
-        if not first.is_rank or variables.REPORTS not in first.env:
+        if not first.is_rank or not first.env.keys() >= {variables.REPORTS, variables.JOB}:
             return "it needs several ranks, started directly as Python scripts, and a guard on"
+        if "PYTHON_EXEC" in first.env:
+            return "PYTHON_EXEC may do something for each rank"
         if any(spec.argv != first.argv for spec in specs):
             return "the ranks' arguments differ"
         with _adopting():

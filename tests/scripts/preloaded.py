@@ -6,10 +6,12 @@ import sys
 
 import numpy
 import torch
+from datasets.fingerprint import generate_random_fingerprint
 from transformers import Trainer
 
 assert Trainer
 draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+draws.append(generate_random_fingerprint())
 main = {name: str(value) for name, value in vars().items() if name in ("__name__", "__file__")}
 
 import trainer  # noqa: E402
