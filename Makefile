@@ -19,9 +19,9 @@ quick: .venv/.ready
 crashes: .venv/.ready packages
 	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" tests/test_crashes.py
 
-# `make test` runs the two ends. This adds the versions between, and the slower tests.
-matrix: environments .venv-4.37/.ready .venv-4.39/.ready .venv-4.57/.ready packages
-	"$(BIN)/pytest" --matrix tests/test_matrix.py tests/test_other_code.py tests/test_nested_launchers.py $(ARGS)
+# `make test` runs the two ends. This runs the versions between, and the slower tests.
+matrix: environments packages $(foreach v,4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
+	"$(BIN)/pytest" --matrix -m matrix $(ARGS)
 
 benchmarks: .venv/.ready
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
@@ -34,7 +34,7 @@ lint: .venv/.ready
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 
-environments: .venv/.ready .venv/triton .venv-4.36/.ready .venv-4.38/.ready
+environments: .venv/.ready .venv/triton .venv-4.36/.ready
 
 packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages; fi

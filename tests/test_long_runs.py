@@ -97,7 +97,7 @@ def run_cases(local, cases, flags=""):
     return local.records()[0]
 
 
-@pytest.mark.parametrize("stack", ["current", "4.36"])
+@pytest.mark.parametrize("stack", ["current", pytest.param("4.36", marks=pytest.mark.matrix)])
 def test_stops_at_awkward_moments(local, stack, request):
     if stack != "current":
         local.use(request.getfixturevalue("old_stack"))
@@ -141,6 +141,7 @@ def test_without_the_guard_a_signal_costs_the_steps(local):
     assert not list(local.folder.glob("x/checkpoint-*"))
 
 
+@pytest.mark.matrix
 def test_restart_under_stock_accelerate_resumes(local):
     flags = "--via accelerate --num_processes 2 --max_restarts 1 --save-every 0.1s"
     result = local.run(f"launch-safe {flags} $S/marathon.py out 9:raise")

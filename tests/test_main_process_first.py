@@ -62,7 +62,8 @@ def test_leader_may_outlast_the_process_groups_timeout(site):
 def test_no_follower_runs_after_a_leader_fails(site, scenario, culprit, ran, message):
     result = site.run(f"CULPRIT={culprit} {JOB} $S/blocks.py transformers {scenario}", "fails")
     assert [path.name for path in site.folder.glob("ran-*")] == ran
-    assert f"main_process_first did not run its body on rank 3: {message}" in result.text
+    assert f"{message}; the job has ended" in result.text
+    assert result.lines("3 then lost the connection to it")
 
 
 def test_without_the_guard_followers_run_after_a_failure(site):

@@ -32,6 +32,7 @@ def simulated(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("simulation")
 def test_nothing_grows_with_the_square_of_the_job(simulated):
     small, large, _ = simulated
     # A wait that is long enough to check on the job adds a few operations.
@@ -49,6 +50,7 @@ def test_nothing_grows_with_the_square_of_the_job(simulated):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("simulation")
 def test_no_crowd_of_waiters_polls_hot(simulated):
     for name, rate in simulated[2].items():
         assert rate["early"] * rate["crowd"] <= 25_000, name

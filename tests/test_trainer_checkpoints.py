@@ -145,6 +145,7 @@ def test_private_disks(site):
     )
 
 
+@pytest.mark.matrix
 def test_flag_off_on_partly_shared_disks_and_other_launchers(site):
     site.share_between("n2", "n3")
     first = Runs(site, "srun -N3 launch-safe", "trainer", a={"out": "$PRIVATE"})
@@ -169,6 +170,7 @@ def test_without_the_guards_private_disks_end_on_different_models(site):
     assert len(set(runs.of_ranks("best", "weights"))) == 2
 
 
+@pytest.mark.xdist_group("deepspeed")
 def test_zero_on_private_disks(site):
     runs = {}
     for stage in (2, 3):
@@ -201,6 +203,7 @@ def test_zero_on_private_disks(site):
     )
 
 
+@pytest.mark.matrix
 def test_transformers_4_38_on_three_nodes(site, stack_4_38):
     site.use(stack_4_38)
     run = {"out": "out", "save_steps": 1, "max_steps": 12}

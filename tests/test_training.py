@@ -25,6 +25,7 @@ def test_ddp_ends_on_the_weights_of_a_hand_wired_launch(site):
         assert weights(site.run(line)) == expected
 
 
+@pytest.mark.xdist_group("deepspeed")  # The first builds its ops, and the others would only wait.
 def test_deepspeed_ends_on_the_weights_of_a_hand_wired_launch(site):
     site.write("hostfile", "n1 slots=2\nn2 slots=2\n")
     train = f"$TRAIN {STEPS} --bf16 true --output_dir"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import signal
 import time
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from launch_safe.topology.records import Plan
 
 # A job that has saved nothing new in this many launches in a row is not requeued.
 _MOST_IDLE_LAUNCHES = 2
+_DOCTOR = "launch_safe.doctor"
 _LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
 
 
@@ -53,7 +55,10 @@ class Steward:
         self._options, self._restarts, self._ranks = specs.command.options, restarts, ranks
         self._life = slurm_job.life(os.environ)
         launch = _launch(specs, self._life)
-        self._journal = journal.open_run(launch, self._options.state_dir)
+        if launch.script[0] == _DOCTOR:  # It leaves nothing behind, and is never taken up again.
+            self._journal = journal.Journal(secrets.token_hex(8), None)
+        else:
+            self._journal = journal.open_run(launch, self._options.state_dir)
         self._first = self._journal.attempt
         self._liaison = Liaison()
         self._last_point: list[Any] | None = None

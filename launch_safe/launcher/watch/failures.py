@@ -95,7 +95,7 @@ def report(first: Failure | None, accounts: Sequence[Account]) -> None:
     """The first failure comes last, where the eye lands."""
     others = [Failure(**data) for account in accounts for data in account.failures]
     others = [failure for failure in others if not first or failure.rank != first.rank]
-    others = [failure for failure in others if first or failure.type]  # Else a signal ended it.
+    others = [failure for failure in others if first or failure.traceback]
     lost = [failure for failure in others if failure.collateral]
     alike: dict[tuple[str, str], list[Failure]] = {}
     for failure in others:
