@@ -24,7 +24,7 @@ def assert_unbroken(site):
 
 
 def test_signal_preemption_and_crash_in_one_job(site):
-    plants = ["3:scancel --signal=USR1 $SLURM_JOB_ID", f"3:{PREEMPT}", "2:raise"]
+    plants = ["3:scancel --signal=USR1 $SLURM_JOB_ID; sleep 1", f"3:{PREEMPT}", "2:raise"]
     job = site.run(
         "launch-safe sbatch --parsable -N2 -p low -o log -- --max_restarts 1 $S/marathon.py "
         f"out-%H%M%S {shlex.join(plants)}"

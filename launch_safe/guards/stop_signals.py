@@ -45,14 +45,17 @@ def _die() -> None:
 
 
 def hold() -> None:
-    """Take the signals that the script has left alone. A launcher's ranks ignore SIGUSR1."""
+    """Take the signals that the script has left alone.
+
+    A launcher's ranks go on ignoring SIGUSR1, and hear of it through the orders. With a handler,
+    the programs that they start would die of it.
+    """
     global _holding
     if _holding or threading.current_thread() is not threading.main_thread():
         return
     _holding = True
     for number in _REASONS:
-        handler = signal.getsignal(number)
-        if handler == signal.SIG_DFL or (number, handler) == (signal.SIGUSR1, signal.SIG_IGN):
+        if signal.getsignal(number) == signal.SIG_DFL:
             _replaced[number] = signal.signal(number, _note)
             signal.siginterrupt(number, False)
     board.own().holds_sigterm = signal.SIGTERM in _replaced

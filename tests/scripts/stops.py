@@ -30,6 +30,7 @@ class Signal(TrainerCallback):
 def attempt(name, number, plant=(), evaluate=None, resume=None, patience=None, **more):
     os.environ.update(LAUNCH_SAFE_ATTEMPT=str(number), LAUNCH_SAFE_RUN_ID=more.pop("run", name))
     os.environ["_LAUNCH_SAFE_REPORTS"] = "none"  # The launcher would end the job at the first stop.
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     model, data = model_and_data()
     settings = {"max_steps": 10, "per_device_train_batch_size": 8, "learning_rate": 1e-2}
     if evaluate:
