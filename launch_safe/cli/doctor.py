@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import re
 
 from launch_safe import variables
 from launch_safe.cli import launch
+from launch_safe.cli.flags import above_zero
 from launch_safe.doctor import notes, report
 from launch_safe.doctor.findings import PROBLEM, Finding
 from launch_safe.doctor.settings import Settings
@@ -21,11 +21,8 @@ Start it as you start the job: under srun or mpirun, or alone."""
 
 
 def _amount(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
+    if amount := above_zero(text):
+        return amount
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 

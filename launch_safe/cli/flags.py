@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -46,12 +47,16 @@ def _auto_or_switch(text: str) -> str:
     return _one_of("auto", "true", "false")(str(known))
 
 
-def _seconds(text: str) -> float:
-    try:
+def above_zero(text: str) -> float | None:
+    with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
+    return None
+
+
+def _seconds(text: str) -> float:
+    if seconds := above_zero(text):
+        return seconds
     raise ValueError("use a number of seconds above 0")
 
 

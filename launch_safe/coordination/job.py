@@ -70,8 +70,8 @@ class Job:
         self.crowd = 1 if rank == 0 else ticket.nodes if self.leads_node else ticket.world_size
         self.root = Store.connect(ticket.address, ticket.port)
         self.store = attempt_store(self.root, ticket.attempt)
-        # Under `--via accelerate`, torchrun restarts the ranks within one attempt of ours.
-        self.rounds = self.store.under(f"restart/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        # Keys that ranks share, apart from those that launchers write.
+        self.rounds = self.store.under("rounds")
         self.spent: list[tuple[Store, str]] = []  # keys that rank 0 deletes when it is safe
 
     @cached_property
