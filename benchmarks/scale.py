@@ -27,7 +27,7 @@ from typing import Any
 import scale_meter
 import scale_protocols
 import scale_waiters
-from scale_protocols import COPYING, PROTOCOLS, STEPS, Launcher, Rank, Setup
+from scale_protocols import PROTOCOLS, STEPS, Launcher, Rank, Setup
 
 _FORK = multiprocessing.get_context("fork")
 _NODES_PER_PROCESS = 32
@@ -169,9 +169,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=int, nargs="*", default=[16, 128, 1024])
     parser.add_argument("--ranks", type=int, default=8, help="on each node")
-    parser.add_argument(
-        "--copy-up-to", type=int, default=32, help="the most nodes that save to private disks"
-    )
     parser.add_argument("--folder", default="/dev/shm" if os.path.isdir("/dev/shm") else None)
     parser.add_argument(
         "--skip",
@@ -191,11 +188,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else needed, hard))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     gc.freeze()  # The forks go on sharing torch's memory.
-    results = {}
-    for nodes in args.nodes:
-        skipped = [*args.skip, *(COPYING if nodes > args.copy_up_to else ())]
-        chosen = [name for name in PROTOCOLS if name not in skipped]
-        results[nodes] = simulate(nodes, args.ranks, chosen, args.folder)
+    chosen = [name for name in PROTOCOLS if name not in args.skip]
+    results = {nodes: simulate(nodes, args.ranks, chosen, args.folder) for nodes in args.nodes}
     print(json.dumps(results)) if args.json else show(results)
 
 

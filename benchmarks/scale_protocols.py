@@ -206,13 +206,14 @@ class Rank:
     def _place(self, team: JobTeam, kind: str) -> places.Place:
         return places.agree(team, self.setup.folder(kind, self.node) / "out", quiet=True)
 
-    def commit(self, kind: str) -> None:
+    def commit(self, kind: str, step: int = 1, own_name: str = "") -> None:
         """The files of a ZeRO-2 Trainer: two for each rank, and a few from rank 0."""
         team, rank = JobTeam(self.job, "save"), self.rank
-        label = Label(names.TRAINER, 1, team.size, "run")
+        label = Label(names.TRAINER, step, team.size, "run")
         files = [f"rng_state_{rank}.pth", f"step/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"]
         files += [] if rank else ["pytorch_model.bin", "scheduler.pt", "trainer_state.json"]
-        save = Save(team, self._place(team, kind), "checkpoint-1", label)
+        files += [own_name.format(rank)] if own_name else []
+        save = Save(team, self._place(team, kind), f"checkpoint-{step}", label)
         with save.staged() as folder, scale_meter.counting(scale_meter.Tally()):
             (folder / "step").mkdir(exist_ok=True)
             for name in files:
@@ -260,6 +261,7 @@ PROTOCOLS = {
     "leader-first": Protocol(Rank.go_in_order),
     "commit, shared": Protocol(partial(Rank.commit, kind="shared")),
     "resume, shared": Protocol(partial(Rank.resume, kind="shared")),
+    "commit, own names": Protocol(partial(Rank.commit, kind="shared", step=2, own_name="{}.json")),
     "commit, private": Protocol(partial(Rank.commit, kind="private")),
     "resume, private": Protocol(partial(Rank.resume, kind="private")),
     "stop": Protocol(Rank.train),
@@ -267,5 +269,3 @@ PROTOCOLS = {
     "early exit": Protocol(Rank.miss_a_rank, Launcher.report_exit),
     "failure": Protocol(launcher=Launcher.fail),
 }
-# Every disk gets a copy of each rank's random state.
-COPYING = ("commit, private", "resume, private")

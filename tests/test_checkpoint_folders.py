@@ -293,16 +293,17 @@ def test_fork_in_mid_heartbeat_can_still_save(tmp_path):
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.lists(st.sets(st.sampled_from("abcdS")), min_size=1, max_size=20), st.integers(0, 19))
+@given(st.lists(st.sets(st.sampled_from("abcRS")), min_size=1, max_size=20), st.integers(0, 19))
 def test_transfers_bring_each_site_what_it_needs_once(holdings, reader):
     have = {3 * site: set(files) for site, files in enumerate(holdings)}
     everything, reader = set().union(*holdings), 3 * (reader % len(holdings))
     held = {site: dict.fromkeys(files, 1) for site, files in have.items()}
-    for step in transfer.plan(held, {"S": reader}):
+    for step in transfer.plan(held, {"S": reader}, {"R": reader}, spares=3):
         assert step.files.keys() <= have[step.source] - have[step.target]
         assert "S" not in step.files or step.target == reader
         have[step.target] |= step.files.keys()
-    assert all(files >= everything - {"S"} for files in have.values())
+    assert all(files >= everything - {"R", "S"} for files in have.values())
+    assert all(files >= everything - {"S"} for files in list(have.values())[:3])
     assert have[reader] == everything
 
 

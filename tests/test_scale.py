@@ -18,7 +18,7 @@ from launch_safe.topology.records import Placement, Request, Task, Wiring
 SMALL, LARGE = 16, 48
 SIMULATION = f"""
 import json, sys, scale
-chosen = [name for name in scale.PROTOCOLS if name not in scale.COPYING]
+chosen = list(scale.PROTOCOLS)
 jobs = [scale.simulate(nodes, 2, chosen, sys.argv[1])["protocols"] for nodes in {SMALL, LARGE}]
 print(json.dumps([*jobs, scale.waiter_rates(1024, 8)]))
 """
@@ -44,8 +44,7 @@ def test_nothing_grows_with_the_square_of_the_job(simulated):
         for count in slack
         if large[name][count] > small[name][count] * LARGE / SMALL * slack[count]
     }
-    # Each node lists the staging folder, since only it may see its own files yet.
-    assert steep == {("commit, shared", "names listed")}
+    assert not steep
     assert large["stop"]["busiest rank"] == small["stop"]["busiest rank"]
 
 

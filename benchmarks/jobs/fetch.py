@@ -53,7 +53,7 @@ home.mkdir()
 if team.rank == 0:
     write(home / "file")
 team.exchange("write")
-orders = transfer.orders(transfer.plan({0: {"file": BLOCKS * len(BLOCK)}, 1: {}}, {}), [0, 1])
+orders = transfer.orders([transfer.Transfer(0, 1, {"file": BLOCKS * len(BLOCK)})], [0, 1])
 memory, start = peak_memory(), time.perf_counter()
 transfer.carry_out(team, team.rank, orders[team.rank], home, home, announce=False)
 disk.flush_all(home, ["file"])

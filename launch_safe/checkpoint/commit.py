@@ -21,7 +21,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import claim, disk, manifest, names, staging, survey, together, transfer
+from launch_safe.checkpoint import (
+    claim,
+    disk,
+    manifest,
+    names,
+    spread,
+    staging,
+    survey,
+    together,
+    transfer,
+)
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.manifest import Entry, Manifest
 from launch_safe.checkpoint.places import Place
@@ -87,9 +97,16 @@ class Save:
         def decide(roots: dict[int, Any]) -> PerNode:
             save_id = secrets.token_hex(8)
             of_site = {team.node_of(rank): root for rank, root in roots.items()}
-            return PerNode({n: [save_id, of_site[site]] for n, site in enumerate(place.of_node)})
+            listers = spread.listers(place.of_node)
+            return PerNode(
+                {
+                    node: [save_id, of_site[site], node in listers, len(listers) == team.nodes]
+                    for node, site in enumerate(place.of_node)
+                }
+            )
 
-        self._id, (inside, folder_name) = team.exchange("begin", root, decide)
+        decision = team.exchange("begin", root, decide)
+        self._id, (inside, folder_name), self._lists, self._all_list = decision
         staged = self._home(inside) / manifest.checked_name(folder_name) / self._staged_name
         if not place.writes:
             # The output folder may be new too, and remembered as missing here.
@@ -125,25 +142,31 @@ class Save:
         return [inside, self._staging.root.name]
 
     def _flush(self, staged: Path) -> dict[str, int] | None:
-        self._flushed: list[str] = []
+        self._flushed = self._files_of_node(staged)
         if not self.team.leads_node:
             return None
-        self._flushed += disk.walk(staged) if self.place.writes else self._files_of_node(staged)
         disk.flush_all(staged, self._flushed)
         return {name: disk.size(staged / name) or 0 for name in self._flushed}
 
-    def _files_of_node(self, staged: Path, within: str = "") -> Iterator[str]:
-        """As `disk.walk`, but it asks the disk nothing about a file of another node's rank."""
-        found = [within + child for child in disk.listing(staged / within)]
-        for name, rank in names.writers(found).items():
-            if not self.team.is_on_this_node(rank):
-                continue
-            if (not within and names.is_ours(name)) or (staged / name).is_symlink():
-                continue
-            if (staged / name).is_file():
-                yield name
-            else:
-                yield from self._files_of_node(staged, f"{name}/")
+    def _files_of_node(self, staged: Path) -> list[str]:
+        """On a node's leader: those that its ranks may have written, and on a writer all."""
+        team = self.team
+        listed = list(disk.walk(staged)) if team.leads_node and self._lists else None
+        told = None if self._all_list else team.exchange("list the files", listed, self._share_out)
+        if listed is not None:
+            ranks = names.writers(listed)
+            return [n for n in listed if self.place.writes or team.is_on_this_node(ranks[n])]
+        files, there_are_more = told or ([], False)
+        if there_are_more:
+            disk.flush_mount(staged)
+        return [name for name in files if disk.size(staged / name) is not None]
+
+    def _share_out(self, listings: dict[int, Any]) -> PerNode:
+        site_of = self.place.of_node
+        listed: dict[int, spread.Sizes] = {site: {} for site in site_of}
+        for rank, files in listings.items():
+            listed[site_of[self.team.node_of(rank)]].update(dict.fromkeys(files, 0))
+        return PerNode(spread.flushes(self.team, site_of, listed), leaders_only=True)
 
     def _prepare(self, staged: Path, order: Any) -> Intent | None:
         team, place = self.team, self.place
@@ -170,22 +193,19 @@ class Save:
             for name, size in sizes.items():
                 files[name] = max(size, files.get(name, 0))  # A stale view shows too little.
         own = {site: dict(files) for site, files in held.items()}
-        every = {name: size for files in held.values() for name, size in files.items()}
-        readers = names.sole_readers(every, self.team.size)
-        only_for = {name: site_of[self.team.node_of(rank)] for name, rank in readers.items()}
-        orders = transfer.orders(transfer.plan(held, only_for), list(held))
+        copies = spread.Copies(self.team, site_of, held)
         now = self._next_time()
         for_writers = {
             site: {
                 "own": own[site],
                 "files": files,
-                "elsewhere": {name: every[name] for name in readers if name not in files},
-                "transfers": orders[site],
+                "elsewhere": copies.elsewhere(site),
+                "transfers": copies.orders[site],
                 "time": now,
             }
             for site, files in held.items()
         }
-        views = together.views(self.team, site_of, held)
+        views = spread.views(self.team, site_of, held)
         for_others = {node: {"view": view} for node, view in views.items()}
         return PerNode({**for_writers, **for_others}, leaders_only=True)
 
@@ -212,8 +232,8 @@ class Save:
             raise OSError(f"{next(iter(waiting))} does not have the size that its writer reported")
 
     def _manifest(self, staged: Path, order: dict[str, Any]) -> Manifest:
-        label = self.label
-        files = {name: Entry(size, elsewhere=True) for name, size in order["elsewhere"].items()}
+        label, (listed, unlisted) = self.label, order["elsewhere"]
+        files = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
         for name, size in order["files"].items():
             files[name] = Entry(size, disk.checksum(staged / name) if label.checksums else None)
         return Manifest(
@@ -225,6 +245,7 @@ class Save:
             label.run,
             label.call,
             files,
+            unlisted,
         )
 
     def _mode(self) -> str:

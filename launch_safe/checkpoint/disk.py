@@ -30,22 +30,23 @@ def listing(folder: Path) -> list[str]:
         return []
 
 
-def walk(folder: Path, links: bool = False) -> Iterator[str]:
-    """The relative names of the regular files below `folder`, without our own."""
-    for name in listing(folder):
-        if not names.is_ours(name):
-            yield from _walk(folder, name, links)
+def walk(folder: Path, links: bool = False, within: str = "") -> Iterator[str]:
+    """The relative names of the regular files below `folder`, without our own.
 
-
-def _walk(root: Path, name: str, links: bool) -> Iterator[str]:
-    path = root / name
-    if path.is_symlink() and not links:
+    `links`: also those of links to files. Most disks give each kind with the listing.
+    """
+    try:
+        with os.scandir(folder / within) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+    except (FileNotFoundError, NotADirectoryError):
         return
-    if path.is_file():
-        yield name
-    elif not path.is_symlink():
-        for child in listing(path):
-            yield from _walk(root, f"{name}/{child}", links)
+    for entry in entries:
+        if not within and names.is_ours(entry.name):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(folder, links, f"{within}{entry.name}/")
+        elif entry.is_file(follow_symlinks=False) or (links and os.path.isfile(entry)):
+            yield within + entry.name
 
 
 def size(path: Path) -> int | None:
@@ -80,6 +81,21 @@ def flush_all(folder: Path, files: Iterable[str]) -> None:
     parents = {folder, *(p for path in paths for p in path.parents if folder in p.parents)}
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(flush, [*paths, *parents]))
+
+
+def flush_mount(folder: Path) -> None:
+    """All that this node has written to the disk that holds `folder`, whoever wrote it."""
+    import ctypes
+
+    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if not syncfs:
+            os.sync()
+        elif syncfs(descriptor) and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+            raise OSError(code, os.strerror(code), str(folder))
+    finally:
+        os.close(descriptor)
 
 
 def checksum(path: Path) -> str:

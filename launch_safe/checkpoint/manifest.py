@@ -37,12 +37,15 @@ class Manifest:
     kind: str
     step: int | None
     ranks: int
-    time: (
-        float  # seconds since 1970; it rises with each commit in a folder, whatever the clocks say
-    )
+    time: float  # since 1970; it rises with each commit in a folder, whatever the clocks say
     run: str
     call: int  # which `train()` of the run wrote it
     files: dict[str, Entry] = field(default_factory=dict)
+    unlisted: int = 0  # how many shards are on other nodes' disks, and not among `files`
+
+    @property
+    def shards_elsewhere(self) -> int:
+        return self.unlisted + sum(entry.elsewhere for entry in self.files.values())
 
     def to_json(self) -> dict[str, Any]:
         files = {
@@ -72,6 +75,7 @@ class Manifest:
             run=_field(data, "run", str),
             call=_field(data, "call", int),
             files=files,
+            unlisted=_field(data, "unlisted", int, type(None)) or 0,
         )
 
 

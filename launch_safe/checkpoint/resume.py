@@ -11,7 +11,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
-from launch_safe.checkpoint import disk, manifest, names, staging, survey, together, transfer
+from launch_safe.checkpoint import (
+    disk,
+    manifest,
+    names,
+    spread,
+    staging,
+    survey,
+    together,
+    transfer,
+)
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.manifest import Entry, Manifest
 from launch_safe.checkpoint.places import Place
@@ -181,7 +190,7 @@ class Resume:
         # One rank on its own cannot speak for the other nodes' disks.
         finding = survey.judge(holdings, self.needs.kind, all_disks=team.size == self.needs.ranks)
         taken = finding.loadable if named else finding.state != survey.TORN
-        record = next((holding.manifest for holding in holdings if holding.manifest), None)
+        record = survey.fullest(holdings)
         unchanged = record and finding.state == survey.WHOLE
         common = {
             "finding": vars(finding),
@@ -192,34 +201,32 @@ class Resume:
         if not taken:
             return PerNode(decisions)
 
-        entries = {n: entry for holding in reversed(holdings) for n, entry in holding.good.items()}
-        files = (
-            [*entries, *(n for n, e in record.files.items() if e.elsewhere)]
-            if record
-            else [*entries]
-        )
         if to_resume:
+            files = {name for holding in holdings for name in holding.good}
             self._check_fit(path, files, record, finding)
-        held = {s: {n: e.size for n, e in h.good.items()} for s, h in zip(sites, holdings)}
-        readers = names.sole_readers(entries, team.size)
-        only_for = {name: site_of[team.node_of(rank)] for name, rank in readers.items()}
-        transfers = transfer.plan(held, only_for)
         known = {site: dict(holding.good) for site, holding in zip(sites, holdings)}
-        for moved in transfers:
+        held = {site: {n: entry.size for n, entry in good.items()} for site, good in known.items()}
+        copies = spread.Copies(team, site_of, held)
+        for moved in copies.transfers:
             known[moved.target].update({name: known[moved.source][name] for name in moved.files})
-        for site, orders in transfer.orders(transfers, sites).items():
-            away = {n: Entry(entries[n].size, elsewhere=True) for n in readers}
-            copy = record and orders and replace(record, files={**away, **known[site]}).to_json()
-            decisions[site] = {**common, "transfers": orders, "manifest": copy or None}
-        for node, view in together.views(team, site_of, held).items():
+        for site, orders in copies.orders.items():
+            copy = None
+            if record and orders:
+                listed, unlisted = copies.elsewhere(site)
+                away = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
+                copy = replace(record, files={**away, **known[site]}, unlisted=unlisted).to_json()
+            decisions[site] = {**common, "transfers": orders, "manifest": copy}
+        for node, view in spread.views(team, site_of, held).items():
             decisions[node] = {**common, "view": view}
         return PerNode(decisions)
 
     def _check_fit(
-        self, path: Path, files: list[str], record: Manifest | None, finding: Finding
+        self, path: Path, files: set[str], record: Manifest | None, finding: Finding
     ) -> None:
         """Refuse what upstream cannot load on this many ranks, and say what it loses in silence."""
         needs, say = self.needs, self.team.say_once
+        if record:
+            files = files | {name for name, entry in record.files.items() if entry.elsewhere}
         ways_out = (
             (
                 names.zero_partitions(files) if needs.zero else None,

@@ -102,7 +102,7 @@ class Staging:
         record = manifest.peek(self.root / intent.name)
         if not record or os.path.lexists(self.root.parent / intent.target):
             return False
-        return not any(entry.elsewhere for entry in record.files.values())
+        return not record.shards_elsewhere
 
     def _put_in_place(self, staged: Path, target: Path, mode: str) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -136,11 +136,17 @@ def matching(holdings: Sequence[Holding]) -> list[Holding]:
     return [h if h.manifest and h.manifest.id == latest else Holding() for h in holdings]
 
 
+def fullest(holdings: Sequence[Holding]) -> Manifest | None:
+    """Of the manifests of one save, one that names the most shards."""
+    records = (holding.manifest for holding in holdings if holding.manifest)
+    return min(records, key=lambda record: record.unlisted, default=None)
+
+
 def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Finding:
     """`all_disks`: these are all the job's disks, so a shard that none has is lost."""
     holdings = matching(holdings)
     good = {name for holding in holdings for name in holding.good}
-    record = next((holding.manifest for holding in holdings if holding.manifest), None)
+    record = fullest(holdings)
     # Another disk may hold more than a ruined one, but without a manifest that proves nothing.
     if not record and (ruin := next((h.ruin for h in holdings if h.ruin), None)):
         return Finding(TORN, ruin, loadable=False)
@@ -152,6 +158,10 @@ def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Fi
         bad = {**dict.fromkeys(lost, "is lost: no node has it any more"), **bad}
     if "latest_universal" in good:  # Converted by ds_to_universal.py: the shards are not read.
         bad = {name: why for name, why in bad.items() if not names.is_zero_shard(name)}
+    elif record and record.unlisted and all_disks:
+        saved = record.unlisted + sum(map(names.is_zero_shard, record.files))
+        if (count := saved - sum(map(names.is_zero_shard, good))) > 0:
+            return Finding(TORN, f"no node has {count} of its ZeRO shards any more", loadable=False)
     if bad:
         fatal = {
             name: why

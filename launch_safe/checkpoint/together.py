@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from launch_safe.checkpoint import disk, manifest, names
@@ -66,25 +66,6 @@ def _advice(error: Exception, folder: Path) -> str:
         if free < _NEARLY_FULL or "No space left" in str(error) or "quota" in str(error):
             return f" The disk is full ({disk.amount(free)} free): make room, or save elsewhere."
     return ""
-
-
-def views(
-    team: Team, site_of: Sequence[int], held: Mapping[int, Mapping[str, int]]
-) -> dict[int, dict[str, int]]:
-    """On rank 0: the files that each node without a writer must come to see, and their sizes.
-
-    They are its own ranks' and those of no rank, out of what its site holds.
-    """
-    own: dict[int, dict[str, int]] = {n: {} for n, site in enumerate(site_of) if n != site}
-    common: dict[int, dict[str, int]] = {site_of[node]: {} for node in own}
-    for site in common:
-        writers = names.writers(held[site])
-        for name, size in held[site].items():
-            if (rank := writers[name]) is None or rank >= team.size:
-                common[site][name] = size
-            elif (node := team.node_of(rank)) in own and site_of[node] == site:
-                own[node][name] = size
-    return {node: {**common[site_of[node]], **files} for node, files in own.items()}
 
 
 def await_view(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) -> None:

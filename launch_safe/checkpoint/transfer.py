@@ -1,8 +1,8 @@
 """Copies files between sites, over gloo and in bounded chunks.
 
-Files that every site needs go up a binomial tree and down again, so the rounds grow with the
-logarithm of the sites, and no site sends more than one stream at a time. A shard goes straight
-to the site that needs it. All writers follow one global order, so none can deadlock.
+Files go up a binomial tree and down again, so the rounds grow with the logarithm of the sites,
+and no site sends more than one stream at a time. A shard goes straight to the site that needs it.
+All writers follow one global order, so none can deadlock.
 """
 
 from __future__ import annotations
@@ -31,9 +31,19 @@ class Transfer:
     files: dict[str, int]  # name to size
 
 
-def plan(held: dict[int, dict[str, int]], only_for: Mapping[str, int]) -> list[Transfer]:
-    """`held`: each site's files, updated to what it will have. `only_for`: each shard's site."""
+def plan(
+    held: dict[int, dict[str, int]],
+    only_for: Mapping[str, int],
+    mostly_for: Mapping[str, int],
+    spares: int,
+) -> list[Transfer]:
+    """`held`: each site's files, updated to what it will have.
+
+    A file of `only_for` goes to its site alone. One of `mostly_for` goes to its site, to the first
+    `spares` sites, and to those on the way. All others go everywhere.
+    """
     sites = sorted(held)
+    position = {site: index for index, site in enumerate(sites)}
     transfers: list[Transfer] = []
 
     def send(source: int, target: int, files: dict[str, int]) -> None:
@@ -41,17 +51,30 @@ def plan(held: dict[int, dict[str, int]], only_for: Mapping[str, int]) -> list[T
             held[target].update(files)
             transfers.append(Transfer(source, target, files))
 
-    strides = [1 << power for power in range((len(sites) - 1).bit_length())]
+    def lacking(source: int, target: int) -> dict[str, int]:
+        files = sorted(held[source].items())
+        return {
+            name: size for name, size in files if not (name in held[target] or name in only_for)
+        }
+
+    # Each child, with all that hangs below it, and its parent.
     tree = [
-        (sites[index + stride], sites[index])
-        for stride in strides
+        (range(index + stride, index + 2 * stride), sites[index])
+        for stride in (1 << power for power in range((len(sites) - 1).bit_length()))
         for index in range(0, len(sites) - stride, 2 * stride)
     ]
-    for source, target in tree + [(parent, child) for child, parent in reversed(tree)]:
-        lacking = held[source].keys() - held[target].keys() - only_for.keys()
-        send(source, target, {name: held[source][name] for name in sorted(lacking)})
+    for branch, parent in tree:
+        send(sites[branch.start], parent, lacking(sites[branch.start], parent))
+    for branch, parent in reversed(tree):
+        child = sites[branch.start]
+        wanted = {
+            name: size
+            for name, size in lacking(parent, child).items()
+            if branch.start < spares or position[mostly_for.get(name, child)] in branch
+        }
+        send(parent, child, wanted)
 
-    holder = {name: site for site in sites for name in held[site].keys() & only_for.keys()}
+    holder = {name: site for site in sites for name in held[site] if name in only_for}
     direct: dict[tuple[int, int], dict[str, int]] = {}
     for name, site in sorted(only_for.items()):
         if name in holder and name not in held[site]:

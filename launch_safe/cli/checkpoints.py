@@ -95,7 +95,7 @@ def _describe(path: Path, kind: str, verify: bool) -> Row:
         state=finding.state,
         reason=finding.reason or (None if record else "it has no manifest; its structure is sound"),
         checksums=any(entry.sha256 for entry in entries),
-        shards_elsewhere=sum(entry.elsewhere for entry in entries),
+        shards_elsewhere=record.shards_elsewhere if record else 0,
     )
 
 
