@@ -19,13 +19,13 @@ import scale_meter
 from scale_protocols import QuietHost
 
 from launch_safe.checkpoint import storage
-from launch_safe.coordination import store as stores
+from launch_safe.coordination import waiting
 from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
 from launch_safe.coordination.leader_first import LeaderFirst
 from launch_safe.coordination.lease import POLLERS, Lease
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
-from launch_safe.guards import attendance
+from launch_safe.guards.checkpoints import attendance
 from launch_safe.launcher import liaison, specs
 from launch_safe.launcher.rendezvous import network
 from launch_safe.launcher.rendezvous.follower import Follower
@@ -101,7 +101,7 @@ def _lease(job: Job) -> Lease:
 
 def rates(nodes: int, per_node: int) -> dict[str, dict[str, float]]:
     """Requests a second from one waiter: in the first second, and after the first minute."""
-    vars(stores)["_FIRST_REMINDER"] = math.inf
+    vars(waiting)["_FIRST_REMINDER"] = math.inf
     vars(attendance)["collectives"] = SimpleNamespace(in_world_groups=dict)
     listener = network.listen([0], loopback=True)
     assert listener

@@ -17,7 +17,7 @@ from launch_safe.coordination import brief
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.pace import Pace
 from launch_safe.coordination.store import Store
-from launch_safe.guards import calls
+from launch_safe.guards.checkpoints import calls
 from launch_safe.runs import account, events, journal
 from launch_safe.runs.history import History
 

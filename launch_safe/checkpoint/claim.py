@@ -22,7 +22,7 @@ import psutil
 
 from launch_safe.checkpoint import disk, names
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 
 FILE = names.OURS + "claim"
 BEAT = 1.0

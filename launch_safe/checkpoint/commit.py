@@ -36,8 +36,8 @@ from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.manifest import Entry, Manifest
 from launch_safe.checkpoint.places import Place
 from launch_safe.checkpoint.staging import Intent, Staging
-from launch_safe.coordination.store import poll
 from launch_safe.coordination.team import PerNode, Team
+from launch_safe.coordination.waiting import poll
 
 _last_time: dict[Path, float] = {}
 

@@ -19,7 +19,8 @@ from pathlib import Path
 
 from launch_safe.checkpoint import mounts
 from launch_safe.coordination.job import Job
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say
 
 # How long a node on a network file system goes on looking for the first node's file.
@@ -51,7 +52,7 @@ def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
         storage.set(f"request/{storage.add('requests')}", [path, secrets.token_hex(8)])
 
     def remind(waited: float) -> None:
-        if probe.first_to(f"remind {waited // 30}"):
+        if probe.first_to_remind():
             silent = (r for node, r in enumerate(job.leaders()) if not probe.has(f"saw/{node}"))
             say(f"the disk at {path} has not answered on {job.describe(silent)} for {waited:.0f} s")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from launch_safe.checkpoint import disk, manifest, names
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.coordination import reports
-from launch_safe.coordination.store import poll
 from launch_safe.coordination.team import Team, TeamFailed
+from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say, warn
 
 _NEARLY_FULL = 64 << 20

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launch_safe.checkpoint import disk, names, survey
-from launch_safe.messages import LaunchError, say
+from launch_safe.messages import LaunchError, say, table
 
 JSON_VERSION = 1
 EXIT_NONE = 1
@@ -124,12 +124,10 @@ def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
         cells.append([mark, row.name, step, disk.amount(row.size), _age(row.time), ranks, state])
     # Names come from the disk and from manifests: keep their control characters off the terminal.
     cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in cells]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
     footer = "* a resume takes this one" if chosen else "none is usable"
     if chosen and chosen.step is None:
         footer = "* the newest usable one; the script decides which it loads"
-    return "\n".join([*lines, footer])
+    return "\n".join([*table(cells), footer])
 
 
 def run(argv: list[str]) -> int:

@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from launch_safe.messages import LaunchError, counted, duration, warn
+from launch_safe.messages import LaunchError, counted, duration, table, warn
 from launch_safe.runs import account, events, folders
 from launch_safe.runs.account import Attempt
 
@@ -52,9 +52,7 @@ def _row(attempt: Attempt) -> list[str]:
 
 
 def _as_text(run: str, path: Path, attempts: list[Attempt]) -> str:
-    table = [["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]]
-    table += map(_row, attempts)
-    widths = [max(map(len, column)) for column in zip(*table)]
+    heads = ["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]
     times = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
     totals = [
         *times,
@@ -64,7 +62,7 @@ def _as_text(run: str, path: Path, attempts: list[Attempt]) -> str:
     return "\n".join(
         [
             f"run {run}: {counted(len(attempts), 'attempt')}, recorded in {path}",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+            *table([heads, *map(_row, attempts)]),
             "in all: " + ", ".join(totals),
         ]
     )

@@ -11,7 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from launch_safe import variables
-from launch_safe.coordination.store import Store, longest_pause, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import longest_pause, poll
 from launch_safe.messages import listed, say
 
 # Keys of one attempt that launchers write and ranks read.

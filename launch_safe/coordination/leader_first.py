@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -141,7 +140,7 @@ class LeaderFirst:
                 keys.set(gate)
 
         def remind(waited: float) -> None:
-            if keys.first_to(f"remind {int(time.time()) // 30}") and (ranks := list(pending())):
+            if keys.first_to_remind() and (ranks := list(pending())):
                 say(f"{_NAME}: still waiting for {job.describe(ranks)} after {waited:.0f} s")
 
         job.wait(lambda: keys.has(gate), check, remind)

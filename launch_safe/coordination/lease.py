@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say
 
 SECONDS = 1.0
@@ -65,7 +66,7 @@ class Lease:
             return keys.fetch(f"{self._number}/awaited")
 
         def remind(waited: float) -> None:
-            if keys.first_to(f"remind {int(time.time()) // 30}"):
+            if keys.first_to_remind():
                 say(f"{self._title}: rank {self._rank} has waited {waited:.0f} s for rank 0")
 
         return poll(lambda: keys.get(str(self._number)), remind)

@@ -9,19 +9,13 @@ from __future__ import annotations
 import json
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 # A peer may be suspended for long. Its death shows as a closed connection, not as a timeout.
 _PATIENCE = timedelta(days=1)
 _NO_JSON = "?"
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.2
-# Requests a second from all who wait for one thing: as the wait begins, and once it is long.
-_EARLY_RATE, _LATE_RATE = 20_000, 4_000
-_FIRST_REMINDER, _LONGEST_SILENCE = 30.0, 600.0
 
 
 class Store:
@@ -119,38 +113,6 @@ class Store:
         """True for exactly one caller."""
         return self.add(f"once/{deed}") == 1
 
-
-def pause(waited: float, crowd: int = 1) -> float:
-    """The seconds between two looks, when `crowd` requests are made for each.
-
-    It grows with the wait, so that a short wait ends promptly and a long one costs little, and
-    with the crowd, so that the store's load has a limit in a job of any size.
-    """
-    shortest = max(_SHORTEST_PAUSE, crowd / _EARLY_RATE)
-    return min(max(waited / 10, shortest), longest_pause(crowd))
-
-
-def longest_pause(crowd: int) -> float:
-    return max(_LONGEST_PAUSE, crowd / _LATE_RATE)
-
-
-def poll(
-    attempt: Callable[[], T | None],
-    remind: Callable[[float], None] | None = None,
-    timeout: float | None = None,
-    crowd: int = 1,
-) -> T | None:
-    """Repeat `attempt` until it gives a true value; None at the timeout.
-
-    `remind` gets the seconds waited, at growing intervals. `crowd`: how many may wait like this.
-    """
-    start, reminder = time.monotonic(), _FIRST_REMINDER
-    while not (result := attempt()):
-        waited = time.monotonic() - start
-        if timeout is not None and waited >= timeout:
-            return None
-        if remind and waited >= reminder:
-            remind(waited)
-            reminder = waited + min(waited, _LONGEST_SILENCE)
-        time.sleep(pause(waited, crowd))
-    return result
+    def first_to_remind(self) -> bool:
+        """Of all who wait on these keys, true for one in each half minute."""
+        return self.first_to(f"remind {int(time.time()) // 30}")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -153,7 +152,7 @@ class JobTeam(Team):
 
     def wait(self, step: str, done: Callable[[], bool]) -> None:
         def remind(waited: float) -> None:
-            if self.keys.first_to(f"remind {int(time.time()) // 30}"):
+            if self.keys.first_to_remind():
                 whom = self.job.describe(self.missing() or [0])
                 say(f"{self.title}: still waiting for {whom} to {step} after {waited:.0f} s")
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from launch_safe.checkpoint import storage
 from launch_safe.coordination.job import Job
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.doctor import scratch
 from launch_safe.doctor.apart import within
 from launch_safe.doctor.crew import Crew

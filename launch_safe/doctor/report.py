@@ -19,7 +19,7 @@ from launch_safe.doctor.findings import (
     has_problem,
 )
 from launch_safe.doctor.settings import Settings
-from launch_safe.messages import counted, listed
+from launch_safe.messages import counted, listed, table
 
 JSON_VERSION = 1
 EXIT_PROBLEM = 1
@@ -51,8 +51,7 @@ def judge(facts: Facts, settings: Settings) -> list[Finding]:
 
 def _table(header: str, rows: list[list[object]]) -> Iterator[str]:
     cells = [header.split(), *(["-" if c is None else str(c) for c in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    yield from table(cells)
 
 
 def _ranks(ranks: list[Facts]) -> Iterator[str]:

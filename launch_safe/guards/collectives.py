@@ -6,7 +6,6 @@ calls from C++ and names imported early are seen too.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import threading
 import time
@@ -42,21 +41,6 @@ def count() -> tuple[int, int]:
 def counted_late() -> bool:
     """torch's debug wrapper waits for all ranks before it lets a collective be counted."""
     return dist.get_debug_level() == dist.DebugLevel.DETAIL
-
-
-def repeat(action: Callable[[], None], seconds: float) -> None:
-    """On a thread, which is ended first: inside torch at Python's shutdown, it would abort."""
-
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):  # The store is gone.
-            while not stop.wait(seconds):
-                action()
-
-    stop = threading.Event()
-    thread = threading.Thread(target=run, name="launch-safe", daemon=True)
-    thread.start()
-    atexit.register(thread.join, 5)
-    atexit.register(stop.set)
 
 
 class Watcher:

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 from launch_safe import variables
 from launch_safe.coordination import job as jobs
 from launch_safe.coordination.job import Job
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.messages import EXIT_REFUSED, counted
 

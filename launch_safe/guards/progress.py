@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from launch_safe.coordination import board, stacks
+from launch_safe.coordination.waiting import repeat
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _INTERVAL = 0.2
@@ -91,7 +92,7 @@ def _start_sampling() -> None:
                 own.beats, before = own.beats + 1, now
         own.waiting += _SMOOTHING * (_waits(sys._current_frames().get(main)) - own.waiting)
 
-    collectives.repeat(sample, _INTERVAL)
+    repeat(sample, _INTERVAL)
 
 
 def _waits(frame: FrameType | None) -> bool:

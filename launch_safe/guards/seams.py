@@ -18,49 +18,56 @@ _STATES = f"""{_PROJECT} ProjectConfiguration.iteration ProjectConfiguration.sav
 # `Class.name` is a method, a field or an attribute of instances; `function(a,b)` has those
 # parameters. A function that the patch wraps, and whose arguments it does not read, needs no entry.
 _NEEDS = {
-    "accelerate_state:join_cpu_ranks": """PartialState.__init__(cpu) PartialState._shared_state
-        PartialState.default_device torch.distributed""",
-    "accelerator:fit_flag": f"""{_PROJECT} ProjectConfiguration.save_on_each_node
-        Accelerator.project_dir Accelerator.save_state(output_dir) Accelerator.save(f)
+    "caches.custom_code:copy_whole": """
+        get_cached_module_file(module_file) get_relative_imports HF_MODULES_CACHE""",
+    "caches.triton_cache:keep_kernels": """
+        FileCacheManager.put(filename) FileCacheManager._make_path FileCacheManager.cache_dir""",
+    "caches.triton_cache:write_table_whole": "AutotuneCacheManager.file_path",
+    "checkpoints.accelerator_state:agree_on_state": f"""
+        {_STATES} Accelerator._optimizers Accelerator.load_state(input_dir)""",
+    "checkpoints.accelerator_state:commit_states": f"""
+        {_STATES} ProjectConfiguration.total_limit Accelerator.save_state(output_dir)""",
+    "checkpoints.deepspeed_shards:complete_saves": """
+        DeepSpeedEngine.save_checkpoint(save_dir,tag,save_latest) DeepSpeedEngine.checkpoint_engine
+        DeepSpeedEngine.global_steps""",
+    "checkpoints.deepspeed_shards:load_own_shard": """
+        DeepSpeedEngine.loaded_checkpoint_dp_world_size DeepSpeedEngine.zero_elastic_checkpoint
+        DeepSpeedEngine.mpu""",
+    "checkpoints.trainer_jit:agree_on_step": """
+        CheckpointManager.is_checkpoint_requested CheckpointManager.trainer
+        JITCheckpointCallback.jit_manager""",
+    "checkpoints.trainer_model:stage_final_model": "TrainingArguments.should_save",
+    "checkpoints.trainer_resume:agree_on_resume": f"""
+        {_FLAG} TrainingArguments.ignore_data_skip Trainer.train(resume_from_checkpoint,trial)
+        Trainer.accelerator Trainer.callback_handler""",
+    "checkpoints.trainer_save:commit_checkpoints": f"""
+        {_FLAG} TrainingArguments.save_total_limit Trainer._save_checkpoint(trial)
+        Trainer._get_output_dir(trial) Trainer._push_from_checkpoint Trainer.hp_search_backend
+        Trainer.callback_handler Trainer.control TrainerState.best_model_checkpoint""",
+    "cpu_ranks:join_cpu_ranks": """
+        PartialState.__init__(cpu) PartialState._shared_state PartialState.default_device
+        torch.distributed""",
+    "flag.accelerator:fit_flag": f"""
+        {_PROJECT} ProjectConfiguration.save_on_each_node Accelerator.project_dir
+        Accelerator.save_state(output_dir) Accelerator.save(f)
         Accelerator.save_model(save_directory)""",
-    "accelerator_state:agree_on_state": f"""{_STATES} Accelerator._optimizers
-        Accelerator.load_state(input_dir)""",
-    "accelerator_state:commit_states": f"""{_STATES} ProjectConfiguration.total_limit
-        Accelerator.save_state(output_dir)""",
-    "custom_code:copy_whole": """get_cached_module_file(module_file) get_relative_imports
-        HF_MODULES_CACHE""",
-    "deepspeed_engine:fit_flag": """DeepSpeedEngine.save_checkpoint(save_dir)
-        DeepSpeedEngine.use_node_local_storage DeepSpeedEngine._config
-        DeepSpeedEngine.save_non_zero_checkpoint DeepSpeedEngine.has_moe_layers
-        DeepSpeedEngine.zero_optimization_partition_weights DeepSpeedEngine.mp_world_size
-        DeepSpeedEngine.pipeline_parallelism""",
-    "deepspeed_shards:complete_saves": """DeepSpeedEngine.save_checkpoint(save_dir,tag,save_latest)
-        DeepSpeedEngine.checkpoint_engine DeepSpeedEngine.global_steps""",
-    "deepspeed_shards:load_own_shard": """DeepSpeedEngine.loaded_checkpoint_dp_world_size
-        DeepSpeedEngine.zero_elastic_checkpoint DeepSpeedEngine.mpu""",
+    "flag.deepspeed_engine:fit_flag": """
+        DeepSpeedEngine.save_checkpoint(save_dir) DeepSpeedEngine.use_node_local_storage
+        DeepSpeedEngine._config DeepSpeedEngine.save_non_zero_checkpoint
+        DeepSpeedEngine.has_moe_layers DeepSpeedEngine.zero_optimization_partition_weights
+        DeepSpeedEngine.mp_world_size DeepSpeedEngine.pipeline_parallelism""",
+    "flag.trainer:fit_flag": f"{_FLAG} TrainingArguments.should_save",
+    "flag.training_args:fit_flag": _FLAG,
     "nested_launcher:catch_second_join": "get_backend",
-    "nested_launcher:catch_torchrun": """launch_agent(config,entrypoint,args)
-        LaunchConfig.max_nodes LaunchConfig.nproc_per_node""",
+    "nested_launcher:catch_torchrun": """
+        launch_agent(config,entrypoint,args) LaunchConfig.max_nodes LaunchConfig.nproc_per_node""",
+    "ordering.blocks:order_in_transformers": """
+        TrainingArguments.main_process_first(local) TrainingArguments.distributed_state""",
     "progress:follow_trainer": "Trainer.train(resume_from_checkpoint)",
-    "trainer:fit_flag": f"{_FLAG} TrainingArguments.should_save",
-    "trainer_jit:agree_on_step": """CheckpointManager.is_checkpoint_requested
-        CheckpointManager.trainer JITCheckpointCallback.jit_manager""",
-    "trainer_model:stage_final_model": "TrainingArguments.should_save",
-    "trainer_resume:agree_on_resume": f"""{_FLAG} TrainingArguments.ignore_data_skip
-        Trainer.train(resume_from_checkpoint,trial) Trainer.accelerator Trainer.callback_handler""",
-    "trainer_save:commit_checkpoints": f"""{_FLAG} TrainingArguments.save_total_limit
-        Trainer._save_checkpoint(trial) Trainer._get_output_dir(trial) Trainer._push_from_checkpoint
-        Trainer.hp_search_backend Trainer.callback_handler Trainer.control
-        TrainerState.best_model_checkpoint""",
-    "trainer_stop:stop_in_time": """Trainer.train(trial) Trainer._save_checkpoint(model,trial)
-        Trainer._finish_current_push Trainer.model_wrapped Trainer.callback_handler Trainer.control
-        CallbackHandler.on_save""",
-    "training_args:fit_flag": _FLAG,
-    "training_args:order_blocks": """TrainingArguments.main_process_first(local)
-        TrainingArguments.distributed_state""",
-    "triton_cache:keep_kernels": """FileCacheManager.put(filename) FileCacheManager._make_path
-        FileCacheManager.cache_dir""",
-    "triton_cache:write_table_whole": "AutotuneCacheManager.file_path",
+    "stop.trainer_stop:stop_in_time": """
+        Trainer.train(trial) Trainer._save_checkpoint(model,trial) Trainer._finish_current_push
+        Trainer.model_wrapped Trainer.callback_handler Trainer.control
+        Trainer._maybe_log_save_evaluate CallbackHandler.on_save""",
 }
 
 

@@ -33,8 +33,9 @@ def one_curve_each(module: Any) -> None:
         settings = kwargs.get("settings")
         in_settings = dict(settings).get("run_id") if settings else None
         if not named and not in_settings and all(kwargs.get(k) is None for k in _OWN_CHOICE):
-            rank, number = int(os.environ.get("RANK", 0)), board.of_rank().tracker_runs
-            board.of_rank().tracker_runs += 1  # The count of all of the rank's processes.
+            shared = board.of_rank()  # It counts the runs of all of the rank's processes.
+            rank, number = int(os.environ.get("RANK", 0)), shared.tracker_runs
+            shared.tracker_runs += 1
             own = f"{run}-{rank}-{number}" if rank or number else run
             kwargs.update(id=own, resume=os.environ.get("WANDB_RESUME", resume))
         return original(*args, **kwargs)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from launch_safe import variables
 from launch_safe.coordination.brief import Brief
+from launch_safe.coordination.waiting import repeat
 from launch_safe.launcher import rank_env
 from launch_safe.launcher.forks import Preloader
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
@@ -57,7 +58,7 @@ class Attempts:
         rank_env.name_tracker_run(self._env, self._options, self._restarts)
         if meeting and not steward:
             reporter = monitor.Reporter(meeting.store, meeting.index, self._ranks)
-            monitor.repeat(reporter.pulse, monitor.interval(self._part.tasks))
+            repeat(reporter.pulse, monitor.interval(self._part.tasks))
         restart = 0
         while (outcome := self._attempt(restart, first + restart)).again:
             restart += 1
@@ -98,9 +99,9 @@ class Attempts:
             steward.begin_attempt(restart, liaison)
         if self._logs:
             self._logs.open(specs)
-        for spec in specs if self._relay else ():
-            assert self._relay
-            self._relay.connect(spec)
+        if self._relay:
+            for spec in specs:
+                self._relay.connect(spec)
         if self._preloader:
             self._preloader.prepare(specs, liaison.say_once)
         verdict = supervisor.run(specs)

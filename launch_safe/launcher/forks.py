@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from launch_safe import variables
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.launcher import signals
 from launch_safe.launcher.processes import Spec, mpi_socket
 from launch_safe.launcher.reaper import ignore_requests, kill_tree
@@ -77,7 +77,8 @@ class Preloader:
         if reason:
             tell(f"--preload is off, since {reason}. The ranks start as usual.", "preload")
             self.close()
-        for spec in () if reason else specs:
+            return
+        for spec in specs:
             spec.start = self._fork
 
     def close(self) -> None:

@@ -7,10 +7,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
 
 from launch_safe import textfile, variables
-from launch_safe.launcher import machine
 from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.settings import bridge
 from launch_safe.launcher.settings.bridge import Resolved
@@ -18,6 +16,7 @@ from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.start import Started
 from launch_safe.messages import LaunchError, counted, listed, say, warn
 from launch_safe.submit import commands
+from launch_safe.submit.mpirun import is_open_mpi
 from launch_safe.topology import hostfile
 from launch_safe.topology.records import Placement, Request
 
@@ -57,7 +56,7 @@ def from_hostfile(command: Command, resolved: Resolved, request: Request, name: 
     if name == "slurm":
         prefix = commands.srun_on(hosts)
     elif name == "openmpi":
-        prefix = commands.open_mpi_on(_mpirun(open_mpi=True), hosts, _carried(env))
+        prefix = commands.open_mpi_on(_mpirun(open_mpi=True), hosts, commands.carried(env))
     elif name in _HYDRA:
         prefix = commands.hydra_on(_mpirun(open_mpi=False), hosts)
     else:
@@ -70,23 +69,14 @@ def _read(path: str, what: str) -> str:
     return textfile.read(path, f"the {what}", _MAX_FILE).decode(errors="replace")
 
 
-def _is_open_mpi(program: str) -> bool:
-    version = subprocess.run([program, "--version"], capture_output=True).stdout
-    return b"Open MPI" in version or b"OpenRTE" in version
-
-
 def _mpirun(open_mpi: bool | None = None) -> str:
     """Debian installs both families side by side, each under a suffix."""
     names = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.hydra")
     for name in filter(shutil.which, names):
-        if open_mpi in (None, _is_open_mpi(name)):
+        if open_mpi in (None, is_open_mpi(name)):
             return name
     family = {None: "", True: " of Open MPI", False: " of MPICH, MVAPICH or Intel MPI"}[open_mpi]
     raise LaunchError(f"this command needs the mpirun{family}, and it is not on the PATH.")
-
-
-def _carried(env: Mapping[str, str]) -> list[str]:
-    return commands.carried(env, machine.DEVICE_VARIABLES)
 
 
 def _mpirun_per_rank(command: Command, path: str, request: Request) -> list[Spec]:
@@ -102,7 +92,7 @@ def _mpirun_per_rank(command: Command, path: str, request: Request) -> list[Spec
             "--num_machines."
         )
     program, env = _mpirun(), Started().environment()
-    carried = _carried(env) if _is_open_mpi(program) else None
+    carried = commands.carried(env) if is_open_mpi(program) else None
     prefix = commands.mpirun_per_rank(program, hosts[:machines], ranks // machines, carried)
     return [Spec(program, prefix + command.again(), env)]
 
@@ -147,7 +137,7 @@ def _deepspeed_env_files() -> dict[str, str]:
     # Accelerate appends the whole environment to that file on each launch. So the shell's
     # values win, and its own settings from earlier launches are left out.
     stale = ("ACCELERATE_", variables.PRIVATE_PREFIX)
-    return {name: found[name] for name in _carried(found) if not name.startswith(stale)}
+    return {name: found[name] for name in commands.carried(found) if not name.startswith(stale)}
 
 
 def _over_ssh(
@@ -162,7 +152,7 @@ def _over_ssh(
         split = len(argv) - len(command.script)
         order = {
             "argv": [*argv[:split], *wiring, f"--main_process_ip={address}", *argv[split:]],
-            "env": {name: env[name] for name in _carried(env)},
+            "env": {name: env[name] for name in commands.carried(env)},
             "cwd": os.getcwd(),
         }
         ssh = commands.ssh_to(host, env, [sys.executable, "-c", _REMOTE])

@@ -17,7 +17,7 @@ from typing import Any
 
 from launch_safe.coordination import board
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
-from launch_safe.coordination.store import pause
+from launch_safe.coordination.waiting import pause
 from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
 from launch_safe.launcher.watch.failures import Failure
 from launch_safe.messages import EXIT_LOST, EXIT_STOPPED, say

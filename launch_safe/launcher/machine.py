@@ -9,19 +9,9 @@ from collections.abc import Iterator, Mapping
 import psutil
 
 from launch_safe.topology import hydra
+from launch_safe.topology.devices import CUDA, HIP, OTHER_MAKES, ROCR
 from launch_safe.topology.records import Gpus
 
-_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
-_OTHERS = {
-    "xpu": "ZE_AFFINITY_MASK",
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-    "mlu": "MLU_VISIBLE_DEVICES",
-    "musa": "MUSA_VISIBLE_DEVICES",
-    "sdaa": "SDAA_VISIBLE_DEVICES",
-    "hpu": "HABANA_VISIBLE_MODULES",
-    "neuron": "NEURON_RT_VISIBLE_CORES",
-}
-DEVICE_VARIABLES = (_CUDA, _HIP, _ROCR, "GPU_DEVICE_ORDINAL", *_OTHERS.values())
 _SHELLS = frozenset("bash sh zsh csh tcsh ksh fish dash".split())
 _STARTERS = frozenset("srun ssh pdsh mpirun mpiexec clush".split())
 
@@ -30,12 +20,12 @@ def devices() -> tuple[tuple[str, ...], int]:
     """The variables that choose this machine's devices, and how many torch can use."""
     import torch
 
-    for kind, variable in _OTHERS.items():
+    for kind, variable in OTHER_MAKES.items():
         module = getattr(torch, kind, None)
         if module and module.is_available():
             return (variable,), module.device_count()
     # Counting does not create a CUDA context.
-    return ((_ROCR, _HIP, _CUDA) if torch.version.hip else (_CUDA,)), torch.cuda.device_count()
+    return ((ROCR, HIP, CUDA) if torch.version.hip else (CUDA,)), torch.cuda.device_count()
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -51,8 +41,8 @@ def visible_gpus(
         return Gpus()
     if gpu_ids not in (None, "all"):
         return Gpus(_split(str(gpu_ids)))
-    lists = [_split(env[name]) for name in (*names, _ROCR) if name in env]
-    if _ROCR in names and _ROCR in env and len(lists) > 2:
+    lists = [_split(env[name]) for name in (*names, ROCR) if name in env]
+    if ROCR in names and ROCR in env and len(lists) > 2:
         # ROCm's second list holds places in its first.
         first, places = lists[:2]
         lists.insert(
@@ -74,10 +64,10 @@ def show_gpus(env: Mapping[str, str], names: tuple[str, ...], labels: list[str])
     """The variables that make exactly these GPUs visible, in this order."""
     present = [name for name in names if name in env] or [names[-1]]
     chosen = dict.fromkeys(present, ",".join(labels))
-    if _ROCR in present:  # ROCm applies its other lists to what this one leaves.
+    if ROCR in present:  # ROCm applies its other lists to what this one leaves.
         chosen.update(dict.fromkeys(present[1:], ",".join(map(str, range(len(labels))))))
-    elif _ROCR in env and env[_ROCR] == env.get(_CUDA):  # Slurm sets both, for any make of GPU.
-        chosen[_ROCR] = chosen[present[0]]
+    elif ROCR in env and env[ROCR] == env.get(CUDA):  # Slurm sets both, for any make of GPU.
+        chosen[ROCR] = chosen[present[0]]
     return chosen
 
 

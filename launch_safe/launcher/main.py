@@ -8,7 +8,7 @@ import socket
 import tempfile
 
 from launch_safe import variables
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards import deaths, hook, nested_launcher
 from launch_safe.launcher import hostfiles, machine, rank_env, start
 from launch_safe.launcher.output import logs

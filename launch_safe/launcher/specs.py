@@ -9,7 +9,8 @@ from typing import Any
 
 from launch_safe import variables
 from launch_safe.coordination.job import Ticket
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards import deaths
 from launch_safe.launcher import rank_env
 from launch_safe.launcher.processes import Spec

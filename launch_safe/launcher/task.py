@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launch_safe.checkpoint import storage
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.launcher import machine, rank_env, summary
 from launch_safe.launcher.attempts import Attempts
 from launch_safe.launcher.rendezvous import network

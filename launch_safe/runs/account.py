@@ -44,14 +44,14 @@ def attempts(events: Iterable[Event]) -> list[Attempt]:
             last, is_training, call = event["time"], False, None
         attempt, passed = found[number], max(event["time"] - last, 0)
         last += passed
-        saving = min(event.get("seconds", 0), passed) if name == "commit" else 0
-        attempt.saving += event.get("seconds", 0) if name == "commit" else 0
+        saving = event.get("seconds", 0) if name == "commit" else 0
+        attempt.saving += saving
         # A hand-written loop tells of its saves and its stop, and not of its start.
         is_training = is_training or (name in ("commit", "stop") and not call)
         if name == "end" and attempt.ending:
             pass  # It has stopped or failed, and is winding down.
         elif is_training:
-            attempt.training += passed - saving
+            attempt.training += max(passed - saving, 0)
         elif name != "end" or attempt.first_step is None:
             attempt.starting += passed
         if name == "attempt":

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from launch_safe import variables
+from launch_safe.topology.devices import DEVICE_VARIABLES
 from launch_safe.topology.slurm import Allocation
 
 # Variables that describe one host, one login or one task, and would be wrong on another.
@@ -15,10 +16,6 @@ _LOCAL_NAMES = frozenset(
     "RANK LOCAL_RANK WORLD_SIZE".split()
 )
 _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "SLURM", "OMPI_", "PMI", "HYDRA_")
-DEVICE_NAMES = (
-    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    *("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
-)
 _RANK_NAMES = (
     "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
 )
@@ -26,9 +23,9 @@ _RANK_NAMES = (
 _SRUN = ("srun", "--export=ALL", "--disable-status")
 
 
-def carried(env: Mapping[str, str], also_local: Iterable[str] = ()) -> list[str]:
+def carried(env: Mapping[str, str]) -> list[str]:
     """The names of the variables to take along to other hosts."""
-    local = _LOCAL_NAMES | set(also_local)
+    local = _LOCAL_NAMES | set(DEVICE_VARIABLES)
     return sorted(
         name
         for name in env
@@ -42,7 +39,7 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
         return dict(env)
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_TIME_FORMAT")
     stale = ("SLURM", "SRUN_DEBUG", "PMI", "OMPI_COMM_", variables.PRIVATE_PREFIX)
-    names = (*DEVICE_NAMES, *(_RANK_NAMES if "RANK" in env else ()))
+    names = (*DEVICE_VARIABLES, *(_RANK_NAMES if "RANK" in env else ()))
     return {
         name: value
         for name, value in env.items()

@@ -25,11 +25,15 @@ _ENV_LIST = "mca_base_env_list"
 _SHIELD = Path(__file__).with_name("shield.py")
 
 
+def is_open_mpi(program: str) -> bool:
+    version = subprocess.run([program, "--version"], capture_output=True).stdout
+    return b"Open MPI" in version or b"OpenRTE" in version
+
+
 def find() -> tuple[str, bool]:
     """The program, and whether it is Open MPI's. Any other is taken for a Hydra."""
     for program in filter(shutil.which, ("mpirun", "mpiexec")):
-        version = subprocess.run([program, "--version"], capture_output=True).stdout
-        return program, b"Open MPI" in version or b"OpenRTE" in version
+        return program, is_open_mpi(program)
     raise LaunchError("mpirun is not on the PATH. Load its module first, or in a --setup file.")
 
 
@@ -57,7 +61,7 @@ def open_mpi(
     if resident and not said & {"launch-agent", "orte_launch_agent"} and _under_srun(said):
         more["OMPI_MCA_orte_launch_agent"] = f"{sys.executable} -IS {_SHIELD} orted"
     given = {word.partition("=")[0] for before, word in zip(flags, flags[1:]) if before == "-x"}
-    names = commands.carried(env, commands.DEVICE_NAMES) + [name for name in _JOB if name in env]
+    names = commands.carried(env) + [name for name in _JOB if name in env]
     names = [name for name in names if name not in given]
     # Open MPI refuses -x beside this list. Later entries win.
     if _ENV_LIST in words[:-1]:

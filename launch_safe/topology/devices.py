@@ -15,6 +15,19 @@ from collections.abc import Sequence
 from launch_safe.messages import LaunchError, counted
 from launch_safe.topology.records import Task
 
+# The variables that choose which devices a process sees.
+CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+OTHER_MAKES = {
+    "xpu": "ZE_AFFINITY_MASK",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "mlu": "MLU_VISIBLE_DEVICES",
+    "musa": "MUSA_VISIBLE_DEVICES",
+    "sdaa": "SDAA_VISIBLE_DEVICES",
+    "hpu": "HABANA_VISIBLE_MODULES",
+    "neuron": "NEURON_RT_VISIBLE_CORES",
+}
+DEVICE_VARIABLES = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL", *OTHER_MAKES.values())
+
 
 def _pool(task: Task) -> dict[str, str]:
     """Label to physical GPU."""

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.launcher.rendezvous import network, signpost
 from launch_safe.launcher.rendezvous.lifeline import Lifelines
 from launch_safe.launcher.rendezvous.meeting import (

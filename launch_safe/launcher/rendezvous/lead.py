@@ -12,7 +12,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from launch_safe.coordination.job import publish_layout
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.launcher.rendezvous import capacity, network, signpost
 from launch_safe.launcher.rendezvous.lifeline import Lifelines
 from launch_safe.launcher.rendezvous.meeting import (

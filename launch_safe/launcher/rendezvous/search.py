@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from launch_safe.coordination.store import Store, pause
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import pause
 from launch_safe.launcher.rendezvous import network
 
 HELLO = "hello"

@@ -8,6 +8,7 @@ from typing import Any
 
 from launch_safe.coordination import board
 from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import repeat
 from launch_safe.launcher.liaison import Liaison
 from launch_safe.launcher.settings.options import Options
 from launch_safe.launcher.watch import likeness, monitor, ranks
@@ -41,9 +42,9 @@ class Lookout:
         self._liaison = Liaison()
         self._noted = time.monotonic(), 0
         self._counter = journal.folder and inquiry.Counter(journal.folder)
-        monitor.repeat(self._look, self._overview.interval)
+        repeat(self._look, self._overview.interval)
         if counter := self._counter:  # On a thread of its own, since a disk can freeze.
-            monitor.repeat(lambda: counter.serve(self._status), 1.0)
+            repeat(lambda: counter.serve(self._status), 1.0)
 
     def begin_attempt(self, liaison: Liaison) -> None:
         self._liaison = liaison

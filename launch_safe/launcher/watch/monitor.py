@@ -6,15 +6,13 @@ with the job, so the store sees the same load at any size.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
-import time
-from collections.abc import Callable
 from dataclasses import astuple, replace
 
 from launch_safe.coordination.stacks import Frame
-from launch_safe.coordination.store import Store, poll
+from launch_safe.coordination.store import Store
+from launch_safe.coordination.waiting import poll
 from launch_safe.launcher.watch.ranks import IS_SILENT, Ranks, Sign
 
 _PULSES_PER_SECOND = 200
@@ -24,16 +22,6 @@ _SURVEY = "survey"
 
 def interval(tasks: int) -> float:
     return max(1.0, tasks / _PULSES_PER_SECOND)
-
-
-def repeat(action: Callable[[], None], seconds: float) -> None:
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):  # The store has closed.
-            while True:
-                time.sleep(seconds)
-                action()
-
-    threading.Thread(target=run, daemon=True).start()
 
 
 class Reporter:
@@ -62,10 +50,10 @@ class Overview:
         self._surveys = itertools.count(1)
         self._surveying = threading.Lock()
         self.signs: list[Sign] = []
-        for index in self._others if store else ():
-            assert store
-            store.propose(f"pulse/{index}", [0, []])
-            store.set(f"stacks/{index}", [0, []])
+        if store:
+            for index in self._others:
+                store.propose(f"pulse/{index}", [0, []])
+                store.set(f"stacks/{index}", [0, []])
 
     def look(self) -> list[Sign]:
         """Call it once per interval. Silence counts in looks, so a suspended job has none."""

@@ -16,8 +16,9 @@ import psutil
 from launch_safe.coordination import reports, stacks
 from launch_safe.coordination.board import Board, Desk
 from launch_safe.coordination.stacks import Frame
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards import deaths
+from launch_safe.submit import procfs
 
 RUNS, IS_STOPPED, HAS_EXITED, IS_SILENT = "running", "stopped", "exited", "silent"
 _STACK_PATIENCE = 1.0
@@ -141,6 +142,4 @@ class Ranks:
 
 def _catches(pid: int, number: int) -> bool:
     """To a process without the handler, the signal would be fatal."""
-    with open(f"/proc/{pid}/status") as file:
-        status = {key: value.strip() for key, _, value in (line.partition(":") for line in file)}
-    return bool(int(status["SigCgt"], 16) >> (number - 1) & 1) and status["State"][0] not in "TZ"
+    return procfs.catches(pid, number) and procfs.field(pid, "status", "State")[:1] not in "TZ"

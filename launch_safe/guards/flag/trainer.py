@@ -1,4 +1,4 @@
-"""Patches to `transformers.trainer`."""
+"""The flag in Trainer."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import threading
 from typing import Any
 
 from launch_safe.coordination.team import JobTeam
-from launch_safe.guards import blocks, node_flag, rank, saving, training_args
+from launch_safe.guards import rank, sharding
+from launch_safe.guards.checkpoints import saving
+from launch_safe.guards.flag import node_flag, training_args
+from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, wraps
 
 _saver = threading.local()
@@ -46,9 +49,7 @@ def _save_weights_on_each_node(module: Any) -> None:
 
     @wraps(module.Trainer, "_save")
     def _save(original: Wrapper, trainer: Any, *rest: Any, **kwargs: Any) -> Any:
-        split = training_args.is_sharded(trainer.args) or getattr(
-            trainer, "is_distributed_loading_by_transformers", False
-        )
+        split = sharding.by_arguments(trainer.args) or sharding.by_transformers(trainer)
         # Within a checkpoint, the commit copies rank 0's weights.
         _saver.active = trainer.args.should_save and not split and not saving.current()
         try:

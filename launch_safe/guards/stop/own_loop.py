@@ -9,7 +9,9 @@ import time
 from launch_safe.coordination import board
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.store import Store
-from launch_safe.guards import hook, saving, stop_signals, stopping
+from launch_safe.guards import hook
+from launch_safe.guards.checkpoints import saving
+from launch_safe.guards.stop import stop_signals, stopping
 
 _TITLE = "should_stop(), which every rank must call equally often"
 

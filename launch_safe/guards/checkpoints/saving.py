@@ -15,7 +15,8 @@ from launch_safe.checkpoint.commit import Label, Save
 from launch_safe.checkpoint.resume import Needs
 from launch_safe.coordination import board, reports
 from launch_safe.coordination.team import JobTeam, Team
-from launch_safe.guards import blocks, rank
+from launch_safe.guards import rank
+from launch_safe.guards.ordering import blocks
 
 _thread = threading.local()
 _calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`

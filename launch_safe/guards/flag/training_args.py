@@ -1,21 +1,13 @@
-"""Patches to `transformers.training_args`."""
+"""The flag in `TrainingArguments`."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
-from launch_safe.guards import blocks, node_flag
-from launch_safe.guards.patching import Wrapper, bind, wraps
-
-
-def order_blocks(module: Any) -> None:
-    @wraps(module.TrainingArguments, "main_process_first")
-    def _block(original: Wrapper, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        local = bind(original, args, *rest, **kwargs).arguments["local"]
-        return blocks.ordered(
-            lambda: original(args, *rest, **kwargs), args.distributed_state, bool(local)
-        )
+from launch_safe.guards import sharding
+from launch_safe.guards.flag import node_flag
+from launch_safe.guards.patching import Wrapper, wraps
 
 
 def fit_flag(module: Any) -> None:
@@ -37,16 +29,9 @@ def settle(args: Any, keep: bool = False) -> None:
     asked = value = node_flag.asked_for(args)
     if args.output_dir is not None and not keep:
         folder = os.path.expanduser(args.output_dir)
-        value = node_flag.settle("save_on_each_node", asked, folder, is_sharded(args))
+        value = node_flag.settle("save_on_each_node", asked, folder, sharding.by_arguments(args))
     changes = value != bool(args.save_on_each_node)
     node_flag.apply(args, asked, value)
     # transformers copies a true flag into DeepSpeed's config, and never clears it.
     if changes and (config := getattr(args, "hf_deepspeed_config", None)):
         config.config.setdefault("checkpoint", {})["use_node_local_storage"] = value
-
-
-def is_sharded(args: Any) -> bool:
-    plugin = getattr(args, "deepspeed_plugin", None)
-    zero3 = plugin is not None and node_flag.splits_model(plugin)
-    fsdp = getattr(args, "fsdp", None) or os.environ.get("ACCELERATE_USE_FSDP") == "true"
-    return bool(zero3 or fsdp)

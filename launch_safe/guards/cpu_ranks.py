@@ -1,4 +1,8 @@
-"""Patches to `accelerate.state`."""
+"""The `cpu_ranks` guard.
+
+Without a GPU or `cpu=True`, Accelerate 1.x makes every rank process 0 of 1. ACCELERATE_USE_CPU
+would join them, but it turns DeepSpeed off in silence.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +11,12 @@ import os
 from typing import Any
 
 from launch_safe import variables
-from launch_safe.guards import blocks
 from launch_safe.guards.patching import Wrapper, wraps
 
 _AFTER_TORCHS_OWN = 997  # The priority of a way to load a storage. No two may be equal.
 
 
-def order_blocks(module: Any) -> None:
-    """`Accelerator` and `AcceleratorState` both hand their blocks on to `PartialState`."""
-
-    @wraps(module.PartialState, "main_process_first")
-    def _global(original: Wrapper, state: Any) -> Any:
-        return blocks.ordered(lambda: original(state), state, local=False)
-
-    @wraps(module.PartialState, "local_main_process_first")
-    def _local(original: Wrapper, state: Any) -> Any:
-        return blocks.ordered(lambda: original(state), state, local=True)
-
-
 def join_cpu_ranks(module: Any) -> None:
-    """Without a GPU or `cpu=True`, Accelerate 1.x makes every rank process 0 of 1.
-
-    ACCELERATE_USE_CPU would join them too, but it turns DeepSpeed off in silence.
-    """
     if variables.JOB not in os.environ:
         return
     _load_to_numbered_cpu(module.torch)

@@ -17,7 +17,7 @@ from typing import Any
 
 from launch_safe.checkpoint import manifest, names, survey
 from launch_safe.coordination import brief, reports
-from launch_safe.guards import calls, saving
+from launch_safe.guards.checkpoints import calls, saving
 from launch_safe.guards.patching import Wrapper, wraps
 
 

@@ -7,71 +7,23 @@ without a look inside, and goes on in silence if the optimizer or the random sta
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from pathlib import Path
 from typing import Any
 
 from launch_safe import variables
-from launch_safe.checkpoint import formats, names, places, resume, staging, storage, survey
+from launch_safe.checkpoint import formats, names, places
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.resume import Origin, Resume
 from launch_safe.checkpoint.together import one_error
 from launch_safe.coordination import board, brief
-from launch_safe.coordination import job as jobs
 from launch_safe.coordination.team import Team
-from launch_safe.guards import calls, node_flag, rank, saving, trainer_rerun
+from launch_safe.guards.checkpoints import calls, last_checkpoint, saving, trainer_rerun
+from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
 from launch_safe.messages import warn
 
-# What `get_last_checkpoint` has answered. Handed to `train`, such a path means "the newest".
-_found: set[str] = set()
 _trained_in: set[str] = set()
-
-
-def find_usable(module: Any) -> None:
-    """`transformers.trainer` and scripts import the function after this has replaced it."""
-
-    @wraps(module, "get_last_checkpoint")
-    def _last(original: Wrapper, folder: Any) -> str | None:
-        original(folder)  # For its errors.
-        name = _newest_here(Path(folder))
-        if name is None:
-            return None
-        _found.add(os.path.abspath(os.path.join(folder, name)))
-        return os.path.join(folder, name)
-
-
-def _newest_here(folder: Path) -> str | None:
-    """Scripts call this on one rank, so it looks at this node's disk alone."""
-    job = None if rank.is_worker() else jobs.current()
-    groups = None
-    if any(name.startswith(names.OURS) for name in os.listdir(folder)):
-        # The example scripts refuse a folder that holds no checkpoint and is not empty.
-        if job:
-            groups = storage.ask(job, folder)
-            group = groups.of_node[job.ticket.node] if groups else 0
-            job.once(f"recover {group} {folder.absolute()}", lambda: staging.recover(folder))
-        else:
-            staging.recover(folder)
-    reasons = {}
-    for name in survey.candidates(folder, names.TRAINER):
-        finding = survey.judge_folder(folder / name, names.TRAINER)
-        if finding.state != survey.TORN:
-            break
-        reasons[name] = finding
-    else:
-        name = ""
-    if reasons and job and (groups := groups or storage.ask(job, folder)) and groups.count > 1:
-        return name or next(iter(reasons))  # Other nodes may have the rest: `train` will ask them.
-    # A script may want only the weights. If it resumes, `train` refuses such a checkpoint.
-    name = name or next((n for n, finding in reasons.items() if finding.pruned), "")
-    broken = {n: finding.reason for n, finding in reasons.items() if not finding.stub}
-    if broken and not name:
-        raise resume.none_usable(folder, broken)
-    for torn in itertools.takewhile(lambda n: n != name, reasons):
-        rank.say_once(resume.passing_over(folder / torn, reasons[torn]))
-    return name or None
 
 
 def agree_on_resume(module: Any) -> None:
@@ -154,7 +106,7 @@ def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
 
 
 def _take(team: Team, resuming: Resume, path: Path, folder: str) -> str:
-    _found.clear()
+    last_checkpoint.answers.clear()
     _fetch_best(team, resuming, path)
     team.say_once(f"resuming from {path}", topic=_topic(path))
     return saving.as_given(path, folder)
@@ -172,7 +124,12 @@ def _wish(asked: Any, output_dir: str) -> list[Any] | None:
         return [os.path.abspath(output_dir), None, False, True]
     path = os.path.abspath(asked)
     folder, name = os.path.split(path)
-    return [folder, name, path not in _found, folder == os.path.abspath(output_dir)]
+    return [
+        folder,
+        name,
+        path not in last_checkpoint.answers,
+        folder == os.path.abspath(output_dir),
+    ]
 
 
 def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
@@ -195,7 +152,7 @@ def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
 def _choose(team: Team, trainer: Any, asked: Any) -> Any:
     args = trainer.args
     wish = _wish(asked, args.output_dir)
-    _found.clear()  # After this training, the same path is no longer the newest.
+    last_checkpoint.answers.clear()  # After this training, the same path is no longer the newest.
     with one_error(team, "cannot resume", Path(args.output_dir)):
         agreed = team.exchange("start training", wish, _reconcile)
     if agreed is None:

@@ -1,8 +1,4 @@
-"""The value of `save_on_each_node` that fits the disk at a path.
-
-Upstream, in every version, takes the script's word. True on a shared disk makes the node
-leaders write the same files at once; false on private disks leaves every other node empty.
-"""
+"""The value of `save_on_each_node` that fits the disk at a path."""
 
 from __future__ import annotations
 
@@ -39,11 +35,6 @@ def apply(holder: Any, asked: bool, value: bool) -> None:
         weakref.finalize(holder, _flags.pop, id(holder), None)
     _flags[id(holder)] = asked, value
     holder.save_on_each_node = value
-
-
-def splits_model(deepspeed_plugin: Any) -> bool:
-    config = deepspeed_plugin.hf_ds_config
-    return config.is_zero3() or config.get_value("tensor_parallel.autotp_size", 0) > 1
 
 
 def forced() -> bool | None:

@@ -13,7 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from launch_safe.checkpoint import disk, storage
-from launch_safe.guards import rank, saving
+from launch_safe.guards import rank
+from launch_safe.guards.checkpoints import saving
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 

@@ -1,4 +1,4 @@
-"""The `main_process_first` guard, for transformers and Accelerate alike.
+"""The order of a block, for transformers and Accelerate alike.
 
 Upstream, in every version, lets one leader per node go first, so that they collide on a shared
 disk, or one per job, so that all ranks collide on private disks. The others wait in a barrier
@@ -15,7 +15,9 @@ from typing import Any
 from launch_safe.coordination import board, reports
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.leader_first import LeaderFirst
-from launch_safe.guards import collectives, rank, written
+from launch_safe.guards import collectives, rank
+from launch_safe.guards.ordering import written
+from launch_safe.guards.patching import Wrapper, bind, wraps
 
 Upstream = Callable[[], AbstractContextManager[Any]]
 
@@ -25,6 +27,27 @@ _SURVIVAL = 60.0
 # The collective count at the start of each body that this rank is in.
 _open_bodies: list[tuple[int, int]] = []
 _after_raise: list[collectives.Watcher] = []
+
+
+def order_in_accelerate(module: Any) -> None:
+    """`Accelerator` and `AcceleratorState` both hand their blocks on to `PartialState`."""
+
+    @wraps(module.PartialState, "main_process_first")
+    def _global(original: Wrapper, state: Any) -> Any:
+        return _ordered(lambda: original(state), state, local=False)
+
+    @wraps(module.PartialState, "local_main_process_first")
+    def _local(original: Wrapper, state: Any) -> Any:
+        return _ordered(lambda: original(state), state, local=True)
+
+
+def order_in_transformers(module: Any) -> None:
+    @wraps(module.TrainingArguments, "main_process_first")
+    def _block(original: Wrapper, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        local = bind(original, args, *rest, **kwargs).arguments["local"]
+        return _ordered(
+            lambda: original(args, *rest, **kwargs), args.distributed_state, bool(local)
+        )
 
 
 class _Torch:
@@ -77,7 +100,7 @@ def _count() -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
+def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
     """`upstream`'s block, in the right order. `state` is Accelerate's `PartialState`."""
     job = rank.member() if state is not None and state.num_processes > 1 else None
     count = _count() if job else None

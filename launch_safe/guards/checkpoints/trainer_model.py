@@ -16,7 +16,8 @@ from typing import Any
 
 from launch_safe.checkpoint import disk, names, staging, together
 from launch_safe.checkpoint.staging import Intent, Staging
-from launch_safe.guards import saving
+from launch_safe.guards import sharding
+from launch_safe.guards.checkpoints import saving
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _inside = threading.local()
@@ -42,8 +43,7 @@ def _guard(trainer_class: type) -> None:
     @wraps(trainer_class, "_save")
     def _save(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, trainer, *args, **kwargs)
-        # A model that transformers has split itself is written by all ranks into one folder.
-        by_all = getattr(trainer, "is_distributed_loading_by_transformers", False)
+        by_all = sharding.by_transformers(trainer)
         nested = getattr(_inside, "active", False) or saving.current()
         if nested or by_all or not trainer.args.should_save or "output_dir" not in call.arguments:
             return original(trainer, *args, **kwargs)

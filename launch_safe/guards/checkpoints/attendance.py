@@ -13,8 +13,9 @@ import time
 from collections import Counter
 
 from launch_safe.coordination.job import EXITED, Job
-from launch_safe.coordination.store import Store, longest_pause, poll
+from launch_safe.coordination.store import Store
 from launch_safe.coordination.team import JobTeam
+from launch_safe.coordination.waiting import longest_pause, poll, repeat
 from launch_safe.guards import collectives
 from launch_safe.messages import say
 
@@ -39,7 +40,7 @@ def start(job: Job) -> None:
                 published = now
             before = now
 
-    collectives.repeat(publish, _INTERVAL)
+    repeat(publish, _INTERVAL)
 
 
 def _gone_ahead(job: Job, keys: Store, own: dict[str, int]) -> int | None:
@@ -88,7 +89,7 @@ def _meet(
         return None
 
     def remind(waited: float) -> None:
-        if keys.first_to(f"remind {int(time.time()) // 30}"):
+        if keys.first_to_remind():
             say(f"{title}: still waiting for {job.describe(absent())} after {waited:.0f} s")
 
     keys.set(f"here/{job.rank}")

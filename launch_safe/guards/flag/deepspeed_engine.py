@@ -1,4 +1,4 @@
-"""Patches to `deepspeed.runtime.engine`."""
+"""The flag in DeepSpeed, which calls it `use_node_local_storage`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import weakref
 from typing import Any
 
 from launch_safe.coordination.team import JobTeam
-from launch_safe.guards import blocks, node_flag, rank, saving
+from launch_safe.guards import rank, sharding
+from launch_safe.guards.checkpoints import saving
+from launch_safe.guards.flag import node_flag
+from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -43,10 +46,4 @@ def _fitting(engine: Any, asked: bool, folder: str) -> bool:
         if not JobTeam(job, "save_checkpoint").all_equal(folder):
             return asked
     # With the flag on, only local rank 0 writes model files: too few for a split model.
-    sharded = (
-        engine.zero_optimization_partition_weights()
-        or engine.has_moe_layers
-        or engine.mp_world_size > 1
-        or engine.pipeline_parallelism
-    )
-    return node_flag.settle("use_node_local_storage", asked, folder, sharded)
+    return node_flag.settle("use_node_local_storage", asked, folder, sharding.by_engine(engine))

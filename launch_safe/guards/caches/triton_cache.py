@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from launch_safe.guards import cache_files
+from launch_safe.guards.caches import cache_files
 from launch_safe.guards.patching import Wrapper, bind, wraps
 from launch_safe.messages import warn
 

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from launch_safe.guards import cache_files
+from launch_safe.guards.caches import cache_files
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _filling = ContextVar("filling", default=False)

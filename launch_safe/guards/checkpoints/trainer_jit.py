@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from launch_safe.guards import trainer_save
+from launch_safe.guards.checkpoints import trainer_save
 from launch_safe.guards.patching import Wrapper, wraps
 
 

@@ -18,7 +18,9 @@ from typing import Any
 
 from launch_safe.checkpoint import claim, disk, names, places, rotation, staging, survey
 from launch_safe.checkpoint.commit import Save
-from launch_safe.guards import node_flag, saving, training_args
+from launch_safe.guards import sharding
+from launch_safe.guards.checkpoints import saving
+from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.messages import warn
 
@@ -129,7 +131,7 @@ def _redirected(trainer: Any, folder: Path, stages_itself: bool) -> Iterator[Non
 
     shadows = {"_get_output_dir": staging_root, "_push_from_checkpoint": defer_push}
     training.staged, flag = folder, args.save_on_each_node
-    if training_args.is_sharded(args):
+    if sharding.by_arguments(args):
         args.save_on_each_node = False  # Other nodes' leaders would save empty tensors.
     if stages_itself:
         # Finding its folder not empty, upstream writes in place and skips its own rename.

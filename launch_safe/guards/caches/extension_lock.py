@@ -19,7 +19,7 @@ from typing import Any
 
 from launch_safe.checkpoint import claim, names
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards import rank
 from launch_safe.guards.patching import Wrapper, bind, wraps
 

@@ -1,4 +1,4 @@
-"""Patches to `accelerate.accelerator`."""
+"""The flag in `Accelerator`'s saves."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import threading
 from typing import Any
 
 from launch_safe.coordination import job as jobs
-from launch_safe.coordination.store import poll
-from launch_safe.guards import node_flag
+from launch_safe.coordination.waiting import poll
+from launch_safe.guards import sharding
+from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 # How long a node's leader waits to learn whether rank 0 saves to the same path.
@@ -62,17 +63,12 @@ def _fit(accelerator: Any, path: str, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)  # The script has made it for rank 0 alone.
 
 
-def is_sharded(accelerator: Any) -> bool:
-    return accelerator.distributed_type in ("FSDP", "MEGATRON_LM") or (
-        accelerator.distributed_type == "DEEPSPEED"
-        and node_flag.splits_model(accelerator.state.deepspeed_plugin)
-    )
-
-
 def _settle(accelerator: Any, folder: str) -> None:
     config = accelerator.project_configuration
     asked = node_flag.asked_for(config)
-    value = node_flag.settle("save_on_each_node", asked, folder, is_sharded(accelerator))
+    value = node_flag.settle(
+        "save_on_each_node", asked, folder, sharding.by_accelerator(accelerator)
+    )
     node_flag.apply(config, asked, value)
 
 

@@ -20,7 +20,7 @@ import torch
 from launch_safe.checkpoint import disk, mounts, storage
 from launch_safe.checkpoint.disk import LONGEST_LAG
 from launch_safe.coordination.job import Job
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 
 _MAX_PATHS = 256
 _WRITING = os.O_WRONLY | os.O_RDWR

@@ -29,7 +29,10 @@ from launch_safe.checkpoint.commit import Save
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.resume import Resume
 from launch_safe.coordination.team import Team
-from launch_safe.guards import attendance, blocks, node_flag, rank, saving
+from launch_safe.guards import rank
+from launch_safe.guards.checkpoints import attendance, saving
+from launch_safe.guards.flag import node_flag
+from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _FOLDER = "checkpoints"

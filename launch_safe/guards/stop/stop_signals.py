@@ -11,7 +11,7 @@ from typing import Any
 
 from launch_safe import variables
 from launch_safe.coordination import board, brief
-from launch_safe.coordination.store import poll
+from launch_safe.coordination.waiting import poll
 from launch_safe.guards.patching import Wrapper, wraps
 
 _REASONS = {signal.SIGUSR1: board.ASKED, signal.SIGTERM: board.TERMINATED}

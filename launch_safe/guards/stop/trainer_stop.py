@@ -9,19 +9,19 @@ on exactly as an unbroken run would have.
 
 from __future__ import annotations
 
-import functools
 import math
 import time
+from functools import partial
 from typing import Any
 
 from launch_safe.coordination import board, brief
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.team import Team
-from launch_safe.guards import saving, stop_signals, stopping, trainer_save
+from launch_safe.guards.checkpoints import saving, trainer_save
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
+from launch_safe.guards.stop import stop_signals, stopping
 from launch_safe.messages import EXIT_STOPPED, say
 
-_SEAM = "_maybe_log_save_evaluate"
 _SAVE = -1  # The action that is no reason to stop.
 
 
@@ -168,7 +168,6 @@ class _Watch:
 
 def stop_in_time(module: Any) -> None:
     trainer_class = module.Trainer
-    getattr(trainer_class, _SEAM)  # Patch all or nothing.
 
     @wraps(module.CallbackHandler, "on_prediction_step")
     def _after_batch(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,17 +186,12 @@ def stop_in_time(module: Any) -> None:
             return original(trainer, *args, **kwargs)
         watch = _Watch(trainer, team)
         _watches.append(watch)
+        shadows = {
+            "_maybe_log_save_evaluate": partial(watch.boundary, trainer._maybe_log_save_evaluate),
+            "_save_checkpoint": partial(watch.timed_save, trainer._save_checkpoint),
+        }
         try:
-            with (
-                saving.numbered(trainer),
-                shadowed(
-                    trainer,
-                    _maybe_log_save_evaluate=functools.partial(
-                        watch.boundary, getattr(trainer, _SEAM)
-                    ),
-                    _save_checkpoint=functools.partial(watch.timed_save, trainer._save_checkpoint),
-                ),
-            ):
+            with saving.numbered(trainer), shadowed(trainer, **shadows):
                 return original(trainer, *args, **kwargs)
         finally:
             _watches.clear()

@@ -1,0 +1,1 @@
+"""The `checkpoint` and `resume` guards: Trainer, Accelerate and DeepSpeed save and load as one."""

@@ -1,0 +1,1 @@
+"""The `main_process_first` guard."""
