@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 
 from launch_safe.messages import LaunchError
@@ -28,3 +29,9 @@ def read(path: str, what: str, limit: int) -> bytes:
         line = data.count(b"\n", 0, data.index(b"\0")) + 1
         raise LaunchError(f"{what} {path}, line {line}: this is not text. Save it as UTF-8.")
     return data
+
+
+def head(path: os.PathLike[str], limit: int = 1 << 16) -> bytes:
+    """For a small file of our own. A large one in its place is cut, and so fails to parse."""
+    with open(path, "rb") as file:
+        return file.read(limit)

@@ -76,7 +76,7 @@ def _read(file: Path) -> dict[str, Any] | None:
             claim = json.loads(stream.read(_SIZE))
     except FileNotFoundError:
         return None
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return claim if isinstance(claim, dict) else {}
 

@@ -22,6 +22,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from launch_safe import textfile
 from launch_safe.checkpoint import claim, disk, manifest, names
 from launch_safe.messages import say, warn
 
@@ -62,11 +63,11 @@ class Staging:
 
     def intent(self) -> Intent | None:
         try:
-            intent = Intent(**json.loads((self.root / _INTENT).read_bytes()))
+            intent = Intent(**json.loads(textfile.head(self.root / _INTENT)))
             manifest.checked_name(intent.name)
             if intent.target != ".":
                 manifest.checked_name(intent.target)
-        except (OSError, ValueError, TypeError, AttributeError):
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
             return None
         return intent
 

@@ -7,7 +7,7 @@ import os
 import signal
 from typing import NoReturn
 
-from launch_safe import __version__
+from launch_safe import __version__, imports
 from launch_safe.cli import flags
 from launch_safe.launcher import signals
 from launch_safe.messages import LaunchError
@@ -50,14 +50,15 @@ def run(argv: list[str]) -> int:
     if argv[0] in ("-h", "--help", "--version"):
         own.parse_args(argv[:1])
     signals.hold_early()
-    _import_torch_quietly()
-    signal.signal(signal.SIGTERM, _terminated)
+    with imports.without_collecting():
+        _import_torch_quietly()
+        signal.signal(signal.SIGTERM, _terminated)
 
-    from launch_safe.launcher import main
-    from launch_safe.launcher.settings import bridge
-    from launch_safe.launcher.settings.command import Command
+        from launch_safe.launcher import main
+        from launch_safe.launcher.settings import bridge
+        from launch_safe.launcher.settings.command import Command
 
-    parser = bridge.parser()
+        parser = bridge.parser()
     flags.add_to(parser)
     vars(parser).update(error=_refuse, print_help=own.print_help)
     args = parser.parse_args(argv)

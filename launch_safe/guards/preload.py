@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe import variables
+from launch_safe import imports, variables
 from launch_safe.coordination import stacks
 from launch_safe.guards import deaths, hook
 
@@ -125,7 +125,7 @@ def _import(script: str, is_module: bool) -> dict[str, str | None]:
     statements, end = _first_imports(path)
     reads: dict[str, str | None] = {}
     had_nvml = _NVML in os.environ
-    with _recording(reads):
+    with _recording(reads), imports.without_collecting():
         os.environ.setdefault(_NVML, "1")
         exec(compile(ast.Module(statements, []), path, "exec"), {"__name__": "__main__"})
     if not had_nvml and "deepspeed" not in sys.modules:  # DeepSpeed sets it too.

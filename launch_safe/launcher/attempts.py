@@ -83,7 +83,7 @@ class Attempts:
     def _attempt(self, restart: int, number: int) -> Outcome:
         meeting, steward, ranks = self._meeting, self._steward, self._ranks
         env = {**self._env, variables.ATTEMPT: str(number), variables.BRIEF: self._brief().dumps()}
-        specs = self._specs.make(env, restart)
+        specs = self._specs.make(env, restart, self._scratch)
         liaison = StoreLiaison(meeting, restart, self._signals.wake) if meeting else Liaison()
         on_terminal = self._part.world_size == 1 and os.isatty(0)
         supervisor = Supervisor(

@@ -30,7 +30,7 @@ def launch(command: Command) -> int:
     request = bridge.read_request(command.args)
     resolved = bridge.resolve(command.args)
     if resolved.mode == bridge.STOCK and bridge.recognised():
-        return _run_stock(command)
+        return _run_stock(command, resolved)
     if resolved.mode == bridge.STOCK:
         warn("this Accelerate has changed inside, so the job runs with --via accelerate.")
         command = command.via_accelerate()
@@ -98,12 +98,13 @@ def _shell(request: Request, resolved: Resolved, allocation: Allocation) -> loca
     )
 
 
-def _run_stock(command: Command) -> int:
+def _run_stock(command: Command, resolved: Resolved) -> int:
     """TPU and SageMaker: Accelerate places the processes, and we add the guards."""
     if command.options.dry_run:
         return start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)
     rank_env.add_guards(env, command.options, scratch, secrets.token_hex(8))
     env[variables.OWNER] = deaths.NO_RANK
-    specs = [Spec("accelerate launch", command.stock(), env)]
+    argv = command.stock(*bridge.clean_files(command.args, resolved, scratch))
+    specs = [Spec("accelerate launch", argv, env)]
     return start.supervise(specs, scratch, on_terminal=os.isatty(0)).code

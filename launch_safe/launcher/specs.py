@@ -57,7 +57,7 @@ class Specs:
             return [int(seen)]
         return list(self.part.share.ranks)
 
-    def make(self, shared: dict[str, str], restart: int) -> list[Spec]:
+    def make(self, shared: dict[str, str], restart: int, scratch: str) -> list[Spec]:
         part, share, env = self.part, self.part.share, dict(shared)
         if part.world_size > 1:
             env[variables.STEP] = rank_env.step_of(env)
@@ -66,7 +66,7 @@ class Specs:
                 *(share.node, part.nodes, share.leader, part.groups),
             ).dumps()
         if self.via_accelerate:
-            return [self._stock(env, restart)]
+            return [self._stock(env, restart, scratch)]
         is_python = not self.resolved.args.no_python
         if not self.has_rank_variables:
             argv = rank_env.rank_command(self.resolved, part, 0)
@@ -88,7 +88,7 @@ class Specs:
             specs.append(Spec(f"rank {rank} ({self._host})", argv, own, rank, is_rank=is_python))
         return specs
 
-    def _stock(self, env: dict[str, str], restart: int) -> Spec:
+    def _stock(self, env: dict[str, str], restart: int, scratch: str) -> Spec:
         """`accelerate launch`, with the flags that the plan says are right."""
         part = self.part
         flags = [f"--num_processes={part.world_size}", f"--num_machines={part.tasks}"]
@@ -101,6 +101,7 @@ class Specs:
                 "--rdzv_backend=static",
             ]
         given = self.command
+        flags += bridge.clean_files(given.args, self.resolved, scratch)
         if self.resolved.mode == bridge.DEEPSPEED:
             flags.append("--deepspeed_multinode_launcher=standard")
         elif self.resolved.mode == bridge.SIMPLE and part.world_size > 1:

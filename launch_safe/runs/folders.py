@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from launch_safe import variables
+from launch_safe import textfile, variables
 from launch_safe.messages import LaunchError, listed
 from launch_safe.runs import events
 
@@ -40,7 +40,7 @@ def _names(folder: Path) -> Iterator[str]:
     yield folder.name
     for launch in folder.glob(LAUNCH + "*"):
         with contextlib.suppress(OSError, ValueError):
-            yield from launch.read_text().split()
+            yield from textfile.head(launch).decode().split()
 
 
 def find(name: str | None, chosen: str | None) -> list[Path]:

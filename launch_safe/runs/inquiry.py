@@ -15,12 +15,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from launch_safe import textfile
+
 _QUESTION, _ANSWER = "question", "answer"
+_LONGEST_ANSWER = 16 << 20
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(data := json.loads(path.read_bytes()), dict):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if isinstance(data := json.loads(textfile.head(path, _LONGEST_ANSWER)), dict):
             return data
     return {}
 

@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from launch_safe import textfile
 from launch_safe.checkpoint import claim, names
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.coordination.waiting import poll
@@ -87,7 +88,7 @@ def pass_dead_locks(module: Any) -> None:
 
 def _read_claim(folder: Path) -> bytes | None:
     try:
-        return (folder / claim.FILE).read_bytes()
+        return textfile.head(folder / claim.FILE)
     except OSError:
         return None
 

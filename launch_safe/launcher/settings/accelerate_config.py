@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -30,19 +31,24 @@ def read(path: str) -> Document:
     return replace(config, settings=config.settings | mends, mended=config.mended or bool(mends))
 
 
+def copy_to(folder: str, config: Document) -> str:
+    with open(os.path.join(folder, "accelerate.yaml"), "w") as copy:
+        yaml.safe_dump(config.settings, copy, sort_keys=False)
+    return copy.name
+
+
 @contextlib.contextmanager
 def readable(config: Document) -> Iterator[str]:
     """A path from which Accelerate can read these settings."""
     if not config.mended:
         yield config.path
         return
-    with tempfile.NamedTemporaryFile("w", prefix="launch-safe-", suffix=".yaml") as copy:
-        yaml.safe_dump(config.settings, copy, sort_keys=False)
-        copy.flush()
+    with tempfile.TemporaryDirectory(prefix="launch-safe-") as folder:
+        copy = copy_to(folder, config)
         try:
-            yield copy.name
+            yield copy
         except ValueError as error:
-            raise ValueError(str(error).replace(copy.name, config.path)) from error
+            raise ValueError(str(error).replace(copy, config.path)) from error
 
 
 def wiring(config: Document, loaded: object, flags: Wiring) -> Wiring:

@@ -120,6 +120,18 @@ def _config_readable(args: argparse.Namespace) -> Iterator[None]:
         yield
 
 
+def clean_files(parsed: argparse.Namespace, resolved: Resolved, folder: str) -> list[str]:
+    """Flags that give `accelerate launch` clean copies of the files that it could not read."""
+    flags = []
+    if (config := _config(parsed)) and config.mended:
+        flags.append(f"--config_file={accelerate_config.copy_to(folder, config)}")
+    if resolved.mode == DEEPSPEED and (given := resolved.args.deepspeed_config_file):
+        clean, warnings = deepspeed_config.prepare(given, folder)
+        flags += [f"--deepspeed_config_file={clean}"] if clean != given else []
+        _warn_once(warnings)
+    return flags
+
+
 def _warn_once(warnings: list[str]) -> None:
     """Every task reads the same files."""
     if warnings and not ((step := locate.detect(os.environ)) and step.task):

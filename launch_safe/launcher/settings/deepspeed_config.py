@@ -18,8 +18,8 @@ _QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|tr
 _TEXT_SETTINGS = ("name", "path", "dir", "file", "project", "group", "team", "key", "workspace")
 
 
-def prepare(given: str) -> tuple[str, list[str]]:
-    """What the ranks get in place of the path, and the warnings."""
+def prepare(given: str, folder: str | None = None) -> tuple[str, list[str]]:
+    """What the ranks get in place of the path, and the warnings. A copy may go to `folder`."""
     if not os.path.isfile(given):
         is_missing = given.endswith(".json") and not os.path.exists(given)
         missing = f"there is no DeepSpeed config {os.path.abspath(given)}. Check its path."
@@ -28,7 +28,11 @@ def prepare(given: str) -> tuple[str, list[str]]:
         config = documents.read(given, "the DeepSpeed config", is_json=True)
     except documents.Malformed as error:
         return given, [f"{error} A rank that reads it will fail."]
-    if config.mended:  # Every Accelerate takes base64 for a path, and no file has to reach a rank.
+    if config.mended and folder:
+        given = os.path.join(folder, "deepspeed.json")
+        with open(given, "w") as copy:
+            json.dump(config.settings, copy)
+    elif config.mended:  # Every Accelerate takes base64 for a path, so no file has to reach a rank.
         inline = base64.urlsafe_b64encode(json.dumps(config.settings).encode()).decode()
         if len(inline) > documents.MAX_BYTES:  # Linux allows a variable little more.
             return given, [f"ranks cannot read {given}. Save it as plain JSON in UTF-8."]

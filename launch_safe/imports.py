@@ -1,0 +1,21 @@
+"""Makes large imports quicker."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Imports leave little garbage, and the collector would search all their objects many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.freeze()  # With the next line, it moves them to the oldest generation unsearched.
+        gc.unfreeze()
+        if not gc.get_threshold()[0]:  # Else an import has chosen its own.
+            gc.set_threshold(thresholds[0])
