@@ -20,8 +20,8 @@ crashes: .venv/.ready packages
 	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" tests/test_crashes.py
 
 # `make test` runs the two ends. This runs the versions between, and the slower tests.
-matrix: environments packages $(foreach v,4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
-	"$(BIN)/pytest" --matrix -m matrix $(ARGS)
+matrix: environments packages .venv/wandb $(foreach v,4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
+	"$(BIN)/pytest" -n 2 --dist loadgroup --matrix -m matrix $(ARGS)
 
 benchmarks: .venv/.ready
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
@@ -53,6 +53,9 @@ endef
 # Apart from the rest, since torch and DeepSpeed would import it in every test.
 .venv/triton: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ triton==3.9.0
+
+.venv/wandb: | .venv/.ready
+	$(BIN)/pip install -q --target $@ wandb==0.32.0
 
 .venv-%/.ready: requirements/%.txt pyproject.toml
 	$(make-environment)

@@ -24,6 +24,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+# torch looks up a name for each connection. Thousands of those must not reach a DNS server.
+os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
+
 import scale_meter
 import scale_protocols
 import scale_waiters

@@ -13,9 +13,9 @@ from dataclasses import replace
 import pytest
 from cluster import unavailable
 from harness import need
-from light import COMMON, PER_NODE, LightJob, own_files, read
+from light import COMMON, PER_NODE, LightJob, read
 
-from launch_safe.checkpoint import disk, manifest, names, spread, staging, survey
+from launch_safe.checkpoint import names, staging, survey
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
@@ -147,68 +147,3 @@ def test_without_the_commit_a_crash_tears_one(tmp_path):
         shutil.rmtree(real[0] / "checkpoint-1")
         replace(job, stop=(0, calls, range(job.size))).run()
         assert torn_names(real)
-
-
-def private_job(tmp_path, order="012", **settings):
-    folders = [tmp_path / f"disk{name}" for name in order]
-    return LightJob(folders, tuple(range(len(order))), tmp_path / "log", limit=0, **settings)
-
-
-def test_peer_that_dies_while_connecting_causes_no_hang(tmp_path):
-    job = private_job(tmp_path, "01", steps=(1,), stop=(2, "link", [2]))
-    assert job.run(timeout=20) == [1, 1, -9, 1]
-
-
-def test_nodes_in_another_order_swap_their_shards(tmp_path, capfd):
-    assert not any(private_job(tmp_path, steps=(1,), padding=disk.CHUNK + 1000).run())
-    job = private_job(tmp_path, "120")
-    assert not any(job.run())
-    assert [event["resumed"] for event in job.events("resumed")] == [["1 a"]] * 6
-    assert capfd.readouterr().err.count("fetches 2 files of checkpoint-1") == 3
-
-
-def test_lost_shard_is_named_and_an_older_checkpoint_taken(tmp_path, capfd):
-    assert not any(private_job(tmp_path, steps=(1, 2)).run())
-    shutil.rmtree(tmp_path / "disk1/checkpoint-2")
-    job = private_job(tmp_path)
-    assert not any(job.run())
-    assert [event["resumed"] for event in job.events("resumed")] == [["1 a"]] * 6
-    assert "zero_pp_rank_2_mp_rank_00_optim_states.pt is lost" in capfd.readouterr().err
-
-    assert all(private_job(tmp_path, "0x2").run())
-    assert capfd.readouterr().err.count("launch-safe: error: ") == 1
-
-
-def test_past_the_first_few_a_disk_keeps_only_its_own_ranks_files(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(spread, "FEW", 1)
-    assert not any(private_job(tmp_path, steps=(1, 2)).run())
-    first, _, last = (manifest.read(tmp_path / f"disk{n}/checkpoint-2") for n in range(3))
-    assert (len(first.files), first.unlisted, first.shards_elsewhere) == (15, 0, 4)
-    assert (set(last.files), last.unlisted) == ({*COMMON, *own_files(4), *own_files(5)}, 4)
-
-    # No manifest that is left names the shards of disk 0.
-    shutil.rmtree(tmp_path / "disk0/checkpoint-2")
-    job = private_job(tmp_path, "120")
-    assert not any(job.run())
-    assert [event["resumed"] for event in job.events("resumed")] == [["1 a"]] * 6
-    assert "checkpoint-2: no node has 2 of its ZeRO shards" in capfd.readouterr().err
-    assert manifest.read(tmp_path / "disk2/checkpoint-1").unlisted == 2
-
-
-@pytest.mark.parametrize("unowned", [0, 64], ids=["whole mount", "by name"])
-def test_nodes_that_do_not_list_a_lagging_disk_flush_their_files(tmp_path, monkeypatch, unowned):
-    def flush(path):
-        job.note(flushed=str(path))
-
-    monkeypatch.setattr(spread, "FEW", 1)
-    monkeypatch.setattr(spread, "_MOST_UNOWNED", unowned)
-    monkeypatch.setattr(disk, "flush", flush)
-    monkeypatch.setattr(disk, "flush_mount", lambda folder: flush(folder / "everything"))
-    with disks("lagging", tmp_path) as (views, real):
-        job = LightJob(views, SITES["lagging"], tmp_path / "log", steps=(1,))
-        assert not any(job.run())
-    paths = [event["flushed"] for event in job.events("flushed")]
-    second = {path.partition("checkpoint-1/")[2] for path in paths if "/view1/" in path}
-    others = COMMON if unowned else ["everything"]
-    assert second == {"", "zero", *own_files(2), *own_files(3), *others}
-    assert len(manifest.read(real[0] / "checkpoint-1").files) == 11

@@ -173,6 +173,15 @@ def test_tee_and_log_dir(local):
     assert log.read_text() == "hello 1\n"
 
 
+@pytest.mark.matrix
+def test_redirects(local):
+    local.write("t.py", "import os\nprint('rank', os.environ['RANK'], 'speaks')")
+    result = local.run("launch-safe --num_processes 2 --log_dir logs --redirects 1:1 t.py")
+    assert result.lines("speaks") == ["rank 0 speaks"]
+    (log,) = local.folder.glob("logs/**/stdout.log")
+    assert log.read_text() == "rank 1 speaks\n"
+
+
 def test_stdin_reaches_a_one_rank_run(local):
     local.write("echo.py", "print('got', input())")
     assert local.run("echo text | launch-safe echo.py").lines("got text")

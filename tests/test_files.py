@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import random
+import subprocess
 import zipfile
 
 import pytest
@@ -37,6 +38,12 @@ dynamo_config:
 ZERO = (
     '{\n  "zero_optimization": {"stage": 3},\n  "wandb": {"project": "1", "group": "a//b,]#"}\n}\n'
 )
+DEEPSPEED = """\
+distributed_type: DEEPSPEED
+num_processes: 1
+deepspeed_config:
+  deepspeed_config_file: zero.json
+"""
 SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -147,6 +154,29 @@ def test_a_deepspeed_config_that_the_script_may_not_read_gets_a_warning(text, me
     path = saved(folder, "zero.json", text)
     given, (warning,) = deepspeed_config.prepare(path)
     assert given == path and message in warning
+
+
+@pytest.mark.matrix
+def test_accelerate_0_25_gets_the_clean_deepspeed_config(folder, old_stack):
+    saved(folder, "zero.json", SAVED_AS["bom"](ZERO))
+    saved(folder, "c.yaml", DEEPSPEED)
+    code = """
+from launch_safe.launcher.settings import bridge
+args = bridge.parser().parse_args(["--config_file", "c.yaml", "t.py"])
+flags = bridge.clean_files(args, bridge.resolve(args), ".")
+print(bridge.resolve(bridge.parser().parse_args([*flags, "t.py"])).args.deepspeed_config_file)"""
+    path = subprocess.check_output([old_stack / "python", "-c", code], cwd=folder, text=True)
+    assert json.loads((folder / path.strip()).read_text()) == json.loads(ZERO)
+
+
+def test_stock_accelerate_gets_clean_copies(local):
+    saved(local.folder, "zero.json", SAVED_AS["comments"](ZERO))
+    saved(local.folder, "c.yaml", SAVED_AS["tabs"](DEEPSPEED))
+    local.write(
+        "t.py", "import os\nprint(open(os.environ['ACCELERATE_DEEPSPEED_CONFIG_FILE']).read())"
+    )
+    result = local.run("launch-safe --via accelerate --config_file c.yaml t.py")
+    assert result.json() == json.loads(ZERO)
 
 
 def test_accelerate_reads_a_mended_deepspeed_config(folder):

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from harness import ROOT, need
+from harness import ROOT, TRAIN, need
 
 from launch_safe.cli import WRAPPERS
 
@@ -73,6 +73,27 @@ def test_an_installed_copy_runs_a_job(source, site, wheel, repository):
     site.run("launch-safe template ddp.yaml >ddp.yaml")
     site.run("PATH=/usr/bin:/bin venv/bin/srun-safe -N1 -- --config_file ddp.yaml job.py")
     assert_ran_from(packages, site, ranks=1)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("source", ["wheel", "git", "folder"])
+def test_an_installed_copy_trains_and_resumes_on_two_nodes(source, site, wheel, repository):
+    environment(site, "venv")
+    given = {"wheel": wheel, "git": f"git+file://{repository}", "folder": f"--target opt {wheel}"}
+    site.run(f"python -m pip install {OFFLINE} --no-deps {given[source]}")
+    if source == "folder":
+        site.env["PATH"] += f":{site.folder}/opt/bin"
+        site.env["PYTHONPATH"] = f"{site.folder}/opt"
+    shutil.copy(ROOT / "examples/train.py", site.folder)
+    train = f"train.py {TRAIN.partition(' ')[2]} --save_steps 2 --output_dir out --max_steps"
+    sbatch = "sbatch -o log --gpus-per-node 1 job.sbatch"
+    site.run(f"launch-safe template ddp >job.sbatch && {sbatch} {train} 2")
+    site.drain()
+    assert "finished step 2 on 2 ranks" in (site.folder / "log").read_text()
+    result = site.run(f"srun-safe -N2 -- {train} 4")
+    assert result.lines("resuming from out/checkpoint-2") and result.lines("step 4 on 2 ranks")
+    rows = site.run("launch-safe checkpoints --json out").json()["checkpoints"]
+    assert [(row["step"], row["state"]) for row in rows] == [(2, "whole"), (4, "whole")]
 
 
 def test_one_mounted_folder_and_a_read_only_home(site, wheel):

@@ -1,12 +1,14 @@
 """A training outlives time limits, preemption and crashes, and ends on an unbroken run's weights."""
 
 import json
+import os
 import re
 import shlex
+import signal
 import sys
 
 import pytest
-from harness import until
+from harness import ROOT, need, until
 
 BY_HAND = """\
 #!/bin/bash
@@ -150,3 +152,54 @@ def test_restart_under_stock_accelerate_resumes(local):
     (weights,) = {r[run]["weights"] for r in local.records() for run in ("broken", "unbroken")}
     assert weights
     assert local.records()[0]["broken"]["from"] > 0
+
+
+@pytest.mark.matrix
+def test_resume_gives_two_trainings_in_one_folder_their_own_checkpoints(local, old_stack):
+    local.use(old_stack)  # 5.x has no `overwrite_output_dir`.
+    local.run("launch-safe $S/stages.py unbroken")
+    (unbroken,) = local.records(clear=True)
+    local.run("launch-safe $S/stages.py out 5", code=1)
+    local.run("launch-safe --resume $S/stages.py out")
+    (resumed,) = local.records()
+    assert (resumed["starts"], resumed["weights"]) == ([3, 4], unbroken["weights"])
+
+
+@pytest.mark.matrix
+def test_the_last_save_outlives_the_tee_that_it_prints_to(local):
+    job = local.start("SAVE_TAKES=2 launch-safe --num_processes 2 $S/loop.py 2>&1 | tee log")
+    until(lambda: job.text.count("looping") == 2)
+    os.killpg(job.process.pid, signal.SIGTERM)
+    assert len({record["step"] for record in local.await_records(2)}) == 1
+
+
+@pytest.mark.matrix
+def test_max_requeues(site):
+    words = "--max-requeues 1 --stop-after 5s --num_processes 2 $S/loop.py"
+    job = site.submit(f"launch-safe sbatch --parsable -N1 -o log -- {words}")
+    site.drain()
+    assert site.jobs()[job][1] == 1
+    assert "not requeued: --max-requeues is 1" in (site.folder / "log").read_text()
+
+
+@pytest.mark.matrix
+def test_a_job_that_saves_nothing_is_not_requeued_for_ever(site):
+    job = site.submit("launch-safe sbatch --parsable -N1 -w n2 -p low -o log -- $S/sleeper.py")
+    for launches in (1, 2):
+        site.await_records(launches)
+        site.run(PREEMPT)
+    site.drain()
+    assert site.jobs()[job][1] == 1
+    assert "the last 2 launches saved no new step" in (site.folder / "log").read_text()
+
+
+@pytest.mark.matrix
+def test_each_wandb_run_keeps_its_id_through_a_restart(site):
+    need((library := ROOT / ".venv/wandb").exists(), "wandb is missing: run `make matrix`")
+    wandb = f"PYTHONPATH={library} WANDB_MODE=offline WANDB_ERROR_REPORTING=false"
+    result = site.run(f"{wandb} srun -N2 launch-safe --max_restarts 1 $S/curves.py")
+    records = site.records()
+    run = records[0]["env"]["LAUNCH_SAFE_RUN_ID"]
+    of_ranks = [[run, f"{run}-0-1"], [f"{run}-1-0", f"{run}-1-1"]]
+    assert [record["ids"] for record in records] == [ids for ids in of_ranks for _ in range(2)]
+    assert result.lines("rank 0 then lost the connection") and not result.lines("RuntimeError")

@@ -22,7 +22,7 @@ def test_datasets_map_with_workers_runs_once_per_disk(site):
 
 @pytest.mark.parametrize("script", ["test_script", "test_sync", "test_ops"])
 def test_accelerates_own_scripts(site, script):
-    """`accelerate test` runs the first. `test_distributed_data_loop` needs GPUs, and hangs on CPU."""
+    """`accelerate test` runs the first. On CPU, `test_distributed_data_loop` hangs under torchrun too."""
     result = site.run(f"srun -N2 launch-safe -m accelerate.test_utils.scripts.{script}")
     assert result.lines("2 ranks on 2 nodes")
     assert not result.lines("launch-safe: warning")

@@ -243,11 +243,7 @@ def test_full_disk_and_second_job(site):
     site.change(
         "n1", "mkdir $PRIVATE; mount -t tmpfs -o size=170k tmpfs $PRIVATE", "umount $PRIVATE"
     )
-    site.write(
-        "hold.py",
-        "import pathlib, time\nfrom launch_safe.checkpoint import claim\nclaim.take(pathlib.Path('.'), 'x')\ntime.sleep(99)",
-    )
-    site.start("exec python hold.py", host="n2")
+    site.start("exec python $S/claimant.py", host="n2")
     runs = Runs(
         site,
         "CATCH=1 srun -w n1 launch-safe",

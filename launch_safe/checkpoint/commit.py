@@ -153,13 +153,15 @@ class Save:
         team = self.team
         listed = list(disk.walk(staged)) if team.leads_node and self._lists else None
         told = None if self._all_list else team.exchange("list the files", listed, self._share_out)
-        if listed is not None:
-            ranks = names.writers(listed)
-            return [n for n in listed if self.place.writes or team.is_on_this_node(ranks[n])]
-        files, there_are_more = told or ([], False)
-        if there_are_more:
-            disk.flush_mount(staged)
-        return [name for name in files if disk.size(staged / name) is not None]
+        if not team.leads_node:
+            return []
+        if told and listed is None:
+            files, there_are_more = told
+            if there_are_more:
+                disk.flush_mount(staged)
+            return [name for name in files if disk.size(staged / name) is not None]
+        ranks = names.writers(list(disk.walk(staged)) if listed is None else listed)
+        return [name for name in ranks if self.place.writes or team.is_on_this_node(ranks[name])]
 
     def _share_out(self, listings: dict[int, Any]) -> PerNode:
         site_of = self.place.of_node
@@ -245,7 +247,7 @@ class Save:
             label.run,
             label.call,
             files,
-            unlisted,
+            **unlisted,
         )
 
     def _mode(self) -> str:

@@ -6,6 +6,7 @@ docs/checkpoints.md gives the format. A manifest is read as untrusted input.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,11 +42,31 @@ class Manifest:
     run: str
     call: int  # which `train()` of the run wrote it
     files: dict[str, Entry] = field(default_factory=dict)
-    unlisted: int = 0  # how many shards are on other nodes' disks, and not among `files`
+    # How many more are on other nodes' disks, and not among `files`.
+    unlisted_shards: int = 0
+    unlisted_random_states: int = 0
 
     @property
     def shards_elsewhere(self) -> int:
-        return self.unlisted + sum(entry.elsewhere for entry in self.files.values())
+        return self.unlisted_shards + sum(entry.elsewhere for entry in self.files.values())
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the save has files that this disk has not."""
+        return bool(self.shards_elsewhere or self.unlisted_random_states)
+
+    def among_elsewhere(self, found: Iterable[str]) -> list[str]:
+        """Those of these names whose files, in this save, are on other disks."""
+        folders = {name.partition("/")[0] for name in self.files if names.is_zero_shard(name)}
+
+        def is_elsewhere(name: str) -> bool:
+            if name in self.files:
+                return self.files[name].elsewhere
+            if names.is_zero_shard(name):
+                return bool(self.unlisted_shards) and name.partition("/")[0] in folders
+            return bool(self.unlisted_random_states) and names.is_rng(name)
+
+        return list(filter(is_elsewhere, found))
 
     def to_json(self) -> dict[str, Any]:
         files = {
@@ -75,7 +96,8 @@ class Manifest:
             run=_field(data, "run", str),
             call=_field(data, "call", int),
             files=files,
-            unlisted=_field(data, "unlisted", int, type(None)) or 0,
+            unlisted_shards=_field(data, "unlisted_shards", int, type(None)) or 0,
+            unlisted_random_states=_field(data, "unlisted_random_states", int, type(None)) or 0,
         )
 
 

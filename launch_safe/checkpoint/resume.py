@@ -214,7 +214,7 @@ class Resume:
             if record and orders:
                 listed, unlisted = copies.elsewhere(site)
                 away = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
-                copy = replace(record, files={**away, **known[site]}, unlisted=unlisted).to_json()
+                copy = replace(record, files={**away, **known[site]}, **unlisted).to_json()
             decisions[site] = {**common, "transfers": orders, "manifest": copy}
         for node, view in spread.views(team, site_of, held).items():
             decisions[node] = {**common, "view": view}

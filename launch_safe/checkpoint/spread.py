@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from launch_safe.checkpoint import names, transfer
 from launch_safe.coordination.team import Team
@@ -30,22 +31,26 @@ class Copies:
         """`held`: each site's files, updated to what it will have."""
         every = {name: size for files in held.values() for name, size in files.items()}
         readers = names.sole_readers(every, team.size)
-        seeded = {name: names.rank_of(name) or 0 for name in every if names.is_rng(name)}
+        self._seeded = {name: names.rank_of(name) or 0 for name in every if names.is_rng(name)}
 
         def sites(ranks: Mapping[str, int]) -> dict[str, int]:
             return {n: site_of[team.node_of(r if r < team.size else 0)] for n, r in ranks.items()}
 
         self._held, self._first = held, sorted(held)[:FEW]
         self._shards = {name: every[name] for name in readers}
-        self.transfers = transfer.plan(held, sites(readers), sites(seeded), FEW)
+        self.transfers = transfer.plan(held, sites(readers), sites(self._seeded), FEW)
         self.orders = transfer.orders(self.transfers, list(held))
 
-    def elsewhere(self, site: int) -> tuple[Sizes, int]:
-        """The shards that a site lacks: those that its manifest names, and a count of the rest."""
-        files = self._held[site]
+    def elsewhere(self, site: int) -> tuple[Sizes, dict[str, Any]]:
+        """What a site's manifest says of the files that it lacks: some by name, and two counts."""
+        files, named = self._held[site], {}
         if site in self._first:
-            return {name: size for name, size in self._shards.items() if name not in files}, 0
-        return {}, len(self._shards) - sum(name in self._shards for name in files)
+            named = {name: size for name, size in self._shards.items() if name not in files}
+        shards, seeded = (sum(n in kind for n in files) for kind in (self._shards, self._seeded))
+        return named, {
+            "unlisted_shards": len(self._shards) - shards - len(named),
+            "unlisted_random_states": len(self._seeded) - seeded,
+        }
 
 
 def listers(site_of: Sequence[int]) -> set[int]:
@@ -71,10 +76,19 @@ def views(team: Team, site_of: Sequence[int], held: Mapping[int, Sizes]) -> dict
 def flushes(
     team: Team, site_of: Sequence[int], listed: Mapping[int, Sizes]
 ) -> dict[int, tuple[list[str], bool]]:
-    """What each node without a writer may have written, and whether there is more than that."""
+    """What each node without a writer may have written, and whether there is more than that.
+
+    Upstream writes a rank's random state last. A node is left out if that, or any other file that
+    each rank should have, does not show yet: only its own listing can be trusted then.
+    """
+    counts = Counter(rank for files in listed.values() for rank in names.writers(files).values())
+    del counts[None]
+    expected = max(counts.values(), default=1)
+    late = {team.node_of(rank) for rank in range(team.size) if counts[rank] < expected}
     return {
         node: ([*own], True) if len(unowned) > _MOST_UNOWNED else ([*own, *unowned], False)
         for node, own, unowned in _by_node(team, site_of, listed)
+        if node not in late
     }
 
 

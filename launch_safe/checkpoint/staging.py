@@ -90,6 +90,7 @@ class Staging:
                 if names.WEIGHT_SHARD.fullmatch(name) or name == names.JIT_SENTINEL:
                     (replaced / name).unlink()
             disk.move_contents(replaced, target, overwrite=False)
+        _drop_outdated(target, intent)
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
         parent = Path(os.path.abspath(target)).parent
@@ -103,7 +104,7 @@ class Staging:
         record = manifest.peek(self.root / intent.name)
         if not record or os.path.lexists(self.root.parent / intent.target):
             return False
-        return not record.shards_elsewhere
+        return not record.is_partial
 
     def _put_in_place(self, staged: Path, target: Path, mode: str) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -149,6 +150,15 @@ def _still_staged(staged: Path, intent: Intent) -> bool:
         return staged.exists()
     record = manifest.peek(staged)
     return record is not None and record.id == intent.id
+
+
+def _drop_outdated(target: Path, intent: Intent) -> None:
+    """An earlier save of this name had other ranks on this disk. Their files would pass for new."""
+    record = manifest.peek(target) if intent.id else None
+    if record and record.id == intent.id and record.is_partial:
+        for name in record.among_elsewhere(disk.walk(target)):
+            (target / name).unlink()
+            disk.flush((target / name).parent)
 
 
 def _rename_folder(staged: Path, target: Path) -> bool:

@@ -76,6 +76,7 @@ def examine(checkpoint: Path, verify: bool = False, formats_too: bool = True) ->
         root = Path(os.path.realpath(checkpoint))
         for name, entry in holding.manifest.files.items():
             _compare(root, name, entry, holding, verify, formats_too)
+        _take_unlisted(root, holding.manifest, holding)
     else:
         _inspect_structure(checkpoint, holding)
     return holding
@@ -110,6 +111,15 @@ def _compare(
         holding.good[name] = Entry(size, entry.sha256)
 
 
+def _take_unlisted(root: Path, record: Manifest, holding: Holding) -> None:
+    """People put a checkpoint together from all disks, under any one's manifest."""
+    if record.unlisted_shards or record.unlisted_random_states:
+        with contextlib.suppress(OSError):
+            for name in record.among_elsewhere(disk.walk(root)):
+                if not formats.flaw(root / name, size := disk.size(root / name) or 0):
+                    holding.good[name] = Entry(size)
+
+
 def _inspect_structure(checkpoint: Path, holding: Holding) -> None:
     try:
         sizes = {name: disk.size(checkpoint / name) or 0 for name in disk.walk(checkpoint, True)}
@@ -139,7 +149,7 @@ def matching(holdings: Sequence[Holding]) -> list[Holding]:
 def fullest(holdings: Sequence[Holding]) -> Manifest | None:
     """Of the manifests of one save, one that names the most shards."""
     records = (holding.manifest for holding in holdings if holding.manifest)
-    return min(records, key=lambda record: record.unlisted, default=None)
+    return min(records, key=lambda record: record.unlisted_shards, default=None)
 
 
 def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Finding:
@@ -158,8 +168,8 @@ def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Fi
         bad = {**dict.fromkeys(lost, "is lost: no node has it any more"), **bad}
     if "latest_universal" in good:  # Converted by ds_to_universal.py: the shards are not read.
         bad = {name: why for name, why in bad.items() if not names.is_zero_shard(name)}
-    elif record and record.unlisted and all_disks:
-        saved = record.unlisted + sum(map(names.is_zero_shard, record.files))
+    elif record and record.unlisted_shards and all_disks:
+        saved = record.unlisted_shards + sum(map(names.is_zero_shard, record.files))
         if (count := saved - sum(map(names.is_zero_shard, good))) > 0:
             return Finding(TORN, f"no node has {count} of its ZeRO shards any more", loadable=False)
     if bad:

@@ -22,6 +22,9 @@ for step in range(100_000):
     if launch_safe.should_stop():
         break
 time.sleep(float(os.environ.get("SAVE_TAKES", 0)))
+print("saving")
+time.sleep(0.2)
+print("saved")
 record(step=step)
 dist.barrier()
 dist.destroy_process_group()

@@ -218,8 +218,8 @@ def _check_lone_load(path: Path, resumes: bool) -> None:
         "load_state(), or use automatic_checkpoint_naming: nodes then fetch what they lack."
     )
     record = manifest.peek(path)
-    saved_by_all = record and sum(map(names.is_rng, record.files)) == job.world_size
-    if resumes and saved_by_all:
+    savers = record and record.unlisted_random_states + sum(map(names.is_rng, record.files))
+    if resumes and savers == job.world_size:
         raise CheckpointError(text)
     rank.say_once(f"warning: {text}", topic="lone load")
 

@@ -31,6 +31,15 @@ def read(path: str) -> Document:
     return replace(config, settings=config.settings | mends, mended=config.mended or bool(mends))
 
 
+def with_deepspeed_file(config: Document, path: str) -> Document:
+    """In Accelerate 0.25, a path in the config wins over the flag."""
+    section = config.settings.get("deepspeed_config") or {}
+    if "deepspeed_config_file" not in section:
+        return config
+    settings = config.settings | {"deepspeed_config": section | {"deepspeed_config_file": path}}
+    return replace(config, settings=settings, mended=True)
+
+
 def copy_to(folder: str, config: Document) -> str:
     with open(os.path.join(folder, "accelerate.yaml"), "w") as copy:
         yaml.safe_dump(config.settings, copy, sort_keys=False)

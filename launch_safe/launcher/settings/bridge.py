@@ -122,13 +122,15 @@ def _config_readable(args: argparse.Namespace) -> Iterator[None]:
 
 def clean_files(parsed: argparse.Namespace, resolved: Resolved, folder: str) -> list[str]:
     """Flags that give `accelerate launch` clean copies of the files that it could not read."""
-    flags = []
-    if (config := _config(parsed)) and config.mended:
-        flags.append(f"--config_file={accelerate_config.copy_to(folder, config)}")
+    flags, config = [], _config(parsed)
     if resolved.mode == DEEPSPEED and (given := resolved.args.deepspeed_config_file):
         clean, warnings = deepspeed_config.prepare(given, folder)
-        flags += [f"--deepspeed_config_file={clean}"] if clean != given else []
         _warn_once(warnings)
+        if clean != given:
+            flags.append(f"--deepspeed_config_file={clean}")
+            config = config and accelerate_config.with_deepspeed_file(config, clean)
+    if config and config.mended:
+        flags.append(f"--config_file={accelerate_config.copy_to(folder, config)}")
     return flags
 
 
