@@ -74,8 +74,14 @@ def commands(rounds: int) -> None:
 
 def step(rounds: int) -> None:
     lines = (f"{STOCK} 2 $JOBS/train.py steps", f"{OURS} 2 --stop-after 9h $JOBS/train.py steps")
-    (stock,), (ours,) = in_turn(rounds, result, *lines)
-    print(f"step: {1000 * ours:.2f} ms against {1000 * stock:.2f} ms, {ours / stock:.3f}x")
+    # The target is finer than one run's noise, so this takes more of them, and shows their spread.
+    pairs = [in_turn(2, result, *lines) for _ in range(rounds)]
+    stock, ours = (statistics.mean(pair[side][0] for pair in pairs) for side in (0, 1))
+    ratios = sorted(pair[1][0] / pair[0][0] for pair in pairs)
+    print(
+        f"step: {1000 * ours:.2f} ms against {1000 * stock:.2f} ms, {ours / stock:.3f}x; "
+        f"rounds from {ratios[0]:.3f}x to {ratios[-1]:.3f}x"
+    )
 
 
 def watch(rounds: int) -> None:
@@ -114,7 +120,7 @@ def memory(rounds: int) -> None:
 def main() -> None:
     known = {f.__name__: f for f in (start, commands, step, watch, save, fetch, child, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     args = parser.parse_args()
     if unknown := set(args.names) - known.keys():

@@ -118,6 +118,16 @@ def test_a_flag_stands_in_for_a_placeholder(folder):
     assert job("--config_file", path, "--machine_rank", "1")[0].merged.machine_rank == 1
 
 
+def test_a_setting_given_twice(folder, capfd):
+    assert configured(folder, CONFIG + "num_processes: 2")[0].config.num_processes == 2
+    assert "c.yaml, line 10: num_processes is set again" in capfd.readouterr().err
+
+
+def test_a_mistyped_count_in_a_hostfile():
+    with pytest.raises(LaunchError, match=r"hosts, line 2: .*'slot' is no setting"):
+        hostfile.parse("n1 max_slots=8 slots=2\nn2 slot=8", "hosts")
+
+
 def test_quoted_switches(folder, capfd):
     assert not configured(folder, "distributed_type: 'NO'\nuse_cpu: 'false'\ndebug: 'false'")[2]
     assert "c.yaml, line 3: Accelerate takes the text 'false' for true" in capfd.readouterr().err

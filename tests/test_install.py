@@ -168,6 +168,7 @@ def test_completion(local, capsys):
     assert offered("sb") == "sbatch\n"
     assert offered("--stop-a") == "--stop-after\n"
     assert offered("--mixed_precision b") == "bf16\n"
+    assert offered("--no-guard nes") == "nested_launcher\n"
     assert offered("srun --se") == "--setup\n"
     assert offered("template zero") == "zero3.json\n"
     assert "-o default" in local.run(". ./complete; complete -p launch-safe").text

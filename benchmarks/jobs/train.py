@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 SAVES = sys.argv[1] == "save"
-STEPS = 4 if SAVES else 1500
+STEPS = 4 if SAVES else 900
 STEP_SECONDS = 0.01
 
 
@@ -23,7 +23,7 @@ class Model(torch.nn.Module):  # type: ignore[misc]
         self.weight = torch.nn.Parameter(torch.rand(83_400_000 if SAVES else 16))
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        time.sleep(0.8 * STEP_SECONDS)  # A device's work. Trainer's own takes the rest.
+        time.sleep(0.5 * STEP_SECONDS)  # A device's work. Trainer's own takes the rest.
         return {"loss": self.weight.sum() * x.sum()}
 
 

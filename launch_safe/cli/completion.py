@@ -6,6 +6,7 @@ import argparse
 from importlib import import_module
 
 from launch_safe.cli import SUBCOMMANDS, WRAPPERS, flags
+from launch_safe.guards import GUARDS
 from launch_safe.messages import LaunchError
 from launch_safe.submit import templates
 
@@ -35,6 +36,10 @@ def _whole_command() -> argparse.ArgumentParser:
         if action.option_strings and action.dest != "help":
             whole._add_action(action)
     flags.add_to(whole)
+    for flag in flags.FLAGS:
+        choices = [*GUARDS, "all"] if flag.name == "no_guard" else (flag.metavar or "").split("|")
+        if len(choices) > 1:
+            whole._option_string_actions[flag.spelling].choices = choices
     commands = whole.add_subparsers()
     for name in SUBCOMMANDS:
         module = import_module(f"launch_safe.cli.{name}")

@@ -7,14 +7,12 @@ happened: `__main__`, `argv`, tracebacks and the exit are the interpreter's own.
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import importlib.util
 import json
 import os
 import socket
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,20 +20,11 @@ from typing import Any
 
 from launch_safe import imports, variables
 from launch_safe.coordination import stacks
-from launch_safe.guards import deaths, hook
+from launch_safe.guards import deaths, hook, script_head
+from launch_safe.guards.script_head import Unsafe
 
-# Libraries whose import does nothing that a rank must do for itself.
-_LIBRARIES = frozenset(
-    "accelerate datasets deepspeed diffusers evaluate huggingface_hub numpy pandas peft PIL "
-    "pyarrow safetensors scipy sklearn tokenizers torch torchaudio torchvision tqdm transformers "
-    "trl yaml launch_safe".split()
-)
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator has fork handlers of its own.
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With it, asking for a GPU does not initialise CUDA.
-
-
-class _Unsafe(Exception):
-    """The text says why."""
 
 
 def serve() -> None:
@@ -43,11 +32,13 @@ def serve() -> None:
     setting = json.loads(os.environ.pop(variables.PRELOAD))
     line, before = socket.socket(fileno=setting["fd"]), dict(os.environ)
     try:
-        reads = _import(setting["script"], setting["is_module"])
+        answer = _import(setting["script"], setting["is_module"])
         _check_fork()
-        _send(line, {"reads": reads})
+        _leave_streams()
+        _send(line, answer)
     except BaseException as error:
-        _send(line, {"unsafe": str(error) if isinstance(error, _Unsafe) else f"of {error!r}"})
+        cause = f"the imports fail here with {type(error).__name__}: {error}"
+        _send(line, {"unsafe": str(error) if isinstance(error, Unsafe) else cause})
         os._exit(0)
     while True:
         head, streams, _, _ = socket.recv_fds(line, 8, 2)
@@ -61,34 +52,18 @@ def serve() -> None:
             os.close(fd)
 
 
+def _leave_streams() -> None:
+    """They are the first rank's, since Python notes at its start what kind of stream it has."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    with open(os.devnull, "wb") as nowhere:
+        for fd in (1, 2):
+            os.dup2(nowhere.fileno(), fd)
+
+
 def _send(line: socket.socket, answer: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
         line.sendall(json.dumps(answer).encode() + b"\n")
-
-
-def _first_imports(path: str) -> tuple[list[ast.stmt], str]:
-    """Up to the first statement that could change what an import does, and where that is."""
-    found: list[ast.stmt] = []
-    for statement in ast.parse(Path(path).read_bytes(), path).body:
-        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
-            continue
-        names = None
-        if isinstance(statement, ast.Import):
-            names = [alias.name for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom) and not statement.level:
-            names = [statement.module or ""]
-        if not names or not all(_is_harmless(name.partition(".")[0]) for name in names):
-            return found, f"line {statement.lineno}"
-        found.append(statement)
-    return found, "its end"
-
-
-def _is_harmless(name: str) -> bool:
-    spec = None if name == "__main__" else importlib.util.find_spec(name)
-    origin = (spec and spec.origin) or ""
-    if "-packages" in origin or name == "launch_safe":  # A script may have a `datasets.py` too.
-        return name in _LIBRARIES
-    return origin.startswith(sysconfig.get_path("stdlib")) or origin in ("built-in", "frozen")
 
 
 @contextlib.contextmanager
@@ -97,7 +72,7 @@ def _recording(reads: dict[str, str | None]) -> Iterator[None]:
     start = dict(os.environ)
 
     def get(environment: Any, name: str) -> Any:
-        if environment is os.environ:
+        if environment is os.environ and isinstance(name, str):
             reads[name] = start.get(name)
         return original(environment, name)
 
@@ -108,33 +83,30 @@ def _recording(reads: dict[str, str | None]) -> Iterator[None]:
         kind.__getitem__ = original  # type: ignore[method-assign]
 
 
-def _import(script: str, is_module: bool) -> dict[str, str | None]:
-    """Returns the variables that the imports have read, as they were."""
+def _import(script: str, is_module: bool) -> dict[str, Any]:
+    """Returns the variables that the imports have read, as they were, and any advice."""
     for name in ("sitecustomize", "usercustomize"):  # The first has run, and was not watched.
         file = getattr(importlib.util.find_spec(name), "origin", None)
         if file and not stacks.is_ours(file) and b"RANK" in Path(file).read_bytes():
-            raise _Unsafe(f"{file} depends on the rank")
+            raise Unsafe(f"{file} depends on the rank")
     # Python puts this folder first only after the stub has run.
     first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
     added = [] if getattr(sys.flags, "safe_path", False) else [first]
     sys.path[:0] = added
-    spec = importlib.util.find_spec(script) if is_module and "." not in script else None
-    path = (spec and not spec.submodule_search_locations and spec.origin) if is_module else script
-    if not path or not os.path.isfile(path):
-        raise _Unsafe(f"{script} is no single Python file")
-    statements, end = _first_imports(path)
+    head = script_head.read(script, is_module)
     reads: dict[str, str | None] = {}
     had_nvml = _NVML in os.environ
     with _recording(reads), imports.without_collecting():
         os.environ.setdefault(_NVML, "1")
-        exec(compile(ast.Module(statements, []), path, "exec"), {"__name__": "__main__"})
+        exec(head.code, {"__name__": "__main__"})
     if not had_nvml and "deepspeed" not in sys.modules:  # DeepSpeed sets it too.
-        del os.environ[_NVML]
+        os.environ.pop(_NVML, None)  # Accelerate 0.25 has removed it already.
     for folder in added:
         sys.path.remove(folder)
     if "torch" not in sys.modules:
-        raise _Unsafe(f"{script} does not import torch before {end}. Move its imports to the top")
-    return reads
+        raise Unsafe(head.advice("torch") or f"{script} does not import torch at its top")
+    left_out = [name for name in head.later if name not in sys.modules]
+    return {"reads": reads, "advice": head.advice(left_out[0]) if left_out else None}
 
 
 def _check_fork() -> None:
@@ -143,7 +115,7 @@ def _check_fork() -> None:
     if not (pid := os.fork()):  # A trial, for which OpenBLAS also stops its threads.
         os._exit(any(device._is_in_bad_fork() for device in devices))
     if os.waitpid(pid, 0)[1] or any(device.is_initialized() for device in devices):
-        raise _Unsafe("an import has initialised a GPU")
+        raise Unsafe("an import has initialised a GPU")
     others = [thread.name for thread in threading.enumerate()[1:]] or [
         name
         for task in Path("/proc/self/task").iterdir()
@@ -151,7 +123,7 @@ def _check_fork() -> None:
         if name
     ]
     if others:
-        raise _Unsafe(f"an import has started the thread {others[0]}")
+        raise Unsafe(f"an import has started the thread {others[0]}")
 
 
 def _thread_name(task: Path) -> str:

@@ -64,6 +64,7 @@ class Preloader:
         self._setting, self._deaf = {"script": script, "is_module": is_module}, deaf
         self._server: subprocess.Popen[bytes] | None = None
         self._reads: dict[str, str | None] = {}
+        self._advice: str | None = None
         self._is_off = False
 
     def prepare(self, specs: Sequence[Spec], tell: Callable[[str, str], None]) -> None:
@@ -75,9 +76,13 @@ class Preloader:
         except OSError as error:
             reason = str(error)
         if reason:
-            tell(f"--preload is off, since {reason}. The ranks start as usual.", "preload")
+            if not signals.is_ending():
+                tell(f"--preload is off, since {reason}. The ranks start as usual.", "preload")
             self.close()
             return
+        if self._advice:
+            tell(f"--preload could do more: {self._advice}.", "preload")
+            self._advice = None
         for spec in specs:
             spec.start = self._fork
 
@@ -92,12 +97,18 @@ class Preloader:
         first = specs[0]
         if sys.platform != "linux":
             return "it needs Linux"
-        if not first.is_rank or not first.env.keys() >= {variables.REPORTS, variables.JOB}:
-            return "it needs several ranks, started directly as Python scripts, and a guard on"
+        if variables.JOB not in first.env:
+            return "the job has one process"
+        if not first.is_rank:
+            return "--no_python and --via accelerate start the script in their own way"
+        if variables.REPORTS not in first.env:
+            return "it needs the stub, which --no-guard all leaves out"
         if "PYTHON_EXEC" in first.env:
             return "PYTHON_EXEC may do something for each rank"
         if any(spec.argv != first.argv for spec in specs):
             return "the ranks' arguments differ"
+        if len({(bool(spec.stdout), bool(spec.stderr)) for spec in specs}) > 1:
+            return "only some of the ranks write to log files"
         with _adopting():
             pass
         if self._server and self._server.poll() is not None:
@@ -106,7 +117,7 @@ class Preloader:
             answer = self._start(first)
             if "reads" not in answer:
                 return str(answer.get("unsafe", "its process ended during the imports"))
-            self._reads = answer["reads"]
+            self._reads, self._advice = answer["reads"], answer["advice"]
         differing = {
             name
             for spec in specs
@@ -121,10 +132,12 @@ class Preloader:
         env = {name: value for name, value in spec.env.items() if name not in _OWN}
         env[variables.PRELOAD] = json.dumps({**self._setting, "fd": theirs.fileno()})
         env[variables.OWNER] = "0"  # Neither it nor its subprocesses are ranks.
-        with theirs:
+        with theirs, spec.streams() as (stdout, stderr):
             self._server = subprocess.Popen(
                 spec.argv,
                 env=env,
+                stdout=stdout,
+                stderr=stderr,
                 pass_fds=[theirs.fileno(), *mpi_socket(env)],
                 start_new_session=True,
                 preexec_fn=ignore_requests if self._deaf else None,
@@ -133,7 +146,7 @@ class Preloader:
             lambda: signals.is_ending() or select.select([self._line], [], [], 0.1)[0],
             lambda waited: say(f"--preload: still importing after {waited:.0f} s"),
         )
-        return {"unsafe": "the job is told to end"} if signals.is_ending() else self._answer()
+        return {} if signals.is_ending() else self._answer()
 
     def _answer(self) -> dict[str, Any]:
         return json.loads(self._answers.readline() or "{}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -150,13 +151,15 @@ def _over_ssh(
         wiring = [f"--num_machines={len(hosts)}", f"--machine_rank={index}"]
         argv = command.again()
         split = len(argv) - len(command.script)
+        argv[split:split] = [*wiring, f"--main_process_ip={address}"]
         order = {
-            "argv": [*argv[:split], *wiring, f"--main_process_ip={address}", *argv[split:]],
+            "argv": argv,
             "env": {name: env[name] for name in commands.carried(env)},
             "cwd": os.getcwd(),
         }
         ssh = commands.ssh_to(host, env, [sys.executable, "-c", _REMOTE])
-        specs.append(Spec(f"ssh to {host}", ssh, env, feed=json.dumps(order).encode() + b"\n"))
+        feed, shown = json.dumps(order).encode() + b"\n", f"over ssh on {host}: {shlex.join(argv)}"
+        specs.append(Spec(f"ssh to {host}", ssh, env, feed=feed, shown=shown))
     return specs
 
 

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 
@@ -39,6 +39,16 @@ class Spec:
     is_rank: bool = False  # the process is the script itself, so the script's end is its own
     pipes: dict[int, int] = field(default_factory=dict)  # for streams 1 and 2; closed at the start
     start: Callable[[Spec, int, int], Process] | None = None  # with the two streams, to fork it
+    shown: str = ""  # for a dry run, in place of `argv`
+
+    @contextlib.contextmanager
+    def streams(self) -> Iterator[list[int]]:
+        """The descriptors that are to be its stdout and stderr."""
+        with contextlib.ExitStack() as files:
+            yield [
+                files.enter_context(open(path, "ab")).fileno() if path else self.pipes.get(fd, fd)
+                for fd, path in ((1, self.stdout), (2, self.stderr))
+            ]
 
 
 def mpi_socket(env: dict[str, str]) -> list[int]:
@@ -67,12 +77,7 @@ class Processes:
             with contextlib.ExitStack() as stack:
                 for pipe in set(spec.pipes.values()):
                     stack.callback(os.close, pipe)
-                stdout, stderr = (
-                    stack.enter_context(open(path, "wb")).fileno()
-                    if path
-                    else spec.pipes.get(fd, fd)
-                    for fd, path in ((1, spec.stdout), (2, spec.stderr))
-                )
+                stdout, stderr = stack.enter_context(spec.streams())
                 process = (spec.start or self._spawn)(spec, stdout, stderr)
             if hasattr(resource, "prlimit"):
                 with contextlib.suppress(OSError):

@@ -56,7 +56,7 @@ def run(command: Command, specs: list[Spec]) -> int:
                 f"this command needs {spec.argv[0]} to start the other nodes, and it is not on "
                 "the PATH. Install it, or start launch-safe on every node yourself."
             )
-    lines = [shlex.join(spec.argv) for spec in specs]
+    lines = [spec.shown or shlex.join(spec.argv) for spec in specs]
     if command.options.dry_run:
         plan = {
             "version": summary.JSON_VERSION,

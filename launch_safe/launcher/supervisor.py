@@ -71,7 +71,8 @@ class Supervisor:
         self._running = list(specs)
         self._unconfirmed = {spec.rank: spec.name for spec in specs} if self._ranks else {}
         try:
-            self._processes.start(specs)
+            if not signal_names.is_ending():
+                self._processes.start(specs)
         except OSError as error:
             self._failed = True
             self._liaison.propose(Verdict(126, f"{self._host} cannot start the script: {error}"))

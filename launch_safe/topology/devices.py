@@ -38,8 +38,8 @@ def count_gpus(tasks: Sequence[Task]) -> int:
     return len({gpu for task in tasks for gpu in _pool(task).values()})
 
 
-def pick(tasks: Sequence[Task], counts: Sequence[int]) -> list[list[str]]:
-    """For each task, the label of each rank's GPU. No GPU is picked twice."""
+def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list[str]]:
+    """For each task, the label of each rank's GPU, none twice. `source` is that of the counts."""
     gpus = count_gpus(tasks)
     if not gpus:
         return [[] for _ in tasks]
@@ -56,7 +56,8 @@ def pick(tasks: Sequence[Task], counts: Sequence[int]) -> list[list[str]]:
                 else f"a task on {task.host} is bound to too few GPUs for its ranks"
             )
             raise LaunchError(
-                f"{cause}. Ask for fewer ranks or tasks, make more GPUs visible, or pass --cpu."
+                f"{cause} (count from {source}). Ask for fewer with --num_processes or fewer "
+                "tasks, make more GPUs visible, or pass --cpu."
             )
         taken.update(pool[label] for label in picks[index])
     return [picks[index] for index in range(len(tasks))]

@@ -12,6 +12,8 @@ from launch_safe.topology.hostlist import MAX_HOSTS
 _COMMENT = re.compile(r"(?:#|//).*|/\*[\s\S]*?(?:\*/|\Z)")
 _HOST = re.compile(r"(\w[\w.@-]{0,254})(?::([0-9]{1,6}))?")
 _SLOTS = ("slots", "cpu", "count")
+# What else Open MPI and MPICH take.
+_IGNORED = re.compile(r".*max.*|user.*|port|ifhn|binding|boards|sockets.*|cores.*", re.IGNORECASE)
 
 
 def parse(text: str, path: str) -> dict[str, int]:
@@ -60,4 +62,6 @@ def _slots(words: list[str], default: int) -> int:
             if not (count := re.match(r"""["']?([0-9]{1,6})(?![0-9])""", value)):
                 raise ValueError(f"{name} is no whole number below a million")
             return int(count[1])
+        if not _IGNORED.fullmatch(name):
+            raise ValueError(f"{name[:40]!r} is no setting of a hostfile")
     return default

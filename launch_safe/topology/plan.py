@@ -36,7 +36,7 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     first_ranks = [0, *itertools.accumulate(counts)]
     shares: dict[int, Share] = {}
     for (node, indexes), (peers, peer_counts) in zip(members.items(), by_node):
-        picks = devices.pick(peers, peer_counts)
+        picks = devices.pick(peers, peer_counts, source)
         views = devices.views(peers, picks, apart)
         for place, index in enumerate(indexes):
             shares[index] = Share(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
@@ -85,6 +87,12 @@ def doubts(config: Document) -> list[str]:
         "without quotes."
         for name in _SWITCHES
         if isinstance(value := config.settings.get(name), str) and value.lower() in FALSE_WORDS
+    ]
+    twice = Counter(re.findall(r"(?m)^(\w+)\s*:", config.text))
+    found += [
+        f"{config.place(name)}: {name} is set again, and this line counts. Remove one of them."
+        for name, count in twice.items()
+        if count > 1
     ]
     if config.settings.get("distributed_type", "") is None:
         found.append(

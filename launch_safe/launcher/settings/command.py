@@ -17,6 +17,10 @@ _HINTS = {
     "checkpoint": "To list checkpoints, run `launch-safe checkpoints DIR`.",
     "launch": "launch-safe stands for both words of `accelerate launch`: leave `launch` out.",
     **dict.fromkeys(("python", "python3"), "Name the script alone: launch-safe runs Python."),
+    **dict.fromkeys(("accelerate", "torchrun", "deepspeed"), "launch-safe takes that one's place."),
+    "trl": "For `trl sft`, run `launch-safe -m trl.scripts.sft`.",
+    "axolotl": "For `axolotl train`, run `launch-safe -m axolotl.cli.train`.",
+    "llamafactory-cli": "For its `train`, run `launch-safe -m llamafactory.launcher`.",
 }
 
 

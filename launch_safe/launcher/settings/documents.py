@@ -89,8 +89,8 @@ def _load_yaml(text: str, path: str) -> Any:
         size += len(node.value)
         if size > MAX_BYTES:
             raise LaunchError(
-                f"{path}, line {node.start_mark.line + 1}: with its aliases written out, the file "
-                f"is over the limit of {MAX_BYTES // 1000} kB. Use fewer of them."
+                f"{path}: with its aliases written out, the file is over the limit of "
+                f"{MAX_BYTES // 1000} kB. Use fewer of them."
             )
         if isinstance(node, yaml.MappingNode):
             waiting += (part for pair in node.value for part in pair)
