@@ -38,6 +38,7 @@ def test_kill_in_mid_save_with_a_limit_of_one(site, old_stack, stack):
     assert "random_states_0.pkl" in manifest.read(site.folder / "alone").files
 
 
+@pytest.mark.matrix
 def test_without_the_guards_that_kill_leaves_nothing(site):
     off = "launch-safe --no-guard checkpoint,resume"
     Runs(site, off, "states", "fails", a={"out": "a", "kill_at": 4})

@@ -165,6 +165,7 @@ def test_flag_off_on_partly_shared_disks_and_other_launchers(site):
     assert fewer.result.lines("saved by 3 ranks and is resumed on 1")
 
 
+@pytest.mark.matrix
 def test_without_the_guards_private_disks_end_on_different_models(site):
     runs = Runs(site, UNGUARDED, "trainer", best={"out": "$PRIVATE", "best": 2})
     assert len(set(runs.of_ranks("best", "weights"))) == 2

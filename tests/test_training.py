@@ -45,6 +45,7 @@ def test_deepspeed_ends_on_the_weights_of_a_hand_wired_launch(site):
     assert not (site.folder / ".deepspeed_env").exists()
 
 
+@pytest.mark.matrix
 def test_the_reported_deepspeed_command_fails_under_stock(site):
     site.write("hostfile", "n1 slots=2\nn2 slots=2\n")
     wired = "--machine_rank $SLURM_PROCID --main_process_ip n1"
@@ -66,7 +67,10 @@ def test_the_reported_race_of_transformers_4_36(site, old_stack):
     assert not list(site.folder.glob("out/tmp-*"))
 
 
-@pytest.mark.parametrize("launcher", ["accelerate launch", "launch-safe --no-guard all"])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param("accelerate launch", marks=pytest.mark.matrix), "launch-safe --no-guard all"],
+)
 def test_that_race_breaks_the_job_without_guards(site, old_stack, launcher):
     site.use(old_stack)
     line = by_hand(2, launcher) + f"{RACE} out --max_steps 2000'"
