@@ -8,33 +8,78 @@ Each figure is the median over the rounds. Run it on a machine that is otherwise
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import psutil
 
 JOBS = Path(__file__).resolve().parent / "jobs"
 STOCK, OURS = "accelerate launch --multi_gpu --num_processes", "launch-safe --num_processes"
+SLICE = 0.5  # seconds
 Figures = list[float]
 
 
-def shell(line: str) -> str:
+@contextlib.contextmanager
+def started(line: str) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
+    """The process, and a function that waits for it and returns its output."""
+
+    def finish() -> str:
+        code, text = process.wait(), log.read_text()
+        if code:
+            sys.exit(f"`{line}` failed:\n{text[-4000:]}")
+        return text
+
     with tempfile.TemporaryDirectory(prefix="launch-safe-speed-") as folder:
         path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
         env = {**os.environ, "PATH": path, "JOBS": str(JOBS), "XDG_STATE_HOME": folder}
-        done = subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"`{line}` failed:\n{done.stderr[-4000:]}")
-    return f"{done.stdout}\n{done.stderr}"
+        with (log := Path(folder, "log")).open("ab") as output:
+            process = subprocess.Popen(
+                line, shell=True, cwd=folder, env=env, stdout=output, stderr=output
+            )
+        yield process, finish
+
+
+def shell(line: str) -> str:
+    with started(line) as (_, finish):
+        return finish()
+
+
+def figures(output: str) -> Figures:
+    found = next(row for row in output.splitlines() if row.startswith("result "))
+    return [float(word) for word in found.split()[1:]]
 
 
 def result(line: str) -> Figures:
-    found = next(row for row in shell(line).splitlines() if row.startswith("result "))
-    return [float(word) for word in found.split()[1:]]
+    return figures(shell(line))
+
+
+def send(job: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(job.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+def by_slices(*lines: str) -> list[Figures]:
+    """Each job runs for a moment while the others are stopped, so all meet the same machine."""
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(started(line)) for line in lines]
+        for job, _ in jobs:
+            stack.callback(send, job, signal.SIGCONT)
+        while running := [job for job, _ in jobs if job.poll() is None]:
+            for job in running:
+                send(job, signal.SIGCONT)
+                time.sleep(SLICE)
+                send(job, signal.SIGSTOP)
+        return [figures(finish()) for _, finish in jobs]
 
 
 def in_turn(rounds: int, measure: Callable[[str], Figures], *lines: str) -> list[Figures]:
@@ -73,14 +118,15 @@ def commands(rounds: int) -> None:
 
 
 def step(rounds: int) -> None:
-    lines = (f"{STOCK} 2 $JOBS/train.py steps", f"{OURS} 2 --stop-after 9h $JOBS/train.py steps")
-    # The target is finer than one run's noise, so this takes more of them, and shows their spread.
-    pairs = [in_turn(2, result, *lines) for _ in range(rounds)]
-    stock, ours = (statistics.mean(pair[side][0] for pair in pairs) for side in (0, 1))
-    ratios = sorted(pair[1][0] / pair[0][0] for pair in pairs)
+    """The target is finer than this machine's drift from one run to the next."""
+    stock = f"{STOCK} 2 --main_process_port 29501 $JOBS/train.py steps"
+    pairs = [
+        by_slices(stock, f"{OURS} 2 --stop-after 9h $JOBS/train.py steps") for _ in range(rounds)
+    ]
+    ratios = sorted(ours / theirs for (theirs,), (ours,) in pairs)
     print(
-        f"step: {1000 * ours:.2f} ms against {1000 * stock:.2f} ms, {ours / stock:.3f}x; "
-        f"rounds from {ratios[0]:.3f}x to {ratios[-1]:.3f}x"
+        f"step: {1000 * statistics.median(ours for _, (ours,) in pairs):.2f} ms, "
+        f"{statistics.median(ratios):.3f}x; rounds from {ratios[0]:.3f}x to {ratios[-1]:.3f}x"
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 SAVES = sys.argv[1] == "save"
-STEPS = 4 if SAVES else 900
+STEPS = 4 if SAVES else 1500
 STEP_SECONDS = 0.01
 
 
@@ -23,7 +23,7 @@ class Model(torch.nn.Module):  # type: ignore[misc]
         self.weight = torch.nn.Parameter(torch.rand(83_400_000 if SAVES else 16))
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        time.sleep(0.5 * STEP_SECONDS)  # A device's work. Trainer's own takes the rest.
+        time.sleep(0.6 * STEP_SECONDS)  # A device's work. Trainer's own takes the rest.
         return {"loss": self.weight.sum() * x.sum()}
 
 
@@ -60,5 +60,6 @@ arguments = TrainingArguments(
 data = [{"x": torch.ones(1)}] * 4 * STEPS
 Trainer(Model(), arguments, train_dataset=data, callbacks=[clock]).train()
 if arguments.process_index == 0:
-    mean_step = None if SAVES else (clock.steps[-1] - clock.steps[99]) / (STEPS - 100)
-    print("result", mean_step or statistics.median(clock.saves))
+    steps = (later - earlier for earlier, later in zip(clock.steps[100:], clock.steps[101:]))
+    unbroken = [seconds for seconds in steps if seconds < 0.4]  # The job was stopped in the others.
+    print("result", statistics.median(clock.saves) if SAVES else statistics.mean(unbroken))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Iterator
@@ -96,7 +97,7 @@ class Desk:
         self.boards = {rank: _share(Board, path) for rank, path in paths.items()}
 
 
-_own: list[tuple[Board, Orders]] = []
+_own: Board | None = None
 
 
 def _open(kind: type[Shared], name: str) -> Shared:
@@ -109,27 +110,26 @@ def of_rank() -> Board:
     return _open(Board, _BOARD + os.environ.get("RANK", "0"))
 
 
-def _attach() -> tuple[Board, Orders]:
-    if not _own:
-        _own.append((of_rank(), _open(Orders, _ORDERS)))
-    return _own[0]
+def own() -> Board:
+    global _own
+    if _own is None:
+        _own = of_rank()
+    return _own
+
+
+@functools.cache
+def orders() -> Orders:
+    return _open(Orders, _ORDERS)
 
 
 def _after_fork() -> None:
     """A fork of a rank that trains is a worker, and gets a board that nobody reads."""
-    if _own and (_own[0][0].holds_sigterm or _own[0][0].phase != RUNNING):
-        _own[0] = Board(), _own[0][1]
+    global _own
+    if _own and (_own.holds_sigterm or _own.phase != RUNNING):
+        _own = Board()
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def own() -> Board:
-    return _attach()[0]
-
-
-def orders() -> Orders:
-    return _attach()[1]
 
 
 @contextlib.contextmanager

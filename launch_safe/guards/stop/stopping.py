@@ -23,7 +23,8 @@ def time_left(pace: Pace) -> float:
 def note_step(pace: Pace, seconds: float) -> None:
     own = board.own()
     pace.steps.append(seconds)
-    own.longest_step = max(own.longest_step, seconds)
+    if seconds > own.longest_step:
+        own.longest_step = seconds
     own.beats += 1
 
 

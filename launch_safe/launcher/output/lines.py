@@ -24,6 +24,11 @@ class Lines:
         self._pending = self._bar = self._shown = b""
         self._since = self._bar_time = time.monotonic()
 
+    @property
+    def is_waiting(self) -> bool:
+        """For the end of a line."""
+        return bool(self._pending)
+
     def feed(self, data: bytes) -> bytes:
         was_text = self._pending and not self._drawing()
         text = self._pending + data

@@ -20,7 +20,7 @@ from launch_safe.launcher.output.lines import Lines
 from launch_safe.launcher.processes import Spec
 
 _CHUNK = 1 << 16
-_TICK = 0.05
+_TICK, _IDLE_TICK = 0.05, 0.5
 # How long an unfinished line waits for its end: where someone may be looking at a prompt, where
 # only this launcher writes, and where other nodes' lines could run into it.
 _AT_ONCE, _ON_ONE_NODE, _AMONG_NODES = 0.05, 5.0, 30.0
@@ -121,7 +121,9 @@ class Relay:
 
     def _run(self) -> None:
         while True:
-            self._pump(_TICK)
+            sources = list(self._sources.values())
+            is_idle = sources and not any(lines.is_waiting for lines, _ in sources)
+            self._pump(_IDLE_TICK if is_idle else _TICK)
 
     def _pump(self, timeout: float) -> bool:
         poller = select.poll()
