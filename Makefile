@@ -17,7 +17,7 @@ quick: .venv/.ready
 	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
 
 crashes: .venv/.ready packages
-	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" tests/test_crashes.py
+	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" --matrix tests/test_crashes.py
 
 # `make test` runs the two ends. This runs the versions between, and the slower tests.
 matrix: environments packages .venv/wandb $(foreach v,4.37 4.38 4.39 4.57,.venv-$(v)/.ready)

@@ -86,6 +86,9 @@ def test_released_manifest_format_still_opens():
     assert (record.step, record.ranks, record.kind, record.call) == (8, 2, "trainer", 1)
     assert record.files["config.json"] == manifest.Entry(2, "44136fa3" + "0" * 56)
     assert [entry.elsewhere for entry in record.files.values()] == [False, True]
+    assert (record.shards_elsewhere, record.unlisted_random_states) == (1, 0)
+    partial = manifest.read(Path(__file__).with_name("data") / "manifest-v1-partial")
+    assert (partial.shards_elsewhere, partial.unlisted_random_states) == (127, 127)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from cluster import unavailable
 from harness import need
 from light import COMMON, PER_NODE, LightJob, read
 
-from launch_safe.checkpoint import names, staging, survey
+from launch_safe.checkpoint import names, spread, staging, survey
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
@@ -27,6 +27,9 @@ SITES = {
     "private": (0, 1),
     "mixed": (0, 1, 1),
     "no-rename": (0, 0),
+    # With `FEW` at 1, these behave as jobs of more than 8 nodes do.
+    "large shared": (0, 0, 0),
+    "large private": (0, 1, 2),
 }
 BINDFS = {
     "lagging": ["-o", "negative_timeout=0.3,entry_timeout=0.3,attr_timeout=0.3"],
@@ -55,8 +58,10 @@ def torn_names(real_folders):
     torn = []
     for checkpoint in (path for folder in real_folders for path in folder.glob("checkpoint-*")):
         try:
-            files = [checkpoint / name for name in (*COMMON, "rng_state_0.pth", "rng_state_3.pth")]
-            whole = len({read(path) for path in [*files, *checkpoint.glob("zero/*")]}) == 1
+            spares = ("rng_state_0.pth", "rng_state_3.pth") if spread.FEW > 1 else ()
+            files = [checkpoint / name for name in (*COMMON, *spares)]
+            files += [*checkpoint.glob("rng_state_*"), *checkpoint.glob("zero/*")]
+            whole = len({read(path) for path in files}) == 1
         except Exception:
             whole = False
         if not whole:
@@ -106,10 +111,17 @@ class Trial:
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [*((kind, staging.ASIDE) for kind in SITES), ("private", staging.MERGE)],
+    [
+        *((kind, staging.ASIDE) for kind in SITES if "large" not in kind),
+        ("private", staging.MERGE),
+        pytest.param("large shared", staging.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", staging.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", staging.MERGE, marks=pytest.mark.matrix),
+    ],
 )
 @pytest.mark.timeout(3000)
-def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_property):
+def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_property, monkeypatch):
+    monkeypatch.setattr(spread, "FEW", 1 if "large" in kind else spread.FEW)
     chance = random.Random(f"{SEED} {kind} {mode}")
     with disks(kind, tmp_path) as (views, real):
         trial = Trial(kind, tmp_path, views, real, mode)
