@@ -1,6 +1,7 @@
 """Real Trainer runs, each resumed to the weights of a run that was never stopped."""
 
 import os
+from string import Template
 
 import pytest
 import torch
@@ -202,6 +203,25 @@ def test_zero_on_private_disks(site):
     assert load_file(site.folder / "fp32/model.safetensors")[name].equal(
         load_file(site.folder / "whole/model.safetensors")[name]
     )
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("zero", [None, 2])
+def test_the_rules_for_many_nodes_resume_exactly(site, zero):
+    job = "FEW=1 srun -N3 launch-safe"
+    runs = {disk: {"out": f"${disk}/out", "zero": zero} for disk in ("PRIVATE", "LAGGING")}
+    first = Runs(site, job, "trainer", **runs)
+    assert len(list(site.private("n3").glob("out/checkpoint-4/rng_state_*"))) == 1
+    second, third = site.private("n2") / "out", site.private("n3") / "out"
+    spare = second.rename(second.with_name("spare"))
+    third.rename(second)
+    spare.rename(third)
+    for run in runs.values():
+        run["resume"] = Template(run["out"]).substitute(site.env) + "/checkpoint-4"
+    again = Runs(site, job, "trainer", **runs)
+    assert not again.result.lines("launch-safe: warning")
+    for disk in runs:
+        assert again.outcome(disk) == (4, first.agreed(disk, "weights"))
 
 
 @pytest.mark.matrix

@@ -162,6 +162,10 @@ def run(
 
 
 if __name__ == "__main__":
+    if "FEW" in os.environ:  # So that three nodes behave as a large job.
+        from launch_safe.checkpoint import spread
+
+        spread.FEW = int(os.environ["FEW"])
     record(
         **{
             name: run(**json.loads(text))
