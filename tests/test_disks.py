@@ -103,7 +103,9 @@ def test_a_node_whose_files_do_not_show_yet_lists_them_itself(tmp_path, monkeypa
 
 
 def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkeypatch, large):
-    def die_before_the_last(team, site, orders, *args, real=transfer.carry_out):
+    def die_before_the_last(team, site, orders, *args, real=transfer.carry_out, **at_resume):
+        if at_resume:
+            return real(team, site, orders, *args, **at_resume)
         real(team, site, orders if site else orders[:-1], *args)
         while not site and not list(tmp_path.glob("disk2/*/*intent")):
             time.sleep(0.01)
@@ -114,7 +116,8 @@ def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkey
     assert not any(private_job(tmp_path, steps=(1,)).run())
     with monkeypatch.context() as patch:
         patch.setattr(transfer, "carry_out", die_before_the_last)
-        private_job(tmp_path, steps=(2,), stop=(0, None, range(6))).run()
+        assert private_job(tmp_path, steps=(2,), stop=(0, None, range(6))).run()[0] == -9
+    assert list(tmp_path.glob("disk2/*/checkpoint-2/launch-safe.json"))
     assert resumed(private_job(tmp_path)) == "1 a"
 
 
