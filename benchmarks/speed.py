@@ -63,7 +63,8 @@ def result(line: str) -> Figures:
 
 def send(job: subprocess.Popen[bytes], number: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(job.pid).children(recursive=True):
+        shell = psutil.Process(job.pid)  # bash becomes the launcher, where dash starts it.
+        for process in (shell, *shell.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 

@@ -32,6 +32,6 @@ def read(path: str, what: str, limit: int) -> bytes:
 
 
 def head(path: os.PathLike[str], limit: int = 1 << 16) -> bytes:
-    """For a small file of our own. A large one in its place is cut, and so fails to parse."""
+    """At most `limit` bytes. A larger file is cut, and so fails to parse."""
     with open(path, "rb") as file:
         return file.read(limit)

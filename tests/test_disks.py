@@ -125,6 +125,8 @@ def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkey
 def test_a_name_saved_again_in_another_order_keeps_no_old_shard(tmp_path, large, mode):
     assert not any(private_job(tmp_path, steps=(1,)).run())
     assert not any(private_job(tmp_path, "120", steps=(1,), tag="b", mode=mode).run())
+    seeds = sorted(path.name for path in tmp_path.glob("disk0/checkpoint-1/rng_state_*"))
+    assert seeds == ["rng_state_4.pth", "rng_state_5.pth"]
     assert resumed(private_job(tmp_path)) == "1 b"
 
 

@@ -6,11 +6,20 @@ from runs import Runs
 
 pytestmark = pytest.mark.matrix
 
+SOON = """\
+from launch_safe import cli
+from launch_safe.launcher.settings import options
+options.DEFAULT_HANG_WARNING = 5
+cli.main()
+"""
+
 
 def test_a_hang_says_nothing(local):
-    job = local.start("launch-safe --no-guard progress --num_processes 2 $S/faults.py hold_gil")
-    watched = "--main_process_port 29651 --hang-warning 5 --num_processes 2 $S/faults.py hold_gil"
-    twin = local.start(f"sleep 3; launch-safe {watched}")
+    """`--hang-warning` needs the guard, so both jobs get a shorter default instead."""
+    local.write("soon.py", SOON)
+    hang = "--num_processes 2 $S/faults.py hold_gil"
+    job = local.start(f"python soon.py --no-guard progress {hang}")
+    twin = local.start(f"sleep 3; python soon.py --main_process_port 29651 {hang}")
     until(lambda: "no progress" in twin.text)
     assert job.process.poll() is None and "hold_gil" not in job.text
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from launch_safe import textfile
 from launch_safe.checkpoint import disk, names
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.coordination.waiting import poll
@@ -72,8 +73,7 @@ def _read(file: Path) -> dict[str, Any] | None:
     if disk.size(file) is None:
         return None
     try:
-        with file.open("rb") as stream:
-            claim = json.loads(stream.read(_SIZE))
+        claim = json.loads(textfile.head(file, _SIZE))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError):

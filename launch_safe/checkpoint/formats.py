@@ -8,6 +8,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from launch_safe import textfile
+
 _MAX_READ = 256 << 20
 _MAX_SAFETENSORS_HEADER = 100 << 20  # The format's own limit.
 _ZIP, _PICKLE = b"PK", b"\x80"
@@ -32,8 +34,7 @@ def is_self_checking(path: Path) -> bool:
 
 
 def read_json(path: Path) -> Any:
-    with path.open("rb") as file:
-        return json.loads(file.read(_MAX_READ))
+    return json.loads(textfile.head(path, _MAX_READ))
 
 
 def _complete(path: Path, size: int) -> bool:

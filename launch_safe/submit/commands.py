@@ -14,7 +14,7 @@ _LOCAL_NAMES = frozenset(
     "_ HOME HOSTNAME HOST LOGNAME USER SHELL SHLVL PWD OLDPWD MAIL DISPLAY TMPDIR TMUX TMUX_PANE "
     "STY KRB5CCNAME DBUS_SESSION_BUS_ADDRESS XDG_RUNTIME_DIR ENVIRONMENT "
     "RANK LOCAL_RANK WORLD_SIZE".split()
-)
+).union(DEVICE_VARIABLES)
 _LOCAL_PREFIXES = ("SSH_", "XDG_SESSION_", "SLURM", "OMPI_", "PMI", "HYDRA_")
 _RANK_NAMES = (
     "RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
@@ -25,11 +25,10 @@ _SRUN = ("srun", "--export=ALL", "--disable-status")
 
 def carried(env: Mapping[str, str]) -> list[str]:
     """The names of the variables to take along to other hosts."""
-    local = _LOCAL_NAMES | set(DEVICE_VARIABLES)
     return sorted(
         name
         for name in env
-        if name.isidentifier() and name not in local and not name.startswith(_LOCAL_PREFIXES)
+        if name.isidentifier() and name not in _LOCAL_NAMES and not name.startswith(_LOCAL_PREFIXES)
     )
 
 
