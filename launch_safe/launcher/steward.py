@@ -5,29 +5,25 @@ from __future__ import annotations
 import os
 import secrets
 import signal
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from launch_safe import __version__
-from launch_safe.coordination.stacks import Frame
-from launch_safe.launcher import deadline
+from launch_safe.launcher import deadline, requeue
 from launch_safe.launcher.liaison import Liaison, Outcome, Verdict
 from launch_safe.launcher.signals import STARTED, STOPPING, name
 from launch_safe.launcher.specs import Specs
-from launch_safe.launcher.watch import failures, likeness
-from launch_safe.launcher.watch.failures import Account, Failure
+from launch_safe.launcher.watch import failures
+from launch_safe.launcher.watch.explanation import explain
+from launch_safe.launcher.watch.failures import Account
 from launch_safe.launcher.watch.lookout import Lookout
-from launch_safe.launcher.watch.ranks import Ranks, Sign
-from launch_safe.messages import EXIT_STOPPED, counted, say, warn
+from launch_safe.launcher.watch.ranks import Ranks
+from launch_safe.messages import counted, say, warn
 from launch_safe.runs import journal
 from launch_safe.submit import control, slurm_job
 from launch_safe.topology.records import Plan
 
-# A job that has saved nothing new in this many launches in a row is not requeued.
-_MOST_IDLE_LAUNCHES = 2
 _DOCTOR = "launch_safe.doctor"
-_LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
 
 
 def _job_began() -> float | None:
@@ -116,7 +112,8 @@ class Steward:
             say(f"{verdict.text}; the training is not finished")
         elif verdict.failed:
             ending = self._after_failure(verdict, restart, told_to_end)
-            self._explain(verdict, accounts, ending or f"restart {restart + 1} of {self._restarts}")
+            outlook = ending or f"restart {restart + 1} of {self._restarts}"
+            self.record("failure", **explain(verdict, accounts, outlook, bool(self._liaison.lost)))
             outcome = Outcome(verdict.code, again=not ending)
         board = self._ranks.boards[0]
         self.record("end", code=verdict.code, step=board.step if board.call else None)
@@ -126,7 +123,10 @@ class Steward:
         self._journal.flush()
         terminated = verdict.signal == signal.SIGTERM
         if verdict.stopped or terminated:
-            return Outcome(self._requeue(verdict.code, terminated or "SIGTERM" in received))
+            terminated, history = terminated or "SIGTERM" in received, self._journal.history
+            return Outcome(
+                requeue.follow(verdict.code, terminated, self._options, self._life, history)
+            )
         # A wrapper takes these two codes as our request for a requeue.
         ours = verdict.code in (slurm_job.ASK_STOPPED, slurm_job.ASK_TERMINATED)
         return Outcome(1) if ours and slurm_job.is_attended(os.environ) else outcome
@@ -142,49 +142,3 @@ class Steward:
             left = counted(self._restarts - restart, "restart")
             return f"it failed at the same step before, so the job ends with {left} unused"
         return None
-
-    def _explain(self, verdict: Verdict, accounts: Sequence[Account], ending: str) -> None:
-        first = Failure(**verdict.failure) if verdict.failure else None
-        failures.report(first, accounts)
-        if first and first.timed_out:
-            self._show_stragglers(accounts)
-        if not self._liaison.lost or first:  # A loss is told at once.
-            say(f"{verdict.text}{first.when if first else ''}; {ending}")
-        facts = ("rank", "host", "step", "type", "place")  # A message could hold a secret.
-        known = {key: getattr(first, key) for key in facts} if first else {}
-        self.record("failure", reason=verdict.text, code=verdict.code, **known)
-
-    def _show_stragglers(self, accounts: Sequence[Account]) -> None:
-        """The rank that a collective timed out on is one that has not failed."""
-        failed = {data["rank"] for account in accounts for data in account.failures}
-        signs = [Sign(**data) for account in accounts for data in account.signs]
-        found = {r: [Frame(*f) for f in frames] for a in accounts for r, frames in a.stacks}
-        if groups := likeness.groups([sign for sign in signs if sign.rank not in failed], found):
-            say(f"{likeness.details(groups)}\nit timed out while {likeness.headline(groups)}")
-
-    def _advice(self) -> str:
-        commit = self._journal.history.last_commit
-        if not commit or not commit.get("call"):
-            return "to go on, run the script again and have it load what it saved"
-        folder = os.path.dirname(commit["path"])
-        return f"to go on, run it again with --resume and the output folder {folder}"
-
-    def _requeue(self, code: int, terminated: bool) -> int:
-        """Returns the launchers' exit code."""
-        options, life = self._options, self._life
-        if not (options.requeue and life and life.batch):
-            if code == EXIT_STOPPED:
-                say(self._advice())
-        elif life.requeues >= options.max_requeues:
-            say(f"not requeued: --max-requeues is {options.max_requeues}\n{self._advice()}")
-        elif self._journal.history.idle_launches >= _MOST_IDLE_LAUNCHES:
-            say(
-                f"not requeued: the last {_MOST_IDLE_LAUNCHES} launches saved no new step. Give "
-                "the job more time, or check that it finds its checkpoints."
-            )
-        elif slurm_job.is_attended(os.environ):
-            return slurm_job.ASK_TERMINATED if terminated else slurm_job.ASK_STOPPED
-        else:
-            time.sleep(_LOG_DELAY)
-            slurm_job.requeue(os.environ, terminated)
-        return code
