@@ -24,6 +24,7 @@ from launch_safe import textfile
 from launch_safe.checkpoint import disk, names
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.coordination.waiting import poll
+from launch_safe.paths import absolute
 
 FILE = names.OURS + "claim"
 BEAT = 1.0
@@ -60,7 +61,7 @@ def _content(file: Path, run: str) -> bytes:
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
-        "file": os.path.abspath(file)[-512:],
+        "file": absolute(file)[-512:],
         "started": psutil.Process().create_time(),
         "table": _process_table(),
         "beat": time.monotonic_ns(),
@@ -92,7 +93,7 @@ def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
         # A pid is reused, and a claim is copied with its folder.
-        same = (process.create_time(), os.path.abspath(file)) == (
+        same = (process.create_time(), absolute(file)) == (
             claim.get("started"),
             claim.get("file"),
         )

@@ -38,6 +38,7 @@ from launch_safe.checkpoint.places import Place
 from launch_safe.checkpoint.staging import Intent, Staging
 from launch_safe.coordination.team import PerNode, Team
 from launch_safe.coordination.waiting import poll
+from launch_safe.paths import absolute
 
 _last_time: dict[Path, float] = {}
 
@@ -66,7 +67,7 @@ class Save:
         self.team, self.place, self.label, self.mode = team, place, label, mode
         self.target = place.folder / name
         self._name = name
-        self._staged_name = os.path.basename(os.path.abspath(self.target)) or "root"
+        self._staged_name = os.path.basename(absolute(self.target)) or "root"
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
@@ -123,7 +124,7 @@ class Save:
 
     def _home(self, inside: bool) -> Path:
         """The folder that holds the staging."""
-        return self.place.folder if inside else Path(os.path.abspath(self.place.folder)).parent
+        return self.place.folder if inside else Path(absolute(self.place.folder)).parent
 
     def _open_site(self) -> list[Any]:
         # A checkpoint that is the named folder itself is staged beside it while it is new.

@@ -13,6 +13,7 @@ from typing import Any
 from launch_safe.checkpoint import storage
 from launch_safe.coordination.team import PerNode, Team
 from launch_safe.messages import counted
+from launch_safe.paths import absolute
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def agree(
     team: Team, folder: str | os.PathLike[str], per_host: bool = False, quiet: bool = False
 ) -> Place:
     """All ranks call it. `per_host`: nodes that name different folders mean to."""
-    own = os.path.abspath(folder)
+    own = absolute(folder)
     of_node: list[int] = []
 
     def decide(given: dict[int, Any]) -> PerNode:

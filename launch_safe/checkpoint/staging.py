@@ -25,6 +25,7 @@ from pathlib import Path
 from launch_safe import textfile
 from launch_safe.checkpoint import claim, disk, manifest, names
 from launch_safe.messages import say, warn
+from launch_safe.paths import absolute
 
 PURPOSE = "staging"
 _INTENT, _GO, _OLD = (names.OURS + name for name in ("intent", "go", "old"))
@@ -93,7 +94,7 @@ class Staging:
         _drop_outdated(target, intent)
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
-        parent = Path(os.path.abspath(target)).parent
+        parent = Path(absolute(target)).parent
         if not all(map(names.is_ours, disk.listing(self.root))):
             disk.move_contents(self.root, parent, overwrite=True)
         disk.flush(target if intent.target == "." else parent)
@@ -209,9 +210,7 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
                 or staging.can_commit_alone(intent)
             ):
                 staging.commit(intent)
-                say(
-                    f"finished the interrupted commit of {os.path.normpath(folder / intent.target)}"
-                )
+                say(f"finished the interrupted commit of {absolute(folder / intent.target)}")
             elif not intent or not intent.id or committed is not None:
                 staging.discard()
         if folder not in living:

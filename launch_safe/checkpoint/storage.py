@@ -22,6 +22,7 @@ from launch_safe.coordination.job import Job
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say
+from launch_safe.paths import absolute
 
 # How long a node on a network file system goes on looking for the first node's file.
 LAG_ALLOWANCE = 10.0
@@ -45,7 +46,7 @@ def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
     """The groups at `path`, or None where no node can write. Each path is measured once."""
     if job.ticket.nodes == 1:
         return Groups(1, "shared", {0: 0})
-    path = os.path.abspath(path)
+    path = absolute(path)
     storage = job.root.under("storage")
     probe = storage.under(_key(path))
     if probe.first_to("ask"):

@@ -23,6 +23,7 @@ from launch_safe.doctor import scratch
 from launch_safe.doctor.apart import within
 from launch_safe.doctor.crew import Crew
 from launch_safe.doctor.findings import Facts
+from launch_safe.paths import absolute
 
 LAG_LIMIT = 10.0
 HELD, NOT_HELD, UNSUPPORTED = "held", "not held", "unsupported"
@@ -54,7 +55,7 @@ def _roles(nodes: list[Facts]) -> list[Facts]:
 
 class Probe:
     def __init__(self, crew: Crew, path: str, token: str) -> None:
-        self.crew, self.path, self.name = crew, os.path.abspath(path), scratch.name(token)
+        self.crew, self.path, self.name = crew, absolute(path), scratch.name(token)
         self.facts: Facts = {"host": socket.gethostname(), "path": self.path, "lag_exceeded": False}
         self.facts.update(dict.fromkeys("folder free error errno group lag locks".split()))
         self._written = contextlib.ExitStack()

@@ -22,6 +22,7 @@ from launch_safe.doctor.crew import Crew, failure
 from launch_safe.doctor.findings import Facts
 from launch_safe.doctor.scratch import Scratch
 from launch_safe.messages import say
+from launch_safe.paths import absolute
 
 _KILLED = "killed"
 # Of --timeout. Importing transformers from a cold shared disk can take minutes.
@@ -37,7 +38,7 @@ def is_under_way(crew: Crew) -> bool:
 def run(crew: Crew, output_dir: str, has_transformers: bool) -> Facts:
     """Rank 0 gets the outcome. In a job of several ranks, it comes only after the restart."""
     kind = names.TRAINER if has_transformers else names.STATE
-    seconds, scratch = _PATIENCE * crew.timeout, _scratch(crew, os.path.abspath(output_dir))
+    seconds, scratch = _PATIENCE * crew.timeout, _scratch(crew, absolute(output_dir))
     noted = crew.leads_node and notes.leave(scratch=astuple(scratch))
     keep = False
     try:

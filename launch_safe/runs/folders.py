@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launch_safe import textfile, variables
 from launch_safe.messages import LaunchError, listed
+from launch_safe.paths import absolute
 from launch_safe.runs import events
 
 # Made by the launch that takes the run up, and followed by the job's count of requeues. It holds
@@ -19,10 +20,10 @@ LAUNCH = "launch-"
 def roots(chosen: str | None) -> list[Path]:
     """The one that the user chose, or those to try in turn."""
     if chosen := chosen or os.environ.get(variables.STATE_DIR):
-        return [Path(os.path.abspath(os.path.expanduser(chosen)))]
+        return [Path(absolute(os.path.expanduser(chosen)))]
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     in_home = [Path(state, "launch-safe")] if os.path.isabs(state) else []
-    return [*in_home, Path(os.path.abspath(".launch-safe"))]
+    return [*in_home, Path(absolute(".launch-safe"))]
 
 
 def changed(folder: Path) -> float:

@@ -34,6 +34,7 @@ from launch_safe.guards.checkpoints import attendance, saving
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.paths import absolute
 
 _FOLDER = "checkpoints"
 # How long a rank waits for others that may never come. The main process is the one that often
@@ -72,7 +73,7 @@ def _team(accelerator: Any, title: str, collective: bool, patience: float) -> Te
 
 def _paths(team: Team, path: str | os.PathLike[str]) -> list[str]:
     """Up to two of the different paths that the ranks name."""
-    own = os.path.abspath(path)
+    own = absolute(path)
     return team.exchange("compare paths", own, lambda given: sorted(set(given.values()))[:2])
 
 
@@ -191,7 +192,7 @@ def agree_on_state(module: Any) -> None:
                 team.say_once(f"resuming from {path}", topic=f"resume {path.name}")
                 call.arguments["input_dir"] = str(path)
         else:
-            path = Path(os.path.abspath(os.path.expanduser(given)))
+            path = Path(absolute(os.path.expanduser(given)))
             if path.name.startswith(names.OURS) and (whole := survey.latest_whole(path.parent)):
                 # The script has taken the newest folder, which a killed save left behind.
                 rank.say_once(f"warning: {path.name} is an unfinished save. Loading {whole.name}.")
@@ -239,6 +240,6 @@ def _go_on_numbering(team: Team, config: Any, loaded: Path) -> None:
                 return 1 + (names.step_of(name, names.STATE) or 0)
         return 0
 
-    ours = os.path.abspath(loaded.parent) == os.path.abspath(folder)
+    ours = absolute(loaded.parent) == absolute(folder)
     number = team.exchange("number the next save", None, next_number if ours else lambda _: 0)
     config.iteration = max(config.iteration, number)

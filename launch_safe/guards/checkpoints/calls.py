@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import re
 from typing import Any
 
 from launch_safe.coordination import brief
 from launch_safe.messages import warn
+from launch_safe.paths import absolute
 from launch_safe.runs import stamps
 
 _SETTINGS = ("seed", "learning_rate", "max_steps", "num_train_epochs")
@@ -31,7 +31,7 @@ def mark(trainer: Any) -> str:
 
 def recall(number: int, output_dir: str, own_mark: str) -> dict[str, Any]:
     """On rank 0: the call's number, what it had done, and the other folders to look in."""
-    told, here = brief.current(), os.path.abspath(output_dir)
+    told, here = brief.current(), absolute(output_dir)
     calls = {int(n): call for n, call in told.calls.items()}
 
     def likeness(n: int) -> tuple[bool, bool, bool]:

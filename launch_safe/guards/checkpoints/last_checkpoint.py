@@ -14,6 +14,7 @@ from launch_safe.checkpoint import names, resume, staging, storage, survey
 from launch_safe.coordination import job as jobs
 from launch_safe.guards import rank
 from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.paths import absolute
 
 # Handed to `train`, such a path means "the newest".
 answers: set[str] = set()
@@ -28,7 +29,7 @@ def find_usable(module: Any) -> None:
         name = _newest_here(Path(folder))
         if name is None:
             return None
-        answers.add(os.path.abspath(os.path.join(folder, name)))
+        answers.add(absolute(os.path.join(folder, name)))
         return os.path.join(folder, name)
 
 

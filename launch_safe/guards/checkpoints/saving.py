@@ -17,6 +17,7 @@ from launch_safe.coordination import board, reports
 from launch_safe.coordination.team import JobTeam, Team
 from launch_safe.guards import rank
 from launch_safe.guards.ordering import blocks
+from launch_safe.paths import absolute
 
 _thread = threading.local()
 _calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`
@@ -100,7 +101,7 @@ def staged(save: Save) -> Iterator[Path]:
             _thread.save = None
     seconds, about = time.monotonic() - began, save.label
     _longest = max(_longest, seconds)
-    path = os.path.abspath(save.target)
+    path = absolute(save.target)
     reports.event("commit", path=path, step=about.step, call=about.call, seconds=round(seconds, 3))
 
 
@@ -111,5 +112,5 @@ def longest() -> float:
 
 def as_given(path: Path, given: str | os.PathLike[str]) -> str:
     """`path`, which lies in `given` unless the ranks disagreed, as upstream would spell it."""
-    same = os.path.abspath(path.parent) == os.path.abspath(given)
+    same = absolute(path.parent) == absolute(given)
     return os.path.join(given, path.name) if same else str(path)

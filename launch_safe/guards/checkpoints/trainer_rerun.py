@@ -19,6 +19,7 @@ from launch_safe.checkpoint import manifest, names, survey
 from launch_safe.coordination import brief, reports
 from launch_safe.guards.checkpoints import calls, saving
 from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.paths import absolute
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ def recorded(trainer: Any, number: int, path: Any, rerun: Rerun | None) -> Itera
     reports.event("trained", call=number, step=trainer.state.global_step)
 
 
+def chose_checkpoint() -> bool:
+    """Whether launch-safe, and not the script, chose what the running `train()` resumes from."""
+    return bool(_calls and _calls[-1].rerun)
+
+
 def install(module: Any) -> None:
     load = module.TrainerState.load_from_json.__func__
 
@@ -87,9 +93,9 @@ def _on_begin(call: _Call) -> None:
     if call.rerun:
         _restore_callbacks(trainer)
     if isinstance(call.path, (str, os.PathLike)):
-        path = os.path.abspath(call.path)
+        path = absolute(call.path)
         reports.event("resume", path=path, call=call.number, step=state.global_step)
-    folder = os.path.abspath(trainer.args.output_dir)
+    folder = absolute(trainer.args.output_dir)
     about = {"folder": folder, "mark": calls.mark(trainer), "goes_on": bool(call.rerun)}
     reports.event("train", call=call.number, step=state.global_step, steps=state.max_steps, **about)
 

@@ -22,6 +22,7 @@ from launch_safe.guards.checkpoints import calls, last_checkpoint, saving, train
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
 from launch_safe.messages import warn
+from launch_safe.paths import absolute
 
 _trained_in: set[str] = set()
 
@@ -88,8 +89,8 @@ def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
     if not brief.current().resume:
         return None
     folder, number = trainer.args.output_dir, board.own().call
-    is_shared = os.path.abspath(folder) in _trained_in
-    _trained_in.add(os.path.abspath(folder))
+    is_shared = absolute(folder) in _trained_in
+    _trained_in.add(absolute(folder))
 
     def this_calls(found: dict[str, Origin | None]) -> list[str]:
         """Where several trainings of one script share the folder, each has its own."""
@@ -121,14 +122,14 @@ def _wish(asked: Any, output_dir: str) -> list[Any] | None:
     if asked is None or asked is False:
         return None
     if asked is True:
-        return [os.path.abspath(output_dir), None, False, True]
-    path = os.path.abspath(asked)
+        return [absolute(output_dir), None, False, True]
+    path = absolute(asked)
     folder, name = os.path.split(path)
     return [
         folder,
         name,
         path not in last_checkpoint.answers,
-        folder == os.path.abspath(output_dir),
+        folder == absolute(output_dir),
     ]
 
 
@@ -162,7 +163,7 @@ def _choose(team: Team, trainer: Any, asked: Any) -> Any:
         folder = wish[0]
     elif in_output_dir:
         folder = args.output_dir
-    if os.path.abspath(args.output_dir) == folder:
+    if absolute(args.output_dir) == folder:
         folder = args.output_dir  # Keep the script's spelling.
     resuming = _resuming(team, trainer, folder)
     path = resuming.named(name) if name else resuming.newest()
@@ -171,7 +172,7 @@ def _choose(team: Team, trainer: Any, asked: Any) -> Any:
     _fetch_best(team, resuming, path)
     if not name:
         team.say_once(f"resuming from {path}", topic=_topic(path))
-    unchanged = wish and wish[1] and os.path.abspath(path) == os.path.join(*wish[:2])
+    unchanged = wish and wish[1] and absolute(path) == os.path.join(*wish[:2])
     return asked if unchanged else saving.as_given(path, folder)
 
 

@@ -12,6 +12,7 @@ from launch_safe.coordination.waiting import poll
 from launch_safe.guards import sharding
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.paths import absolute
 
 # How long a node's leader waits to learn whether rank 0 saves to the same path.
 _SAME_PATH_WAIT = 60.0
@@ -38,7 +39,7 @@ def fit_flag(module: Any) -> None:
                 path = config.project_dir
             if not isinstance(path, (str, os.PathLike)) or getattr(_saving, "active", False):
                 return original(accelerator, *args, **kwargs)
-            path = os.path.abspath(path)
+            path = absolute(path)
             _fit(accelerator, path, os.path.dirname(path) if method == "save" else path)
             _saving.active = True  # `save_model` calls `save`.
             try:

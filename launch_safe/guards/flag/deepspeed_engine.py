@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from typing import Any
 
@@ -12,6 +11,7 @@ from launch_safe.guards.checkpoints import saving
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.paths import absolute
 
 _asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -27,7 +27,7 @@ def fit_flag(module: Any) -> None:
         now = bool(engine.use_node_local_storage())
         # With NVMe offload the flag also names folders, and a resume must find the same ones.
         if folder and not getattr(engine, "zero_nvme_offload_optimizer", bool)():
-            value = _fitting(engine, _asked.setdefault(engine, now), os.path.abspath(folder))
+            value = _fitting(engine, _asked.setdefault(engine, now), absolute(folder))
             if value != now:
                 engine._config.use_node_local_storage = value
                 engine.save_non_zero_checkpoint = False
@@ -40,7 +40,7 @@ def _fitting(engine: Any, asked: bool, folder: str) -> bool:
     if save := saving.current():
         if save.place.sites > 1:
             return asked  # The commit brings every disk what it lacks.
-        folder = os.path.abspath(save.place.folder)
+        folder = absolute(save.place.folder)
     elif (job := rank.member()) and node_flag.forced() is None:
         blocks.carry_on()
         if not JobTeam(job, "save_checkpoint").all_equal(folder):

@@ -10,6 +10,7 @@ from launch_safe import variables
 from launch_safe.checkpoint import storage
 from launch_safe.coordination import job as jobs
 from launch_safe.guards import rank
+from launch_safe.paths import absolute
 
 _REASONS = {
     "shared": "all nodes share {path}, so one rank writes",
@@ -48,7 +49,7 @@ def settle(name: str, asked: bool, path: str | os.PathLike[str], sharded: bool =
     """
     value, reason = forced(), f"{variables.SAVE_ON_EACH_NODE} says so"
     if value is None:
-        value, reason = _measure(asked, os.path.abspath(path), sharded)
+        value, reason = _measure(asked, absolute(path), sharded)
     if value != asked:
         text = f"{name} is {str(value).lower()} in place of the script's {str(asked).lower()}"
         rank.say_once(f"{text}: {reason}", topic=text)

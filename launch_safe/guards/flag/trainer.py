@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -12,6 +11,7 @@ from launch_safe.guards.checkpoints import saving
 from launch_safe.guards.flag import node_flag, training_args
 from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.paths import absolute
 
 _saver = threading.local()
 
@@ -25,7 +25,7 @@ def fit_flag(module: Any) -> None:
         args, keep = trainer.args, False
         if args.world_size > 1 and (job := rank.member()) and node_flag.forced() is None:
             blocks.carry_on()
-            same_folder = JobTeam(job, "train").all_equal(os.path.abspath(args.output_dir))
+            same_folder = JobTeam(job, "train").all_equal(absolute(args.output_dir))
             keep = not same_folder and node_flag.asked_for(args)
             if keep and not args.save_on_each_node:
                 job.say_once("save_on_each_node is true again: the nodes name different folders")

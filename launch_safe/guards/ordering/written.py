@@ -21,6 +21,7 @@ from launch_safe.checkpoint import disk, mounts, storage
 from launch_safe.checkpoint.disk import LONGEST_LAG
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.waiting import poll
+from launch_safe.paths import absolute
 
 _MAX_PATHS = 256
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -33,7 +34,7 @@ _journal: int | None = None
 def _note(path: Any) -> None:
     if _journal is not None and isinstance(path, (str, bytes, os.PathLike)):
         with contextlib.suppress(OSError):
-            os.write(_journal, os.fsencode(os.path.abspath(path)) + b"\0")
+            os.write(_journal, os.fsencode(absolute(os.fsdecode(path))) + b"\0")
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
