@@ -13,19 +13,29 @@ settings.register_profile(
 settings.load_profile("steady")
 
 
+# A test with one of these markers runs only with the option of the same name.
+OPTIONAL = {
+    "matrix": "too slow for `make test`; `make matrix` runs it",
+    "sites": "needs what slurm/install-sites installs; `make sites` runs it",
+}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
+    for name in OPTIONAL:
+        parser.addoption(f"--{name}", action="store_true", help=f"also run the `{name}` tests")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "matrix: too slow for `make test`; `make matrix` runs it")
+    for name, meaning in OPTIONAL.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--matrix"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("matrix")])
-        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    for name in OPTIONAL:
+        if not config.getoption(name):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(name)])
+            items[:] = [item for item in items if not item.get_closest_marker(name)]
     for item in items:
         if {"cluster", "local"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

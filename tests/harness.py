@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = ROOT / "tests" / "scripts"
 BIN = Path(sys.executable).parent
+SITES_BIN = ROOT / ".venv-sites" / "bin"  # Open MPI 5, SeaweedFS and rclone
 
 # Shell variables that the tests' lines use.
 MPIRUN = "mpirun.openmpi --bind-to none -x PATH -x DS_ACCELERATOR -x TORCH_EXTENSIONS_DIR"
