@@ -19,20 +19,35 @@ class _Batch:
 
 
 _batches: list[_Batch] = []  # A patch may import another module that has patches.
+_ABSENT = object()  # The owner only inherited the attribute.
 
 
 @contextlib.contextmanager
 def all_or_nothing(give_up: Callable[[Exception], None]) -> Iterator[None]:
-    """Undo the body's `wraps` if it raises. `give_up` hears of that, and of later misfits."""
+    """If the body raises, undo its `wraps` and `replace` calls.
+
+    `give_up` gets that error, and later one for each call whose arguments do not fit a wrapper.
+    """
     _batches.append(batch := _Batch(give_up))
     try:
         yield
     except Exception as error:  # An upstream that has changed must not cost the user the job.
         for owner, name, original in reversed(batch.replaced):
-            setattr(owner, name, original)
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
         give_up(error)
     finally:
         _batches.pop()
+
+
+def replace(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of an upstream module or class, so that `all_or_nothing` can undo it."""
+    original = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    if _batches:
+        _batches[-1].replaced.append((owner, name, original))
 
 
 def wraps(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
@@ -56,8 +71,7 @@ def wraps(owner: Any, name: str) -> Callable[[Wrapper], Wrapper]:
             batch.give_up(TypeError(f"{name} takes other arguments"))
             return result
 
-        setattr(owner, name, patched)
-        batch.replaced.append((owner, name, original))
+        replace(owner, name, patched)
         return wrapper
 
     return install

@@ -21,7 +21,7 @@ from launch_safe.checkpoint.commit import Save
 from launch_safe.guards import sharding
 from launch_safe.guards.checkpoints import saving
 from launch_safe.guards.flag import node_flag
-from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
+from launch_safe.guards.patching import Wrapper, bind, replace, shadowed, wraps
 from launch_safe.messages import warn
 
 _KEEP_IN_PLACE = names.OURS + "staged"
@@ -58,7 +58,7 @@ def commit_checkpoints(module: Any) -> None:
     trainer_class = module.Trainer
     handler_class, state_class = module.CallbackHandler, module.TrainerState
     stages_itself = "staging_output_dir" in trainer_class._save_checkpoint.__code__.co_varnames
-    module.logger.addFilter(_hide_note_on_our_staging)
+    replace(module.logger, "filters", [*module.logger.filters, _hide_note_on_our_staging])
 
     @wraps(trainer_class, "_save_checkpoint")
     def _save_checkpoint(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
