@@ -59,6 +59,7 @@ class Steward:
         self._liaison = Liaison()
         self._last_point: list[Any] | None = None
         self.identity = self._journal.run, self._first
+        self.launch: dict[str, Any] = {"requeues": launch.requeues}
         self.record = self._journal.write
         self.record(
             "plan",

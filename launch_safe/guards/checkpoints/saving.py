@@ -22,6 +22,8 @@ from launch_safe.paths import absolute
 _thread = threading.local()
 _calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`
 _longest = 0.0
+# By folder: checkpoints that rotation must spare, since another launch of the job may resume them.
+spared: dict[str, list[str]] = {}
 
 
 def alone() -> Team:
@@ -63,6 +65,10 @@ def needs(kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True) 
     split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
     fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
     return Needs(kind, ranks, run_id(), fixed, bool(plugin), _checksums())
+
+
+def spared_in(folder: Path) -> list[str]:
+    return spared.get(absolute(folder), [])
 
 
 def current() -> Save | None:
