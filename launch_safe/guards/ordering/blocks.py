@@ -78,6 +78,10 @@ class _Torch:
         written.await_visible(self._job, paths)
 
 
+def in_body() -> bool:
+    return bool(_open_bodies)
+
+
 def carry_on() -> None:
     """This rank is about to wait for others, so it has outlived any exception in a body."""
     while _after_raise:
