@@ -1,13 +1,20 @@
 PYTHON ?= python3
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := $(CURDIR)/.venv/bin
+PIP_FLAGS := --quiet
+# The demos get a small environment of their own, unless the full one is already there.
+DEMO := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo demo-cluster test quick crashes matrix benchmarks scale lint environments packages
+.PHONY: demo demo-cluster test quick crashes matrix sites benchmarks scale lint
+.PHONY: environments packages
 
-demo: .venv/.ready
-	PATH="$(BIN):$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
+demo demo-cluster: PIP_FLAGS :=
 
-demo-cluster: .venv/.ready packages
-	PATH="$(BIN):$$PATH" examples/demo-cluster.sh
+demo: $(DEMO)/.ready
+	PATH="$(CURDIR)/$(DEMO)/bin:$$PATH" examples/demo.sh demo-output launch-safe --num_processes 2
+
+demo-cluster: $(DEMO)/.ready packages
+	PATH="$(CURDIR)/$(DEMO)/bin:$$PATH" examples/demo-cluster.sh
 
 # Without root, the tests that need the cluster are skipped with that reason.
 test: environments packages
@@ -20,8 +27,13 @@ crashes: .venv/.ready packages
 	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" --matrix tests/test_crashes.py
 
 # `make test` runs the two ends. This runs the versions between, and the slower tests.
-matrix: environments packages .venv/wandb $(foreach v,4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
+matrix: environments packages .venv/wandb $(foreach v,torch-2.1 4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
 	"$(BIN)/pytest" -n 2 --dist loadgroup --matrix -m matrix $(ARGS)
+
+# Real network file systems and Open MPI 5. Needs root.
+sites: .venv/.ready
+	slurm/install-sites
+	"$(BIN)/pytest" --sites tests/sites $(ARGS)
 
 benchmarks: .venv/.ready
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
@@ -41,9 +53,10 @@ packages:
 
 # torch goes in first and alone, so that no other package chooses its build.
 define make-environment
+	@echo "== installing $< into $(@D)"
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q "$$(grep '^torch' $<)"
-	$(@D)/bin/pip install -q -r $< -e .
+	$(@D)/bin/pip install $(PIP_FLAGS) "$$(grep '^torch' $<)"
+	$(@D)/bin/pip install $(PIP_FLAGS) -r $< -e .
 	touch $@
 endef
 
@@ -56,6 +69,15 @@ endef
 
 .venv/wandb: | .venv/.ready
 	$(BIN)/pip install -q --target $@ wandb==0.32.0
+
+# Python 3.9 and a CPU build of torch, in 140 MB of downloads. PyPI's build needs gigabytes of CUDA.
+.venv-torch-2.1/.ready: requirements/torch-2.1.txt pyproject.toml
+	$(if $(CONDA),,$(error torch 2.1 comes from conda-forge: install micromamba, mamba or conda))
+	rm -rf $(@D)
+	"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
+		python=3.9 'pytorch=2.1.2=cpu_generic*' 'numpy<2' pip
+	$(@D)/bin/python -m pip install $(PIP_FLAGS) -r $< -e .
+	touch $@
 
 .venv-%/.ready: requirements/%.txt pyproject.toml
 	$(make-environment)

@@ -7,10 +7,10 @@ import pytest
 from launch_safe.guards import GUARDS, seams
 from launch_safe.launcher.rank_env import STUB_FOLDER
 
-BETWEEN = [pytest.param(v, marks=pytest.mark.matrix) for v in ("4.37", "4.38", "4.39", "4.57")]
+MORE = [pytest.param(v, marks=pytest.mark.matrix) for v in "torch-2.1 4.37 4.38 4.39 4.57".split()]
 
 
-@pytest.mark.parametrize("any_stack", ["4.36", *BETWEEN, None], indirect=True)
+@pytest.mark.parametrize("any_stack", ["4.36", *MORE, None], indirect=True)
 def test_crash_stop_and_resume_end_on_an_unbroken_runs_weights(site, any_stack):
     if any_stack:
         site.use(any_stack)
@@ -18,10 +18,13 @@ def test_crash_stop_and_resume_end_on_an_unbroken_runs_weights(site, any_stack):
     assert re.search(r"resuming from \S+/checkpoint-4\n", stopped.text)
     (step,) = re.findall(r"SIGUSR1: saving step (\d+) and stopping", stopped.text)
     resumed = site.run("srun -N2 launch-safe --resume $S/dense.py")
-    assert not stopped.lines("launch-safe: warning") + resumed.lines("launch-safe: warning")
+    warnings = stopped.lines("launch-safe: warning") + resumed.lines("launch-safe: warning")
+    if any_stack and "torch-2.1" in any_stack.parent.name:
+        assert "torch cannot change this one's timeout" in warnings.pop()
+    assert not warnings
 
     records = site.records()
-    assert not any_stack or any_stack.parent.name[len(".venv-") :] in records[0]["version"]
+    assert not any_stack or any_stack.parent.name[len(".venv-") :] + "." in records[0]["version"]
     assert len({r[run]["weights"] for r in records for run in ("broken", "unbroken")}) == 1
     assert [r["broken"]["from"] for r in records] == [int(step)] * 2
     assert [(r["unbroken"]["built"], r["state"]) for r in records] == [(True, True), (False, True)]

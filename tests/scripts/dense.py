@@ -56,7 +56,7 @@ def state_comes_back():
 
 plants = [Plant()] if sys.argv[1:] else []
 record(
-    version=transformers.__version__,
+    version=f"{transformers.__version__} torch-{torch.__version__}",
     broken=train(os.environ["PRIVATE"] + "/out", plants, save_steps=4, save_total_limit=2),
     unbroken=train("unbroken", [], save_steps=20, save_on_each_node=True, ddp_timeout=900),
     state=state_comes_back(),
