@@ -18,6 +18,7 @@ class Brief:
     save_before: float | None = None
     save_every: float | None = None
     under_torchrun: bool = False
+    launch: dict[str, Any] = field(default_factory=dict)  # the fields of `runs.ownership.Launch`
     # The rest comes from earlier attempts, and only rank 0 is told.
     longest_save: float = 0.0
     # By `train()` call: its `folders`, the latest first, and the steps `saved` and `ended`.

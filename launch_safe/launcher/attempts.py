@@ -49,11 +49,13 @@ class Attempts:
         if self._options.preload:
             self._preloader = Preloader(args.training_script, args.module, self._ranks.desk.stops)
         self._restarts = args.max_restarts
+        self._launch: dict[str, object] = {}
         self._steward = plan and Steward(specs, plan, self._ranks, self._restarts)
 
     def run(self) -> int:
         meeting, steward = self._meeting, self._steward
         run, first = from_lead(meeting, "run", lambda: steward and steward.identity)
+        self._launch = from_lead(meeting, "launch", lambda: steward and steward.launch)
         rank_env.add_guards(self._env, self._options, self._scratch, run)
         rank_env.name_tracker_run(self._env, self._options, self._restarts)
         if meeting and not steward:
@@ -77,6 +79,7 @@ class Attempts:
             options.save_before,
             options.save_every,
             self._specs.via_accelerate,
+            launch=self._launch,
             **(self._steward.memory() if self._steward else {}),
         )
 
