@@ -21,8 +21,9 @@ _BOARD, _ORDERS = "board-", "orders"
 RUNNING, TRAINING = "running", "training"
 LOADING, REPLAYING = "loading a checkpoint", "replaying batches"
 EVALUATING, SAVING, LEADING = "evaluating", "saving", "in main_process_first"
-# These take as long as they take, so a rank that is in one is never called hung.
-LONG_PHASES = (LOADING, REPLAYING, EVALUATING, SAVING, LEADING)
+BUILDING = "building a dataset"
+# These have no time limit: while a rank is in one, only a deadlock counts as a hang.
+LONG_PHASES = (LOADING, REPLAYING, EVALUATING, SAVING, LEADING, BUILDING)
 _PHASES = (RUNNING, TRAINING, *LONG_PHASES)
 
 # Why a job stops before its end. A larger number is more urgent.
