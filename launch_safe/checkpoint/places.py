@@ -23,6 +23,9 @@ class Place:
     sites: int
     writes: bool  # this rank is the site's writer
     of_node: tuple[int, ...] = ()  # every node's site; on rank 0 alone
+    # False if measuring could not tell which nodes share the folder. They then count as one site,
+    # but may not see each other's files, so a save there must be left to upstream.
+    known: bool = True
 
 
 def agree(
@@ -35,6 +38,7 @@ def agree(
     def decide(given: dict[int, Any]) -> PerNode:
         paths = {team.node_of(rank): given[rank] for rank in sorted(given, reverse=True)}
         groups = storage.ask(team.job, paths[0]) if team.job else None
+        known = bool(groups) or not (team.job and storage.is_unknown(team.job, paths[0]))
         group_of = groups.of_node if groups else dict.fromkeys(range(team.nodes), 0)
         firsts: dict[tuple[int, str], int] = {}
         for node, group in group_of.items():
@@ -54,8 +58,8 @@ def agree(
                 "its checkpoints in its own.",
                 topic="folders differ",
             )
-        return PerNode({n: [paths[site], site, len(firsts)] for n, site in enumerate(of_node)})
+        return PerNode({n: [paths[s], s, len(firsts), known] for n, s in enumerate(of_node)})
 
-    path, site, sites = team.exchange("choose the folder", own, decide)
+    path, site, sites, known = team.exchange("choose the folder", own, decide)
     writes = team.leads_node and site == team.node
-    return Place(Path(folder if path == own else path), site, sites, writes, tuple(of_node))
+    return Place(Path(folder if path == own else path), site, sites, writes, tuple(of_node), known)

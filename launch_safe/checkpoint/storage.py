@@ -4,6 +4,9 @@ Any one rank may ask, and the launchers answer, so asking is never a collective.
 writes an empty file with a fresh name, looks for the others' once all are written, and removes
 its own before the answer is given. A name that was never looked up cannot be in a network file
 system's cache of missing files. No folder is made: the nearest one that exists is measured.
+
+Seeing another node's file proves that the path is shared. Not seeing one proves nothing on a mount
+that answers from a cached listing or uploads late, so there the groups are unknown.
 """
 
 from __future__ import annotations
@@ -13,11 +16,12 @@ import hashlib
 import itertools
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from launch_safe.checkpoint import mounts
+from launch_safe.checkpoint import disk, mounts
 from launch_safe.coordination.job import Job
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
@@ -26,6 +30,8 @@ from launch_safe.paths import absolute
 
 # How long a node on a network file system goes on looking for the first node's file.
 LAG_ALLOWANCE = 10.0
+# The same on a mount that may hide files. Giving up early there cannot give a wrong answer.
+_SHORT_ALLOWANCE = 2.0
 _PREFIX = ".launch-safe-probe-"
 _FEW = 8
 
@@ -43,7 +49,10 @@ def _key(path: str) -> str:
 
 
 def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
-    """The groups at `path`, or None where no node can write. Each path is measured once."""
+    """The groups at `path`; None if they are unknown, or no node can write there.
+
+    Each path is measured once.
+    """
     if job.ticket.nodes == 1:
         return Groups(1, "shared", {0: 0})
     path = absolute(path)
@@ -63,10 +72,28 @@ def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
         remind,
     )
     if not (count := probe.fetch("answer")):
+        if doubt := probe.get("doubt"):
+            node, mount = doubt[0], mounts.Mount(*doubt[1])
+            job.say_once(_unknown(path, job.host_of(node), mount), f"unknown disk {mount.point}")
         return None
     kind = "shared" if count == 1 else "private" if count == job.ticket.nodes else "partly shared"
     nodes = range(job.ticket.nodes) if job.rank == 0 else [job.ticket.node]
     return Groups(count, kind, dict(zip(nodes, probe.fetch_all(f"group/{n}" for n in nodes))))
+
+
+def is_unknown(job: Job, path: str | os.PathLike[str]) -> bool:
+    """After `ask` has returned None: whether that is because measuring could not tell."""
+    return job.root.under("storage").under(_key(absolute(path))).has("doubt")
+
+
+def _unknown(path: str, host: str, mount: mounts.Mount) -> str:
+    return (
+        f"warning: cannot tell whether the nodes share {path}: {host} sees no other node's new "
+        f"file there, but its {mount.type} mount at {mount.point} may show files late. Saves "
+        "there are left as under accelerate launch: save_on_each_node stays as the script set it, "
+        "a crash can leave half a checkpoint, and a requeued job goes on from one only with "
+        "--resume or if the script asks. For guarded checkpoints, save to another disk."
+    )
 
 
 def serve(store: Store, node: int, nodes: int) -> None:
@@ -90,9 +117,15 @@ def _next_request(storage: Store, number: int) -> list[str]:
 
 
 def _measure(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> None:
-    # The folder may be new, and hidden on some nodes. So all nodes also use the ancestor that
-    # the least informed of them sees, as long as it is on the same disk.
+    for folder in reversed(path.parents):  # Another node may have made or replaced one of them.
+        disk.refresh(folder)
+    # The folder may be new, and still hidden on some nodes. So all nodes also use the ancestor
+    # that the least informed of them sees, as long as it is on the same disk.
     nearest = next(p for p in (path, *path.parents) if os.path.isdir(p))
+    mount = mounts.holding(str(nearest))
+    if mount.may_hide_files:
+        # Fill its cache before any node writes, or the answer would depend on who comes first.
+        os.path.lexists(nearest / prefix)
     probe.set(f"depth/{len(nearest.parts)}")
     _meet(probe, "looked", nodes)
     depth = next(d for d in range(len(nearest.parts) + 1) if probe.has(f"depth/{d}"))
@@ -104,22 +137,34 @@ def _measure(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> No
         if written:
             probe.set("writable")
         _meet(probe, "written", nodes)
-        patient = node != 0 and any(mounts.may_lag(str(folder)) for folder in folders)
+        allowance = _SHORT_ALLOWANCE if mount.may_hide_files else LAG_ALLOWANCE
         sees_first = poll(
             lambda: any(os.path.exists(folder / f"{prefix}0") for folder in folders),
-            timeout=LAG_ALLOWANCE if patient else 0,
+            timeout=0 if node == 0 or mount.is_local else allowance,
         )
-        probe.set(f"saw/{node}", [0] if sees_first else _neighbours(probe, folders, prefix))
+        seen = [0] if sees_first else _neighbours(probe, folders, prefix)
+        probe.set(f"saw/{node}", [seen, mount])
         _meet(probe, "seen", nodes)
     finally:
         for file in written:
             with contextlib.suppress(OSError):
                 file.unlink()
     if probe.add("cleaned") == nodes:
-        groups = _join(probe.fetch_all(f"saw/{n}" for n in range(nodes)))
-        for member, group in enumerate(groups):
-            probe.set(f"group/{member}", group)
-        probe.set("answer", len(set(groups)) if probe.has("writable") else 0)
+        probe.set("answer", _conclude(probe, nodes) if probe.has("writable") else 0)
+
+
+def _conclude(probe: Store, nodes: int) -> int:
+    """Publish each node's group, and return the number of groups; 0 if they are unknown."""
+    reports = probe.fetch_all(f"saw/{n}" for n in range(nodes))
+    groups = _join([seen for seen, _ in reports])
+    sizes = Counter(groups)
+    for node, (_, mount) in enumerate(reports):
+        if sizes[groups[node]] == 1 and mounts.Mount(*mount).may_hide_files:
+            probe.set("doubt", [node, mount])
+            return 0
+    for node, group in enumerate(groups):
+        probe.set(f"group/{node}", group)
+    return len(sizes)
 
 
 def _meet(probe: Store, name: str, nodes: int) -> None:
@@ -167,7 +212,7 @@ def _listed(folder: Path, prefix: str) -> Iterator[int]:
 
 
 def _join(saw: list[list[int]]) -> list[int]:
-    """Each node's lowest fellow. Two nodes are in one group if either saw the other."""
+    """The lowest node of each node's group. Two nodes are in one if either saw the other."""
     parent = list(range(len(saw)))
 
     def root(node: int) -> int:

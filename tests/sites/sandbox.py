@@ -14,6 +14,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,10 @@ from filesystems import KINDS, NEW_HOSTNAME, NEW_MOUNTS, NEW_NETWORK, NEW_PIDS, 
 from harness import ROOT, need, until
 
 TIMEOUT = 540
+_NAMES = {
+    "hosts": "127.0.0.1 localhost server n0 n1\n::ffff:127.0.0.1 localhost\n",
+    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\nservices: files\nprotocols: files\n",
+}
 
 
 def on(*kinds, quick=None):
@@ -88,6 +93,10 @@ def _isolated(body, kind, scratch, network=0):
         os.environ["PATH"] += f":{SYSTEM_PATH}"
         run("mount", "-n", "--make-rprivate", "/")
         run("mount", "-n", "-t", "proc", "proc", "/proc")
+        for name, text in _NAMES.items():
+            Path(scratch, name).write_text(text)
+            run("mount", "-n", "--bind", Path(scratch, name), f"/etc/{name}")
+        socket.sethostname("server")
         if network:
             run("ip", "link", "set", "lo", "up")
         maker, *options = KINDS[kind]
