@@ -1,0 +1,67 @@
+"""A node whose cache is out of date asks the server, and does not wait for the cache to expire."""
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+
+import light
+from jobs import light_job, on_server, resumed, run
+from sandbox import on
+
+LIMIT = 5.0
+
+
+def time_saves_and_resumes(job):
+    staged, newest = light.Save.staged, light.Resume.newest
+
+    @contextlib.contextmanager
+    def timed():
+        start = time.monotonic()
+        yield
+        job.note(seconds=time.monotonic() - start)
+
+    @contextlib.contextmanager
+    def timed_save(*args, **kwargs):
+        with timed(), staged(*args, **kwargs) as folder:
+            yield folder
+
+    light.Save.staged, light.Resume.newest = timed_save, timed()(newest)
+
+
+def longest(job):
+    return max(event["seconds"] for event in job.events("seconds"))
+
+
+def look_around(folder):
+    """As scripts do. It fills this node's caches of names, listings and sizes."""
+    for step in range(1, 5):
+        os.path.exists(folder / f"checkpoint-{step}")
+    for path in folder.rglob("*"):
+        path.stat()
+
+
+@on("nfs3-cached", "nfs4-cached", "sshfs", "gluster", "s3fs", quick="nfs4-cached")
+def test_saves_and_resumes_wait_out_no_cache(fs):
+    job = light_job(fs, "runs/today/out", steps=(1, 2))
+    time_saves_and_resumes(job)
+    # The same on a local disk shows how busy the machine is.
+    local = longest(run(replace(job, folders=[fs.scratch / "local"] * 2)))
+    limit = max(LIMIT, 5 * local)
+
+    def check(what):
+        print(f"{what}: {longest(job):.1f} s, against {local:.1f} s on a local disk")
+        assert longest(job) < limit
+        for folder in job.folders:
+            look_around(folder)
+
+    assert not any(folder.exists() for folder in job.folders)
+    run(job)
+    check("two saves into a folder that each node had found missing")
+
+    assert resumed(job, steps=(2,), tag="b", folders=job.folders[::-1], padding=100) == "2 a"
+    check("a step saved again with other sizes, by the other node")
+
+    assert resumed(job, steps=(3,), tag="c") == "2 b"
+    check("a resume on a node that knew the files which were replaced")
+    assert on_server(fs, job) == {"checkpoint-3": {"3 c"}}, on_server(fs, job)
