@@ -3,6 +3,7 @@
 import pytest
 from harness import BIN
 
+MATRIX = pytest.mark.matrix
 BLOCK = "n1:0/0 n1:1/0 n2:0/1 n2:1/1"
 CYCLIC = "n1:0/0 n2:0/1 n1:1/0 n2:1/1"
 PAIR = "n1:0/0 n2:0/1"
@@ -26,12 +27,13 @@ FOUR = "launch-safe --num_processes 4 $S/report.py"
         ("salloc -N2 launch-safe --num_machines 2 $S/report.py", PAIR),
         (f"$S/sbatch-wait -N2 --gpus-per-node=2 --wrap '{FOUR}'", BLOCK),
         (f"$S/sbatch-wait -N2 --ntasks-per-node=2 --gpus-per-task=1 --wrap '{FOUR}'", BLOCK),
+        (f"$S/sbatch-wait -N2 --gpus=4 --ntasks-per-gpu=1 --wrap '{FOUR}'", BLOCK),
         ("srun -N2 launch-safe --via accelerate --num_processes 4 $S/report.py", BLOCK),
     ],
     ids=[
         *"task-per-node task-per-rank cyclic uneven part-of-allocation heterogeneous".split(),
         *"mpirun-by-slot mpirun-by-node mpirun-in-allocation mpich".split(),
-        *"salloc batch batch-with-bound-gpus via-accelerate".split(),
+        *"salloc batch batch-with-bound-gpus batch-with-tasks-per-gpu via-accelerate".split(),
     ],
 )
 def test_layout(site, line, layout):
@@ -161,10 +163,11 @@ def test_dry_run_shows_the_real_plan(site):
         (f"srun -N2 --gpus-per-node=2 {JOB}", "0101"),
         (f"srun -N1 -n2 --gpus-per-node=2 {JOB}", "01"),
         (f"srun -N1 -n2 --gpus-per-task=1 {JOB}", "01"),
+        pytest.param("srun-safe -N1 -n2 --gpus-per-task=1 -- $S/report.py", "01", marks=MATRIX),
         (f"srun -N1 -n2 --gpus-per-node=2 --gpu-bind=map_gpu:1,0 {JOB}", "10"),
         (f"srun -N1 --gpus-per-node=2 env CUDA_VISIBLE_DEVICES=1,0 {JOB}", "10"),
     ],
-    ids=["per-node", "per-node-with-tasks", "per-task", "bind", "own-order"],
+    ids=["per-node", "per-node-with-tasks", "per-task", "wrapper", "bind", "own-order"],
 )
 def test_local_rank_picks_the_right_gpu(site, line, gpus):
     assert not site.run(line).lines("idle")
@@ -186,6 +189,12 @@ def test_several_ranks_of_one_mpi_task(site):
         n for r in site.records() for n in r["env"] if n.startswith(("OMPI_COMM_", "PMIX_"))
     ]
     assert result.lines("squeezed onto one core")
+
+
+@MATRIX
+def test_open_mpis_default_binding_gets_a_warning(site):
+    result = site.run(f"mpirun.openmpi -H n1:1,n2:1 -np 2 -x PATH {JOB}")
+    assert len(result.lines("each rank on n1, n2 is bound to one core")) == 1
 
 
 USES_MPI = """\

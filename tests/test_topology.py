@@ -186,6 +186,13 @@ def test_warnings():
     assert plan("a b", config(num_processes=2)).warnings == []
 
 
+def test_a_rank_that_is_bound_to_one_core_of_many():
+    (warning,) = plan("a b", cores=1, machine_cores=8).warnings
+    assert "each rank on a, b is bound to one core" in warning
+    assert plan("a a", cores=1, machine_cores=2).warnings == []
+    assert plan("a b", cores=2, machine_cores=8).warnings == []
+
+
 def bound(*pools):
     tasks = [Task("a", "a", gpus=Gpus(tuple(seen), tuple(real))) for seen, real in pools]
     return [(s.first_local_rank, s.visible, s.leader) for s in make_plan(SLURM, tasks).shares]

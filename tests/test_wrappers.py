@@ -42,6 +42,16 @@ def variables(text):
         ("-c2", f"{JOB} SLURM_CPUS_PER_TASK=8", f"-c2 {ONE} {KILL}"),
         ("", f"{JOB} SLURM_CPUS_PER_TASK=8 SRUN_CPUS_PER_TASK=2", f"{ONE} {KILL}"),
         ("-n8", f"{JOB} SLURM_CPUS_PER_TASK=8", f"-n8 --cpus-per-task=2 {KILL}"),
+        (
+            "--tres-per-task cpu=2",
+            f"{JOB} SLURM_CPUS_PER_TASK=8",
+            f"--tres-per-task=cpu=2 {ONE} {KILL}",
+        ),
+        (
+            "--tres-per-task=gres/gpu:2",
+            f"{JOB} SLURM_CPUS_PER_TASK=8",
+            f"--tres-per-task=gres/gpu:2 --cpus-per-task=8 {KILL}",
+        ),
         ("", f"{JOB} SLURM_NTASKS=8", KILL),
         ("", f"{JOB} SLURM_GPUS_PER_TASK=1", KILL),
         ("-w n2", f"{JOB} SLURM_NTASKS=8", f"-wn2 --nodes=1 --ntasks=4 {KILL}"),
@@ -56,6 +66,27 @@ def variables(text):
 )
 def test_srun_adds_only_what_was_not_said(flags, env, expected):
     assert srun.flags(slurm_flags.parse("srun", flags.split()), variables(env)) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "words", "unbound"),
+    [
+        ("--gpus-per-task=1", "", "t.py", True),
+        ("--tres-per-task=cpu=4,gres/gpu:a100=1", "", "--num_processes 16 t.py", True),
+        ("", "SLURM_GPUS_PER_TASK=1 SLURM_TRES_BIND=gres/gpu:per_task:1", "t.py", True),
+        ("--gpus-per-task=2", "SLURM_GPUS_PER_TASK=1", "t.py", False),
+        ("--gpus-per-task=1g.10gb:1", "", "t.py", False),
+        ("--gpus-per-task=1 --gpu-b closest", "", "t.py", False),
+        ("--gpus-per-task=1", "SLURM_GPU_BIND=closest", "t.py", False),
+        ("--gpus-per-task=1", "", "--num-processes 1 t.py", False),
+    ],
+)
+def test_the_tasks_of_one_job_see_each_others_gpus(flags, env, words, unbound, tmp_path):
+    given, env = slurm_flags.parse("srun", flags.split()), variables(f"{env} PATH={tmp_path}")
+    for version, expected in (("slurm 23.11.10", unbound), ("slurm-wlm 22.05.8", False)):
+        (tmp_path / "srun").write_text(f"#!/bin/sh\necho {version}\n")
+        (tmp_path / "srun").chmod(0o755)
+        assert ("--gpu-bind=none" in srun.flags(given, env, words.split())) == expected
 
 
 @pytest.mark.parametrize(

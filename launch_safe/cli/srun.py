@@ -19,4 +19,5 @@ def run(argv: list[str]) -> int:
     command = request.launcher(in_container)
     if ":" in command or slurm_job.is_attended(env):
         command = start.as_one_word(command, env)
-    return start.run(request, "srun", ["srun", *srun.flags(components, env), *command], env, {})
+    flags = srun.flags(components, env, request.words)
+    return start.run(request, "srun", ["srun", *flags, *command], env, {})

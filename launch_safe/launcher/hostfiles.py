@@ -55,7 +55,7 @@ def from_hostfile(command: Command, resolved: Resolved, request: Request, name: 
     if name == "pdsh":
         return _over_ssh(command, request, hosts, env)
     if name == "slurm":
-        prefix = commands.srun_on(hosts)
+        prefix, env = commands.srun_on(hosts), commands.for_srun(env)
     elif name == "openmpi":
         prefix = commands.open_mpi_on(_mpirun(open_mpi=True), hosts, commands.carried(env))
     elif name in _HYDRA:

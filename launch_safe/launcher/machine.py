@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
@@ -13,7 +14,7 @@ from launch_safe.topology.devices import CUDA, HIP, OTHER_MAKES, ROCR
 from launch_safe.topology.records import Gpus
 
 _SHELLS = frozenset("bash sh zsh csh tcsh ksh fish dash".split())
-_STARTERS = frozenset("srun ssh pdsh mpirun mpiexec clush".split())
+_STARTERS = frozenset("srun ssh pdsh mpirun mpiexec orterun prterun clush".split())
 
 
 def devices() -> tuple[tuple[str, ...], int]:
@@ -28,19 +29,36 @@ def devices() -> tuple[tuple[str, ...], int]:
     return ((ROCR, HIP, CUDA) if torch.version.hip else (CUDA,)), torch.cuda.device_count()
 
 
+def gpu_uuids() -> list[str]:
+    """The NVIDIA GPUs that this process may open, in NVML's order. Creates no CUDA context."""
+    import torch
+
+    if not torch.version.cuda:
+        return []
+    with contextlib.suppress(OSError, AttributeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.cuda._raw_device_uuid_nvml() or []
+    return []
+
+
 def _split(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
 
 def visible_gpus(
-    env: Mapping[str, str], names: tuple[str, ...], usable: int, gpu_ids: object
+    env: Mapping[str, str],
+    names: tuple[str, ...],
+    usable: int,
+    gpu_ids: object,
+    uuids: Sequence[str] = (),
 ) -> Gpus:
     """torch's count decides. GPUs that torch cannot use count only if Slurm granted them."""
     granted = _split(env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", ""))
     if not usable and not granted:
         return Gpus()
     if gpu_ids not in (None, "all"):
-        return Gpus(_split(str(gpu_ids)))
+        labels = _split(str(gpu_ids))
+        return Gpus(labels, _physical(env, labels, granted, uuids))
     lists = [_split(env[name]) for name in (*names, ROCR) if name in env]
     if ROCR in names and ROCR in env and len(lists) > 2:
         # ROCm's second list holds places in its first.
@@ -55,9 +73,24 @@ def visible_gpus(
         labels = tuple(
             label for label in next(iter(lists), ()) if label not in ("-1", "NoDevFiles")
         )
-    # Slurm's numbers tell apart what a cgroup shows to every task as GPU 0.
-    renumbered = labels == tuple(map(str, range(len(granted))))
-    return Gpus(labels, granted if renumbered else ())
+    listed = _split(env.get(CUDA, ""))
+    slices = tuple(label for label in listed if label.startswith("MIG-") and label not in labels)
+    return Gpus(labels, _physical(env, labels, granted, uuids), slices)
+
+
+def _physical(
+    env: Mapping[str, str], labels: tuple[str, ...], granted: tuple[str, ...], uuids: Sequence[str]
+) -> tuple[str, ...]:
+    """Names that tell apart the GPUs which a cgroup or a container shows to each task as GPU 0."""
+    if all(label.isdecimal() and int(label) < len(uuids) for label in labels):
+        return tuple(uuids[int(label)] for label in labels)
+    if labels != tuple(map(str, range(len(granted)))):
+        return ()
+    # With ConstrainDevices, SLURM_STEP_GPUS names the step's first GPUs in every task.
+    is_bound = env.get("SLURM_GPUS_ON_NODE") != str(len(granted))
+    if is_bound and "SLURM_PROCID" in env and (len(labels) == 1 or "SLURM_GPUS_PER_TASK" in env):
+        return tuple(f"GPU {label} of task {env['SLURM_PROCID']}" for label in labels)
+    return granted
 
 
 def show_gpus(env: Mapping[str, str], names: tuple[str, ...], labels: list[str]) -> dict[str, str]:

@@ -77,4 +77,4 @@ def run(command: Command, specs: list[Spec]) -> int:
 def step(command: Command, allocation: Allocation, nodes: int) -> list[Spec]:
     say(f"starting srun on {counted(nodes, 'node')} of Slurm job {allocation.job}")
     srun = commands.srun_in_allocation(os.environ, allocation, nodes)
-    return [Spec("srun", srun + command.again(), Started().environment())]
+    return [Spec("srun", srun + command.again(), commands.for_srun(Started().environment()))]

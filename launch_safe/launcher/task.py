@@ -66,7 +66,9 @@ class TaskLauncher:
         gpu_ids = self.resolved.args.gpu_ids
         if self.slots:
             gpu_ids = ",".join(map(str, self.slots))
-        gpus = machine.visible_gpus(os.environ, self.device_variables, self.usable_gpus, gpu_ids)
+        gpus = machine.visible_gpus(
+            os.environ, self.device_variables, self.usable_gpus, gpu_ids, machine.gpu_uuids()
+        )
         stale = {name: os.environ.get(name, "") for name in rank_env.RANK_VARIABLES}
         return Task(
             host=self.host,

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from launch_safe import variables
+from launch_safe.submit import srun
 from launch_safe.topology.devices import DEVICE_VARIABLES
 from launch_safe.topology.slurm import Allocation
 
@@ -21,6 +22,7 @@ _RANK_NAMES = (
 )
 # The user has not typed srun, so one Ctrl-C must reach the job and not only print its state.
 _SRUN = ("srun", "--export=ALL", "--disable-status")
+_TASKS_PER_GPU = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
 
 
 def carried(env: Mapping[str, str]) -> list[str]:
@@ -46,6 +48,11 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def for_srun(env: Mapping[str, str]) -> dict[str, str]:
+    """`env` for the srun commands below: srun refuses --ntasks-per-node beside these variables."""
+    return {name: value for name, value in env.items() if not name.startswith(_TASKS_PER_GPU)}
+
+
 def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: int) -> list[str]:
     """One task on each node, with all that the allocation has there."""
     if allocation.components > 1:
@@ -61,6 +68,8 @@ def srun_in_allocation(env: Mapping[str, str], allocation: Allocation, nodes: in
     words.append(f"--ntasks-per-node={per_node}")
     if (cpus := env.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         words.append(f"--cpus-per-task={int(cpus) * allocated // per_node}")
+    if per_node > 1:
+        words += srun.unbind_gpus({}, env)
     if "SLURM_STEP_ID" in env:  # The shell is itself a step, and holds the resources.
         words.append("--overlap")
     return words

@@ -6,6 +6,7 @@ the next word unless that is a flag too.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from launch_safe.messages import LaunchError
 
 # The flags that the wrappers look for, and the shorter ones that would pass for abbreviations.
 _VALUED = """array begin chdir comment container container-image container-name cpus-per-gpu
-cpus-per-task deadline dependency distribution error export export-file gpus gpus-per-task het-group
-jobid job-name nodefile nodelist nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node
-ntasks-per-socket open-mode output signal tasks-per-node wrap""".split()
+cpus-per-task deadline dependency distribution error export export-file gpu-bind gpus gpus-per-task
+het-group jobid job-name nodefile nodelist nodes ntasks ntasks-per-core ntasks-per-gpu
+ntasks-per-node ntasks-per-socket open-mode output signal tasks-per-node tres-bind tres-per-task
+wrap""".split()
 _SWITCHES = """contiguous exact exclusive hold kill-on-bad-exit label no-kill no-requeue overcommit
 overlap oversubscribe parsable pty quiet requeue test-only unbuffered verbose""".split()
 _LETTERS = {
@@ -98,7 +100,12 @@ def _short(program: str, word: str, rest: list[str]) -> list[Flag]:
 
 
 def said(flags: Sequence[Flag]) -> dict[str, str]:
-    return {flag.name: flag.value or "" for flag in flags}
+    """Each flag's value. --tres-per-task also counts as the flags that it stands for."""
+    values = {flag.name: flag.value or "" for flag in flags}
+    for item in values.get("tres-per-task", "").split(","):
+        if match := re.fullmatch(r"(?:gres[/:])?(cpu|gpu)[=:](.+)", item):
+            values.setdefault(f"{match[1]}s-per-task", match[2].replace("=", ":"))
+    return values
 
 
 def words_of(components: Sequence[Sequence[Flag]]) -> list[str]:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 
 from launch_safe import variables
 from launch_safe.messages import LaunchError
-from launch_safe.submit import slurm_flags
+from launch_safe.submit import control, slurm_flags
 from launch_safe.submit.slurm_flags import TASK_COUNTS, Flag
 from launch_safe.topology import hostlist
 
 # The allocation exports these, and srun reads them as if they were flags.
 _TASK_VARIABLES = ("SLURM_NPROCS", *(f"SLURM_{n.upper().replace('-', '_')}" for n in TASK_COUNTS))
 _PLACES = {"het-group", "nodes", "nodelist", "nodefile", *TASK_COUNTS}
+# Launcher flags with which a task relies on seeing only its own GPU. argparse takes abbreviations.
+_NEEDS_BINDING = re.compile(r"--num[-_][pm]\w*[= ]1\b|--gpu[-_]i")
 
 
-def flags(components: Sequence[Sequence[Flag]], env: Mapping[str, str]) -> list[str]:
+def flags(
+    components: Sequence[Sequence[Flag]], env: Mapping[str, str], launcher: Sequence[str] = ()
+) -> list[str]:
+    """`launcher`: the words after the `--`."""
     groups = _number(env.get("SLURM_HET_SIZE")) or 0
     if groups and len(components) == 1 and not _PLACES & set(slurm_flags.said(components[0])):
         components = [components[0]] * groups  # srun alone would use only the first.
@@ -25,8 +31,10 @@ def flags(components: Sequence[Sequence[Flag]], env: Mapping[str, str]) -> list[
         said = slurm_flags.said(given)
         shape = _of_group(env, said.get("het-group", str(index))) if groups else env
         if "jobid" in said and said["jobid"] != env.get("SLURM_JOB_ID"):
-            shape = {}
+            shape = {name: env[name] for name in ("PATH", "SLURM_CONF") if name in env}
         added = _tasks(said, shape) + _cpus(said, shape)
+        if launcher and not _NEEDS_BINDING.search(" ".join(launcher)):
+            added += unbind_gpus(said, shape)
         if "kill-on-bad-exit" not in said and "SLURM_KILL_BAD_EXIT" not in env:
             added.append("--kill-on-bad-exit=1")
         words += [":", *slurm_flags.words_of([given]), *added, *_export(said, env)]
@@ -38,6 +46,31 @@ def in_container(components: Sequence[Sequence[Flag]], env: Mapping[str, str]) -
     names = {flag.name for given in components for flag in given}
     variables = {"SRUN_CONTAINER", "PYXIS_CONTAINER_IMAGE"} & set(env)
     return bool(variables or names & {"container", "container-image", "container-name"})
+
+
+def unbind_gpus(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """With one GPU per task, a cgroup can hide the others from NCCL, which then fails.
+
+    The launchers hand out the node's GPUs themselves. --gres-flags=allow-task-sharing is no safe
+    default: it renumbers the GPUs from 0, also where no cgroup does.
+    """
+    per_task = said.get("gpus-per-task") or env.get("SLURM_GPUS_PER_TASK", "")
+    kind, _, count = per_task.rpartition(":")
+    is_mig = re.search(r"[0-9]g\.[0-9]+gb", kind)  # A process can use only one slice.
+    # Slurm exports the binding that --gpus-per-task implies.
+    inherited = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND") or "per_task"
+    chosen = said.keys() & {"gpu-bind", "tres-bind", "gres-flags"} or "per_task" not in inherited
+    if count != "1" or is_mig or chosen:
+        return []
+    # Earlier releases unset CUDA_VISIBLE_DEVICES for `none`, which can show other jobs' GPUs.
+    return ["--gpu-bind=none"] if _release(env) >= (23, 11) else []
+
+
+def _release(env: Mapping[str, str]) -> tuple[int, int]:
+    with contextlib.suppress(control.SlurmError):
+        if match := re.search(r"([0-9]+)\.([0-9]+)", control.run(["srun", "--version"], env)):
+            return int(match[1]), int(match[2])
+    return 0, 0
 
 
 def _number(text: str | None) -> int | None:
@@ -76,7 +109,7 @@ def _tasks(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
 
 
 def _cpus(said: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
-    """Since 22.05, srun does not inherit them."""
+    """srun of 22.05 and 23.02 reads SRUN_CPUS_PER_TASK and not the job's count; later ones do."""
     cpus = _number(env.get("SLURM_CPUS_PER_TASK"))
     chosen = said.keys() & {"cpus-per-task", "cpus-per-gpu"}
     if not cpus or chosen or env.keys() & {"SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU"}:

@@ -63,11 +63,23 @@ def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list
     return [picks[index] for index in range(len(tasks))]
 
 
-def must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
+def may_be_hidden(tasks: Sequence[Task]) -> bool:
+    """Whether a task may be unable to open a GPU of another task on its node.
+
+    Numbers show that: one number then stands for different GPUs. UUIDs do not, and CUDA drops a
+    list from the first entry that it cannot open, so lists of UUIDs are never widened.
+    """
     pairs = {pair for task in tasks for pair in _pool(task).items()}
-    hidden = len(pairs) > len({label for label, _ in pairs})
-    disjoint = len(pairs) == sum(len(task.gpus.labels) for task in tasks)
-    return len(tasks) > 1 and (hidden or (disjoint and len(pairs) > sum(counts)))
+    labels = {label for label, _ in pairs}
+    if all(label.isdecimal() for label in labels):
+        return len(pairs) > len(labels)
+    return any(set(task.gpus.labels) != labels for task in tasks)
+
+
+def must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
+    gpus = count_gpus(tasks)
+    disjoint = gpus == sum(len(task.gpus.labels) for task in tasks)
+    return len(tasks) > 1 and (may_be_hidden(tasks) or (disjoint and gpus > sum(counts)))
 
 
 def views(tasks: Sequence[Task], picks: Sequence[list[str]], apart: bool) -> list[list[str] | None]:

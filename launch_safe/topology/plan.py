@@ -32,6 +32,12 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
             "tasks that share a node keep their own GPUs, so LOCAL_RANK starts at 0 in each. "
             "For the usual numbering, run one task per node."
         )
+    if any(devices.may_be_hidden(peers) for peers, _ in by_node):
+        warnings.append(
+            "where a cgroup or a container hides the GPUs of the node's other tasks, NCCL can fail "
+            "with 'invalid device ordinal'. Run one task per node or, from Slurm 23.11, give srun "
+            "--gpu-bind=none or --gres-flags=allow-task-sharing."
+        )
 
     first_ranks = [0, *itertools.accumulate(counts)]
     shares: dict[int, Share] = {}
@@ -54,7 +60,7 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     ordered = [shares[index] for index in range(len(tasks))]
     if placement.scheduled:
         warnings += _contradictions(placement, tasks, ordered, len(members))
-    warnings += _waste(by_node)
+    warnings += _idle_gpus(by_node) + _single_cores(placement, by_node)
     return Plan(ordered, source, warnings)
 
 
@@ -108,26 +114,42 @@ def _contradictions(
     return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
 
 
-def _waste(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
-    idle, squeezed = [], []
+def _idle_gpus(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
+    idle, slices = [], []
     for tasks, counts in by_node:
         gpus = devices.count_gpus(tasks)
         if gpus > sum(counts):
             idle.append(f"{gpus - sum(counts)} of {gpus} on {tasks[0].host}")
-        squeezed += [
-            f"{counted(count, 'rank')} on {task.host}"
-            for task, count in zip(tasks, counts)
-            if count > 1 and task.cores == 1 < task.machine_cores
-        ]
+        slices += [f"{len(t.gpus.unusable)} on {t.host}" for t in tasks if t.gpus.unusable]
     warnings = []
     if idle:
         warnings.append(
             f"GPUs are left idle, with no rank: {listed(idle)}. "
             "Without a count of processes, a task that is alone on its node uses them all."
         )
-    if squeezed:
+    if slices:
         warnings.append(
-            f"ranks are squeezed onto one core: {listed(squeezed)}. "
-            "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
+            f"MIG slices are left idle: {listed(slices)}. CUDA does not show them all to one "
+            "process. Run one task per slice."
         )
     return warnings
+
+
+def _single_cores(
+    placement: Placement, by_node: Sequence[tuple[list[Task], list[int]]]
+) -> list[str]:
+    """Open MPI binds each of one or two tasks to a core, and Slurm gives a task one by default."""
+    squeezed, bound = [], []
+    for tasks, counts in by_node:
+        for task, count in zip(tasks, counts):
+            if task.cores == 1 < task.machine_cores and count > 1:
+                squeezed.append(f"{counted(count, 'rank')} on {task.host}")
+            elif task.cores == 1 and placement.scheduled and sum(counts) < task.machine_cores:
+                bound.append(task.host)
+    fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
+    if squeezed:
+        return [f"ranks are squeezed onto one core: {listed(squeezed)}. {fix}"]
+    if bound:
+        hosts = listed(dict.fromkeys(bound))
+        return [f"each rank on {hosts} is bound to one core, with its data loaders. {fix}"]
+    return []

@@ -79,7 +79,8 @@ class Gpus:
     """The GPUs that one task sees, in its own order."""
 
     labels: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
-    physical: tuple[str, ...] = ()  # the node's own numbers: labels can restart in each task
+    physical: tuple[str, ...] = ()  # unique on the node: labels can restart at 0 in each task
+    unusable: tuple[str, ...] = ()  # MIG slices that are listed, and that CUDA does not show
 
 
 @dataclass(frozen=True)
