@@ -181,7 +181,8 @@ def _finish(trainer: Any) -> None:
         except OSError as error:
             warn(f"cannot update the manifest of {save.target}: {error}")
             return
-        folder, keep = save.place.folder, (save.target.name, _best_name(trainer))
+        folder = save.place.folder
+        keep = (save.target.name, _best_name(trainer), *saving.spared_in(folder))
         rotation.rotate(folder, names.TRAINER, trainer.args.save_total_limit, keep, folder)
 
 
@@ -201,7 +202,7 @@ def _guard_final_clean_up(module: Any) -> None:
         if training.interrupted:
             return True
         if save.place.writes and survey.judge_folder(folder / best, names.TRAINER).loadable:
-            rotation.rotate(folder, names.TRAINER, 1, (best,), folder)
+            rotation.rotate(folder, names.TRAINER, 1, (best, *saving.spared_in(folder)), folder)
         return True
 
     if hasattr(module, "sort_checkpoints"):
