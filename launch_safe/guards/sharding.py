@@ -36,6 +36,35 @@ def by_transformers(trainer: Any) -> bool:
     return getattr(trainer, "is_distributed_loading_by_transformers", False)
 
 
+def fsdp_version(trainer: Any) -> int | None:
+    if not trainer.is_fsdp_enabled:
+        return None
+    return getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1)
+
+
+def engine_of(trainer: Any) -> str | None:
+    """What has split the model, if that has happened yet. Then a save needs all ranks."""
+    if trainer.is_deepspeed_enabled:
+        split = getattr(trainer, "deepspeed", None) and by_accelerator(trainer.accelerator)
+        return "DeepSpeed's ZeRO-3 or tensor parallelism" if split else None
+    if trainer.is_fsdp_enabled:
+        wrapped = any(hasattr(part, "_is_fsdp_managed_module") for part in trainer.model.modules())
+        return "FSDP" if wrapped and _fsdp1_strategy(trainer.model) != "NO_SHARD" else None
+    return "a DistributedConfig" if by_transformers(trainer) else None
+
+
+def parameter_count(model: Any) -> int:
+    """Of the whole model. ZeRO-3 empties its parameters, and FSDP1 shows this rank's shard."""
+    count = sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters())
+    if _fsdp1_strategy(model) in (None, "NO_SHARD"):
+        return count
+    return count * model.world_size
+
+
+def _fsdp1_strategy(model: Any) -> str | None:
+    return getattr(getattr(model, "sharding_strategy", None), "name", None)
+
+
 def _by_plugin(plugin: Any) -> bool:
     config = plugin.hf_ds_config
     return config.is_zero3() or config.get_value("tensor_parallel.autotp_size", 0) > 1

@@ -54,6 +54,12 @@ def mark_interrupted(trainer: Any) -> None:
     _training(trainer).interrupted = True
 
 
+def has_committed(trainer: Any, name: str) -> bool:
+    """Whether this training's last save went through the guard, and has that name."""
+    save = _training(trainer).last
+    return bool(save and save.target.name == name)
+
+
 def commit_checkpoints(module: Any) -> None:
     trainer_class = module.Trainer
     handler_class, state_class = module.CallbackHandler, module.TrainerState
@@ -71,6 +77,8 @@ def commit_checkpoints(module: Any) -> None:
         training, run_dir = _training(trainer), trainer._get_output_dir(trial=trial)
         in_search = trainer.hp_search_backend is not None
         place = places.agree(team, run_dir, node_flag.asked_for(trainer.args), quiet=in_search)
+        if not place.known:
+            return original(trainer, *args, **kwargs)
         # A folder that appeared during this training is a subclass's or a callback's.
         mode = staging.ASIDE if name in training.earlier else staging.SWAP
         label = saving.label(names.TRAINER, trainer.state.global_step, team.size, training.call)

@@ -12,15 +12,18 @@ from __future__ import annotations
 import math
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from launch_safe.coordination import board, brief
+from launch_safe.checkpoint import names, survey
+from launch_safe.coordination import board, brief, reports
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.team import Team
+from launch_safe.guards import sharding
 from launch_safe.guards.checkpoints import saving, trainer_save
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.guards.stop import stop_signals, stopping
-from launch_safe.messages import EXIT_STOPPED, say
+from launch_safe.messages import EXIT_STOPPED, say, warn
 
 _SAVE = -1  # The action that is no reason to stop.
 
@@ -43,6 +46,26 @@ def _evaluates_plainly(trainer: Any) -> bool:
     methods += [callback.on_evaluate for callback in trainer.callback_handler.callbacks]
     homes = (getattr(method, "__module__", None) or "" for method in methods)
     return all(home.startswith(("transformers.", "trl.")) for home in homes)
+
+
+def _obstacle_to_resume(trainer: Any) -> str | None:
+    """After the save of a stop: why no later attempt can go on from it."""
+    if sharding.by_transformers(trainer):
+        return (
+            "only its weights are saved, since transformers cannot save the optimizer of a model "
+            "with a DistributedConfig. To resume, shard it with FSDP or DeepSpeed instead."
+        )
+    name = f"checkpoint-{trainer.state.global_step}"
+    if trainer_save.has_committed(trainer, name):
+        return None
+    folder = Path(trainer.args.output_dir, name)
+    finding = survey.judge_folder(folder, names.TRAINER)
+    if finding.state != survey.TORN:
+        return None
+    return (
+        f"in {folder}, {finding.reason}. Have {type(trainer).__name__}._save_checkpoint call "
+        "that of the base class."
+    )
 
 
 class _Watch:
@@ -97,9 +120,7 @@ class _Watch:
             return wish
         state, pace, left = self.trainer.state, self._pace, stopping.time_left(self._pace)
         if left < math.inf:
-            pace.parameters = pace.parameters or sum(
-                getattr(p, "ds_numel", p.numel()) for p in self.trainer.model.parameters()
-            )
+            pace.parameters = pace.parameters or sharding.parameter_count(self.trainer.model)
             to_go = state.max_steps - state.global_step
             if pace.must_stop(left, ahead, to_go, self._evaluates_within(ahead)):
                 return board.DEADLINE
@@ -145,8 +166,10 @@ class _Watch:
         trainer = self.trainer
         if self._saved_step != trainer.state.global_step:
             trainer.control.should_save = True
-            with shadowed(trainer.args, save_only_model=False):
+            # Of a model that transformers has split, rank 0 would save only its own optimizer.
+            with shadowed(trainer.args, save_only_model=sharding.by_transformers(trainer)):
                 trainer._save_checkpoint(trainer.model_wrapped, None)
+            self._last_save = time.monotonic()
             handler = trainer.callback_handler
             trainer.control = handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -159,6 +182,10 @@ class _Watch:
         with shadowed(trainer.args, hub_always_push=True):
             self._save()
         self.team.exchange("save")
+        if self.team.rank == 0 and (obstacle := _obstacle_to_resume(trainer)):
+            warn(f"the training cannot be resumed from step {step}: {obstacle}")
+            reports.event("unresumable", step=step, call=board.own().call, reason=obstacle)
+        self.team.exchange("check the save")
         board.own().saved = True  # From here on, the launcher bounds the time.
         trainer._finish_current_push()
         # torchrun would take any other code for a failure.
