@@ -1,5 +1,5 @@
 #!/bin/bash
-# FSDP under srun.
+# FSDP2 under srun.
 # Usage: launch-safe template fsdp.yaml >fsdp.yaml
 #        sbatch fsdp.sbatch train.py [arguments]
 #SBATCH --job-name=train

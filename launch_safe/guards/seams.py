@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 _FLAG = "TrainingArguments.save_on_each_node"
+_ENGINES = "Trainer.is_fsdp_enabled Trainer.is_deepspeed_enabled"
 _PROJECT = "Accelerator.project_configuration ProjectConfiguration.automatic_checkpoint_naming"
 _STATES = f"""{_PROJECT} ProjectConfiguration.iteration ProjectConfiguration.save_on_each_node
     Accelerator._models"""
@@ -33,6 +34,10 @@ _NEEDS = {
     "checkpoints.deepspeed_shards:load_own_shard": """
         DeepSpeedEngine.loaded_checkpoint_dp_world_size DeepSpeedEngine.zero_elastic_checkpoint
         DeepSpeedEngine.mpu""",
+    "checkpoints.fsdp_optimizer:load_state": """
+        load_fsdp_optimizer(fsdp_plugin,accelerator,optimizer,model,input_dir,optimizer_index)""",
+    "checkpoints.sharded_model:save_whole": f"""
+        {_FLAG} {_ENGINES} Trainer.save_model(output_dir,_internal_call)""",
     "checkpoints.trainer_jit:agree_on_step": """
         CheckpointManager.is_checkpoint_requested CheckpointManager.trainer
         JITCheckpointCallback.jit_manager""",
@@ -44,6 +49,8 @@ _NEEDS = {
         {_FLAG} TrainingArguments.save_total_limit Trainer._save_checkpoint(trial)
         Trainer._get_output_dir(trial) Trainer._push_from_checkpoint Trainer.hp_search_backend
         Trainer.callback_handler Trainer.control TrainerState.best_model_checkpoint""",
+    "checkpoints.trainer_weights:load_all_weights": f"""
+        {_ENGINES} Trainer._issue_warnings_after_load PreTrainedModel is_sagemaker_mp_enabled""",
     "cpu_ranks:join_cpu_ranks": """
         PartialState.__init__(cpu) PartialState._shared_state PartialState.default_device
         torch.distributed""",

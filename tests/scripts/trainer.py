@@ -40,8 +40,19 @@ def model_and_data():
     return GPT2LMHeadModel(config), [{"input_ids": row, "labels": row} for row in rows]
 
 
+def evaluating():
+    old = not hasattr(TrainingArguments, "eval_strategy")
+    strategy = "evaluation_strategy" if old else "eval_strategy"
+    return {strategy: "steps", "eval_steps": 2, "load_best_model_at_end": True}
+
+
 def digest(model):
+    """Of all weights. With a sharded model, all ranks call it."""
     parameters = list(model.parameters())
+    if hasattr(model, "summon_full_params"):
+        with model.summon_full_params(model):
+            parameters = [p.detach().clone() for p in model.parameters()]
+    parameters = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in parameters]
     if hasattr(parameters[0], "ds_id"):
         from deepspeed.runtime.zero import GatheredParameters
 
@@ -117,12 +128,7 @@ def run(
         "learning_rate": 1e-2,
     }
     if best:
-        strategy = (
-            "eval_strategy"
-            if hasattr(TrainingArguments, "eval_strategy")
-            else "evaluation_strategy"
-        )
-        settings |= {strategy: "steps", "eval_steps": 2, "load_best_model_at_end": True}
+        settings |= evaluating()
     if zero:
         stage = {"stage": zero, "stage3_gather_16bit_weights_on_model_save": True}
         settings["deepspeed"] = {

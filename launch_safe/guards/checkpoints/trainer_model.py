@@ -7,10 +7,12 @@ is waited for.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,32 +50,51 @@ def _guard(trainer_class: type) -> None:
         if nested or by_all or not trainer.args.should_save or "output_dir" not in call.arguments:
             return original(trainer, *args, **kwargs)
         folder = Path(call.arguments["output_dir"] or trainer.args.output_dir)
-        stage = Staging(folder / disk.scratch_name(staging.PURPOSE))
-        staged = stage.root / "model"
-        call.arguments["output_dir"] = str(staged)
         _inside.active = True
         try:
-            with together.one_error(saving.alone(), f"cannot save the model to {folder}", folder):
-                staging.recover(folder)
-                stage.create(staged.name, saving.run_id())
+            lead_in = f"cannot save the model to {folder}"
+            with together.one_error(saving.alone(), lead_in, folder), staged(folder) as draft:
                 if (folder / "README.md").is_file():  # PEFT adds to the model card that it finds.
-                    shutil.copyfile(folder / "README.md", staged / "README.md")
-                result = original(*call.args, **call.kwargs)
-                _publish(stage, staged, folder)
-                return result
-        except BaseException:
-            stage.abandon()
-            raise
+                    shutil.copyfile(folder / "README.md", draft / "README.md")
+                call.arguments["output_dir"] = str(draft)
+                return original(*call.args, **call.kwargs)
         finally:
             _inside.active = False
 
 
-def _publish(stage: Staging, staged: Path, folder: Path) -> None:
-    files = set(disk.walk(staged))
-    disk.flush_all(staged, files)
-    intent = Intent("", staged.name, ".", staging.MERGE)
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write a model into, whose files then move to `folder`."""
+    stage = Staging(folder / disk.scratch_name(staging.PURPOSE))
+    draft = stage.root / "model"
+    try:
+        staging.recover(folder)
+        stage.create(draft.name, saving.run_id())
+        yield draft
+        _publish(stage, draft, folder)
+    except BaseException:
+        stage.abandon()
+        raise
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[set[str]]:
+    """Yields a set that gains the name of each file that the body stages."""
+    _inside.written = set()
+    try:
+        yield _inside.written
+    finally:
+        vars(_inside).pop("written", None)
+
+
+def _publish(stage: Staging, draft: Path, folder: Path) -> None:
+    files = set(disk.walk(draft))
+    disk.flush_all(draft, files)
+    intent = Intent("", draft.name, ".", staging.MERGE)
     stage.prepare(intent)
     stage.commit(intent)
+    if hasattr(_inside, "written"):
+        _inside.written.update(files)
     # As `save_pretrained` would have: drop the shards of an earlier save in the same format.
     formats = {
         os.path.splitext(name)[1] for name in files if "adapter" not in name and _is_model(name)

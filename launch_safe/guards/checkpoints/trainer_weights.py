@@ -1,0 +1,127 @@
+"""The `resume` guard for the weights that Trainer loads, at a resume and as the best model.
+
+Upstream, up to 5.27 at least, loads them by their names in the file, although `save_pretrained`
+has changed those for many models. In every version, a weight that it does not find keeps the
+value that it had, with a line in the log at most.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.guards import rank, sharding
+from launch_safe.guards.checkpoints import trainer_rerun, weight_names
+from launch_safe.guards.patching import Wrapper, shadowed, wraps
+from launch_safe.messages import counted, listed
+
+_COMPILED = "_orig_mod"
+_SAMPLES = 16
+
+
+def load_all_weights(module: Any) -> None:
+    upstream_loads = 0
+
+    def load(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal upstream_loads
+        upstream_loads += 1
+        upstream = partial(original, trainer, *args, **kwargs)
+        model = getattr(trainer.model, _COMPILED, trainer.model)
+        # FSDP and DeepSpeed load files of their own, which have the names that are in memory.
+        by_engine = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if by_engine or not isinstance(model, module.PreTrainedModel):
+            return upstream()
+        if model is trainer.model and not weight_names.may_differ(model):
+            return upstream()
+        return _load_converted(trainer, model, upstream)
+
+    def checked(trainer: Any, method: Wrapper, report: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        """`method` may be a subclass's, which loads more before or after upstream's."""
+        # These three write to the weights where no parameter shows it.
+        unseen = trainer.is_deepspeed_enabled or module.is_sagemaker_mp_enabled()
+        if unseen or sharding.fsdp_version(trainer) == 1:
+            return method(*args, **kwargs)
+        before, loads = _marks(trainer.model), upstream_loads
+        result = method(*args, **kwargs)
+        # A subclass that never calls upstream's may have loaded the weights at any other time.
+        if upstream_loads > loads and (missed := _untouched(before, trainer.model)):
+            what = f"{counted(len(missed), 'trainable weight')} of {len(before)}"
+            report(trainer, f"{what} ({listed(missed, limit=3)})", *args, **kwargs)
+        return result
+
+    for name in _REPORTS:
+        wraps(module.Trainer, name)(load)
+
+    @wraps(module.Trainer, "train")
+    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        shadows = {
+            name: partial(checked, trainer, getattr(trainer, name), report)
+            for name, report in _REPORTS.items()
+        }
+        with shadowed(trainer, **shadows):
+            return original(trainer, *args, **kwargs)
+
+
+def _load_converted(trainer: Any, model: Any, upstream: Wrapper) -> Any:
+    """Upstream reads the files. All are read first, since one weight's parts may be in several."""
+    saved: dict[str, Any] = {}
+
+    def collect(weights: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        saved.update({name.removeprefix(f"{_COMPILED}."): w for name, w in weights.items()})
+
+    quiet = shadowed(trainer, _issue_warnings_after_load=lambda _: None)
+    with quiet, shadowed(trainer.model, load_state_dict=collect):
+        result = upstream()
+    if saved:
+        weights = weight_names.convert(model, saved) if weight_names.may_differ(model) else saved
+        trainer._issue_warnings_after_load(model.load_state_dict(weights, False))
+    return result
+
+
+def _marks(model: Any) -> dict[str, tuple[Any, Any]]:
+    """Each weight that a checkpoint must hold, with its mark. Tied weights count once."""
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return {
+        name: (weight, _mark(weight))
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and not weight.is_meta and name not in never_saved
+        if ".original_module." not in name  # PEFT trains and saves a copy of it.
+    }
+
+
+def _mark(weight: Any) -> Any:
+    """torch counts writes to a tensor. Those through `.data` show only in its values."""
+    if type(weight) is not torch.nn.Parameter:
+        return weight._version
+    flat = weight.detach().flatten()
+    return weight._version, flat[:: len(flat) // _SAMPLES + 1].tolist()
+
+
+def _untouched(before: dict[str, tuple[Any, Any]], model: Any) -> list[str]:
+    now = dict(model.named_parameters())
+    return [n for n, (old, mark) in before.items() if now.get(n) is old and _mark(old) == mark]
+
+
+def _report_resume(trainer: Any, missed: str, *args: Any, **kwargs: Any) -> None:
+    path = next(iter((*args, *kwargs.values())), "the checkpoint")
+    if not trainer_rerun.chose_checkpoint():
+        rank.say_once(f"warning: {path} did not load {missed}. Their training starts again.")
+        return
+    raise CheckpointError(
+        f"cannot resume from {path}: it did not load {missed}, so their training would be lost. "
+        "Have checkpoints hold them (with PEFT, list them in modules_to_save) and start again. "
+        "If the script loads them itself, pass --no-guard resume."
+    )
+
+
+def _report_best(trainer: Any, missed: str, *args: Any, **kwargs: Any) -> None:
+    rank.say_once(
+        f"warning: {trainer.state.best_model_checkpoint}, the best model, did not load {missed}. "
+        "They keep the values of the last step."
+    )
+
+
+_REPORTS = {"_load_from_checkpoint": _report_resume, "_load_best_model": _report_best}

@@ -1,0 +1,108 @@
+"""Trainer runs with a model that is split over the ranks: sharded.py NAME=JSON...
+
+Each runs `run` with those keywords. A run that is stopped ends the script, so it comes last.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import cpu_fsdp  # noqa: F401
+import torch
+import torch.distributed as dist
+from common import RANK, record
+from trainer import Planted, Watch, digest, evaluating, model_and_data
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from launch_safe.guards import sharding
+
+
+class Stop(TrainerCallback):
+    """Sends SIGUSR1 at a step. The steps after it are slow, so that the job is still there."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == self.step and RANK == 0:
+            os.kill(int(os.environ["_LAUNCH_SAFE_PARENT"]), signal.SIGUSR1)
+        if state.global_step >= self.step:
+            time.sleep(0.5)
+
+
+class SavesOneFile(Trainer):
+    def _save_checkpoint(self, model, trial):
+        folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
+        self.model.config.save_pretrained(folder)
+
+
+def split_by_transformers(model, folder):
+    from transformers.distributed import DistributedConfig
+
+    model.save_pretrained(folder)
+    dist.barrier()
+    split = DistributedConfig(fsdp_size=dist.get_world_size())
+    return GPT2LMHeadModel.from_pretrained(folder, distributed_config=split)
+
+
+def run(
+    out,
+    fsdp=None,
+    state="SHARDED",
+    zero=False,
+    at_load=False,
+    one_file=False,
+    lora=False,
+    resume=None,
+    stop=None,
+    best=None,
+    final=None,
+    **more,
+):
+    """`fsdp`: the version, unless the launcher's config has it. `final`: who saves the model."""
+    out = os.path.expandvars(out)
+    settings = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, **more}
+    if fsdp:
+        config = {"version": fsdp, "state_dict_type": f"{state}_STATE_DICT"}
+        settings |= {"fsdp": True, "fsdp_config": {**config, "sync_module_states": False}}
+    if zero:
+        stage = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
+        batch = {"train_micro_batch_size_per_gpu": "auto"}
+        settings["deepspeed"] = {"zero_optimization": stage, **batch}
+    settings |= evaluating() if best else {}
+    args = TrainingArguments(out, use_cpu=True, report_to=[], disable_tqdm=True, **settings)
+    model, data = model_and_data()
+    if at_load:
+        model = split_by_transformers(model, f"{out}-base")
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    watch = Watch(None)
+    callbacks = [watch, Stop(stop)] if stop else [watch]
+    trainer = (SavesOneFile if one_file else Planted)(
+        model=model, args=args, train_dataset=data, eval_dataset=data, callbacks=callbacks
+    )
+    trainer.best = best
+    trainer.train(resume_from_checkpoint=resume and os.path.expandvars(resume))
+    result = {
+        "weights": digest(trainer.model),
+        "from": watch.first,
+        "fsdp": sharding.fsdp_version(trainer),
+        "parameters": sharding.parameter_count(trainer.model),
+    }
+    if final == "all" or (final == "rank 0" and RANK == 0):
+        trainer.save_model(f"{out}/final")
+    dist.all_reduce(torch.ones(1))
+    return result
+
+
+if __name__ == "__main__":
+    results = {}
+    try:
+        for name, _, text in (word.partition("=") for word in sys.argv[1:]):
+            results[name] = run(**json.loads(text))
+    finally:
+        record(**results)

@@ -1,0 +1,73 @@
+"""Every trainable weight comes back at a resume, whatever its name in the checkpoint."""
+
+import pytest
+from runs import Runs
+
+# Compiling the tiny models would take far longer than training them.
+JOB = "TORCH_COMPILE_DISABLE=1 launch-safe --resume"
+LORA = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+LOST = {"family": "llama", "lora": LORA, "unfrozen": "model.norm"}
+EVERY_STACK = {
+    "dense": {"family": "llama", "tied": True},
+    "experts_in_shards": {"family": "mixtral", "tied": True, "shards": True},
+    "vision": {"family": "llava"},
+    "old_names": {"family": "bert", "tied": True, "old_names": True},
+}
+CURRENT_STACK = {
+    "experts": {"family": "qwen3_moe"},
+    "fresh": {"family": "qwen2_moe", "fresh": True},
+    "renamed_experts": {"family": "granitemoe"},
+    "renamed_head": {"family": "gpt_neox"},
+    "own_names": {"family": "mixtral", "own_names": True},
+    "compiled": {"family": "qwen3_moe", "compiled": True},
+    "lora": {"family": "mixtral", "lora": LORA},
+}
+
+
+def comes_back(runs, name):
+    """After launch-safe's resume, after the script's, and as the best model, which is step 2's."""
+    unbroken, *resumed = (runs.agreed(name, key) for key in ("unbroken", "ours", "named"))
+    second, last = unbroken["at_step"]["2"], unbroken["at_step"]["4"]
+    assert second != last
+    return [(run["from"], run["weights"]) == (2, last) for run in resumed] + [
+        unbroken["weights"] == second
+    ]
+
+
+def test_renamed_weights_come_back_and_a_lost_weight_is_told(local):
+    runs = Runs(local, JOB, "families", **EVERY_STACK, lost=LOST)
+    assert [name for name in EVERY_STACK if not all(comes_back(runs, name))] == []
+
+    missed = "did not load 1 trainable weight of 4 (base_model.model.model.norm.weight)"
+    ours = runs.agreed("lost", "ours")
+    assert ours["from"] is None and f"lost/ours/checkpoint-2: it {missed}" in ours["error"]
+    assert runs.agreed("lost", "named")["from"] == 2
+    best, named = runs.result.lines("launch-safe: warning")
+    assert f"lost/unbroken/checkpoint-2, the best model, {missed}" in best
+    assert f"lost/unbroken/checkpoint-2 {missed}" in named
+
+
+@pytest.mark.matrix
+def test_more_families_and_a_subclass_that_loads_the_rest(local):
+    runs = Runs(local, JOB, "families", **CURRENT_STACK, subclass={**LOST, "completing": True})
+    assert [name for name in CURRENT_STACK if not all(comes_back(runs, name))] == []
+    assert comes_back(runs, "subclass") == [True, True, False]
+    (warning,) = runs.result.lines("launch-safe: warning")
+    assert "subclass/unbroken/checkpoint-2, the best model" in warning
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("any_stack", ["4.36", "4.57"], indirect=True)
+def test_older_stacks_come_back_without_an_alarm(local, any_stack):
+    local.use(any_stack)
+    runs = Runs(local, JOB, "families", **EVERY_STACK)
+    assert [name for name in EVERY_STACK if not all(comes_back(runs, name))] == []
+    assert not runs.result.lines("launch-safe: warning")
+
+
+@pytest.mark.matrix
+def test_without_the_guard_renamed_weights_are_lost(local):
+    renamed = {name: EVERY_STACK[name] for name in ("experts_in_shards", "vision", "old_names")}
+    runs = Runs(local, "launch-safe --no-guard resume", "families", **renamed)
+    for name in renamed:
+        assert not any(comes_back(runs, name))
