@@ -7,6 +7,7 @@ The start-up stub imports this file into every Python process of a job: keep it 
 # guards wrap one function, the later one runs first.
 GUARDS = {
     "caches": (
+        ("datasets.builder", "caches.dataset_build:build_once"),
         (
             "deepspeed.ops.transformer.inference.triton.matmul_ext",
             "caches.triton_cache:write_table_whole",
@@ -30,6 +31,7 @@ GUARDS = {
     ),
     "main_process_first": (
         ("accelerate.state", "ordering.blocks:order_in_accelerate"),
+        ("datasets.arrow_dataset", "ordering.dataset_results:report_misses"),
         ("transformers.training_args", "ordering.blocks:order_in_transformers"),
     ),
     "nested_launcher": (

@@ -21,6 +21,9 @@ _STATES = f"""{_PROJECT} ProjectConfiguration.iteration ProjectConfiguration.sav
 _NEEDS = {
     "caches.custom_code:copy_whole": """
         get_cached_module_file(module_file) get_relative_imports HF_MODULES_CACHE""",
+    "caches.dataset_build:build_once": """
+        DatasetBuilder.download_and_prepare(output_dir,download_mode) DatasetBuilder.cache_dir
+        DatasetBuilder._cache_dir_root""",
     "caches.triton_cache:keep_kernels": """
         FileCacheManager.put(filename) FileCacheManager._make_path FileCacheManager.cache_dir""",
     "caches.triton_cache:write_table_whole": "AutotuneCacheManager.file_path",
@@ -70,6 +73,8 @@ _NEEDS = {
         launch_agent(config,entrypoint,args) LaunchConfig.max_nodes LaunchConfig.nproc_per_node""",
     "ordering.blocks:order_in_transformers": """
         TrainingArguments.main_process_first(local) TrainingArguments.distributed_state""",
+    "ordering.dataset_results:report_misses": """
+        Dataset._fingerprint Dataset.cache_files is_caching_enabled""",
     "progress:follow_trainer": "Trainer.train(resume_from_checkpoint)",
     "stop.trainer_stop:stop_in_time": """
         Trainer.train(trial) Trainer._save_checkpoint(model,trial) Trainer._finish_current_push

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from launch_safe.guards.caches import cache_files
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Wrapper, bind, replace, wraps
 
 _filling = ContextVar("filling", default=False)
 
@@ -39,7 +39,7 @@ class _Shutil:
 
 def copy_whole(module: Any) -> None:
     if module.shutil is shutil:
-        module.shutil = _Shutil()
+        replace(module, "shutil", _Shutil())
 
     @wraps(module, "get_cached_module_file")
     def _get(original: Wrapper, *args: Any, **kwargs: Any) -> Any:

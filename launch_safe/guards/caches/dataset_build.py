@@ -39,34 +39,34 @@ def build_once(module: Any) -> None:
     @wraps(module.DatasetBuilder, "download_and_prepare")
     def _prepare(original: Wrapper, builder: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, builder, *args, **kwargs).arguments
-        folder = str(call["output_dir"] or builder.cache_dir)
-        job = None
-        if "://" not in folder and call["download_mode"] in (None, reuse, reuse.value):
-            job = _job_that_may_race(folder)
-        with _take_turn(job, Path(folder).absolute()) if job else contextlib.nullcontext():
+        is_usual = not call["output_dir"] and call["download_mode"] in (None, reuse, reuse.value)
+        if not (is_usual and (job := _job_that_may_race(builder.cache_dir))):
+            return original(builder, *args, **kwargs)
+        with _take_turn(job, Path(builder.cache_dir).absolute(), builder._cache_dir_root):
             return original(builder, *args, **kwargs)
 
 
 def _job_that_may_race(folder: str) -> Job | None:
     """A rank's children are left out: nobody would notice that one has died in mid-build."""
-    if os.path.exists(os.path.join(folder, _INFO)) or not mounts.may_lag(folder):
+    if "://" in folder or os.path.exists(os.path.join(folder, _INFO)) or not mounts.may_lag(folder):
         return None
     job = jobs.current() if deaths.is_rank() else None
     return job if job and job.ticket.nodes > 1 else None
 
 
 @contextlib.contextmanager
-def _take_turn(job: Job, folder: Path) -> Iterator[None]:
+def _take_turn(job: Job, folder: Path, cache: str) -> Iterator[None]:
     """Run the body as the cache's one builder, or once another rank has built it."""
-    with board.phase(board.LEADING):
+    with board.phase(board.BUILDING):
         while True:
             number = _builds[folder] = _builds.get(folder, 0) + 1
             build = job.rounds.under(f"dataset/{folder}/{number}")
             builder, pid = build.propose("builder", [job.rank, os.getpid()])
             builds_here = (builder, pid) == (job.rank, os.getpid())
-            if builds_here or _is_private(job, folder):
+            if builds_here or not _is_shared(job, cache):
                 break
-            if _await_build(job, build, builder, folder) and _await_files(folder):
+            if _await_build(job, build, builder, folder):
+                _await_files(folder)
                 break
         succeeded = False
         try:
@@ -77,9 +77,15 @@ def _take_turn(job: Job, folder: Path) -> Iterator[None]:
                 build.set("succeeded", succeeded)
 
 
-def _is_private(job: Job, folder: Path) -> bool:
-    groups = storage.ask(job, folder.parent)
-    return bool(groups and groups.kind == "private")
+def _is_shared(job: Job, cache: str) -> bool:
+    if groups := storage.ask(job, cache):
+        return groups.kind != "private"
+    job.say_once(
+        f"warning: cannot tell whether the nodes share {cache}, so each may build a dataset there. "
+        "If they do share it, and its file locks hold within one node only, that fails: call "
+        "load_dataset under main_process_first."
+    )
+    return False
 
 
 def _await_build(job: Job, build: Store, builder: int, folder: Path) -> bool:
@@ -98,10 +104,12 @@ def _await_build(job: Job, build: Store, builder: int, folder: Path) -> bool:
     return build.get("succeeded")
 
 
-def _await_files(folder: Path) -> bool:
+def _await_files(folder: Path) -> None:
+    """In vain on a node that does not share the builder's disk. It then builds its own."""
+
     def visible() -> bool:
         for parent in reversed(folder.parents):
             disk.refresh(parent)
         return os.path.exists(folder / _INFO)
 
-    return bool(poll(visible, timeout=disk.LONGEST_LAG))
+    poll(visible, timeout=disk.LONGEST_LAG)
