@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from launch_safe import variables
+from launch_safe.coordination import board
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import longest_pause, poll
 from launch_safe.messages import listed, say
@@ -100,7 +101,8 @@ class Job:
         return listed([*named, *ranks[_MOST_NAMED:]], _MOST_NAMED)
 
     def say_once(self, text: str, topic: str | None = None) -> None:
-        if self.root.first_to(f"say {topic or text}"):
+        """Print `text` on one rank, once in each attempt."""
+        if self.store.first_to(f"say {topic or text}"):
             say(text)
 
     def next_round(self, name: str) -> Store:
@@ -137,6 +139,7 @@ class Job:
             return False
 
         poll(over, remind, crowd=self.crowd)
+        board.own().beats += 1
 
     def once(self, name: str, action: Callable[[], None]) -> None:
         """Whichever rank comes first does it, and the others wait for that one alone."""

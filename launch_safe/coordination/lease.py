@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from launch_safe.coordination import board
 from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say
@@ -39,7 +40,8 @@ class Lease:
         keys = self._keys
         if keys and wish > self._wished and self._rank:
             self._wished = wish
-            keys.set("wish", max(wish, keys.get("wish") or 0))
+            keys.set(f"wish/{wish}")  # A key for each, so that no rank overwrites another's.
+            keys.set("wish")
         if self._taken < self._granted and not now:
             return None
         self._number += 1
@@ -47,7 +49,7 @@ class Lease:
             self._granted, action = self._read(keys)
         else:
             self._granted = self._next_length()
-            action = decide(max(wish, (keys and keys.get("wish")) or 0), self._granted)
+            action = decide(max(wish, self._others_wish()), self._granted)
             if keys:
                 for copy in ("", "/awaited"):  # A poll would wake those who wait for its key.
                     keys.set(f"{self._number}{copy}", [self._granted, action])
@@ -55,6 +57,12 @@ class Lease:
                         keys.delete(f"{self._number - _KEPT}{copy}")
         self._taken, self._since = 0, time.monotonic()
         return action
+
+    def _others_wish(self) -> int:
+        keys = self._keys
+        if not keys or not keys.has("wish"):
+            return 0
+        return max(reason for reason in board.REASONS if keys.has(f"wish/{reason}"))
 
     def _next_length(self) -> int:
         """It at most doubles, so a few quick steps do not grant many slow ones."""

@@ -5,15 +5,18 @@ A wait here has no timeout. It names who is missing, and ends when a rank fails 
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
+import secrets
+import socket
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from launch_safe.coordination import link
 from launch_safe.coordination.job import EXITED, Job
 from launch_safe.coordination.link import Link
+from launch_safe.coordination.listener import TokenListener
 from launch_safe.coordination.store import Store
 from launch_safe.messages import say
 
@@ -170,19 +173,17 @@ class JobTeam(Team):
 
     def link(self, name: str, sending: bool) -> Link:
         """The other end calls it with the same name."""
-        self.keys.arrive(name, 2)
-        self.wait("copy files", lambda: self.keys.has(name))
-        # gloo waits out its whole timeout for a peer that dies while they connect. So another
-        # thread connects, through a store client of its own, and this one watches the job.
-        ticket, made = self.job.ticket, Future[Link]()
+        if sending:
+            self.wait("copy files", lambda: self.keys.has(name))
+            return Link(link.connect(*self.keys.get(name)))
+        server, token = link.listen(), secrets.token_hex(8)
+        clients: list[tuple[socket.socket, str]] = []
 
-        def connect() -> None:
-            try:
-                client = Store.connect(ticket.address, ticket.port)
-                made.set_result(Link(client.for_torch(self.keys.path(name)), sending))
-            except Exception as error:
-                made.set_exception(error)
+        def connected() -> bool:
+            clients.extend(listener.accept(0))
+            return bool(clients)
 
-        threading.Thread(target=connect, name="launch-safe", daemon=True).start()
-        self.wait("copy files", made.done)
-        return made.result()
+        with contextlib.closing(TokenListener(server, token)) as listener:
+            self.keys.set(name, [*server.getsockname()[:2], token])
+            self.wait("copy files", connected)
+        return Link(clients[0][0])

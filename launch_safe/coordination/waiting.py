@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from launch_safe.coordination.store import StoreError
+from launch_safe.messages import warn
 
 T = TypeVar("T")
 
@@ -54,12 +56,24 @@ def poll(
 
 
 def repeat(action: Callable[[], None], seconds: float) -> None:
-    """On a thread, which is ended first: inside torch at Python's shutdown, it would abort."""
+    """Call `action` periodically on a thread, until the store closes or the process exits.
+
+    Any other error is reported once, and the calls go on. The thread is joined at exit, because
+    one that is inside torch while Python shuts down aborts the process.
+    """
 
     def run() -> None:
-        with contextlib.suppress(RuntimeError):  # The store is gone.
-            while not stop.wait(seconds):
+        reported = set()
+        while not stop.wait(seconds):
+            try:
                 action()
+            except StoreError:
+                return
+            except Exception as error:
+                if type(error) not in reported:
+                    reported.add(type(error))
+                    name = getattr(action, "__qualname__", action)
+                    warn(f"the periodic task {name} failed, and is tried again: {error!r}")
 
     stop = threading.Event()
     thread = threading.Thread(target=run, name="launch-safe", daemon=True)

@@ -17,7 +17,7 @@ from launch_safe.launcher.output.relay import Relay
 from launch_safe.launcher.processes import Processes
 from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.signals import STARTED, Signals
-from launch_safe.launcher.specs import Specs, from_lead
+from launch_safe.launcher.specs import Specs, await_lead
 from launch_safe.launcher.steward import Steward
 from launch_safe.launcher.supervisor import Supervisor, signal_grace
 from launch_safe.launcher.watch import failures, monitor
@@ -54,8 +54,8 @@ class Attempts:
 
     def run(self) -> int:
         meeting, steward = self._meeting, self._steward
-        run, first = from_lead(meeting, "run", lambda: steward and steward.identity)
-        self._launch = from_lead(meeting, "launch", lambda: steward and steward.launch)
+        run, first = await_lead(meeting, "run", lambda: steward and steward.identity)
+        self._launch = await_lead(meeting, "launch", lambda: steward and steward.launch)
         rank_env.add_guards(self._env, self._options, self._scratch, run)
         rank_env.name_tracker_run(self._env, self._options, self._restarts)
         if meeting and not steward:
@@ -67,7 +67,7 @@ class Attempts:
         if self._preloader:
             self._preloader.close()
         if self._relay:
-            self._relay.close()
+            self._relay.drain()
         self._reaper.close()
         return outcome.code
 

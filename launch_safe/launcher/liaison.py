@@ -6,6 +6,7 @@ launcher must still answer signals and end its ranks.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import queue
 import signal
@@ -17,12 +18,14 @@ from typing import Any
 
 from launch_safe.coordination import board
 from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
+from launch_safe.coordination.store import StoreError
 from launch_safe.coordination.waiting import pause
 from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
 from launch_safe.launcher.watch.failures import Failure
 from launch_safe.messages import EXIT_LOST, EXIT_STOPPED, say
 
 _TICK = 0.25
+_STORE = "the process of the job's store"
 
 
 @dataclass(frozen=True)
@@ -147,12 +150,15 @@ class StoreLiaison(Liaison):
 
     def accounts(self) -> list[dict[str, Any]]:
         keys = self._keys
-        return list(
-            filter(None, (keys.get(f"account/{n + 1}") for n in range(keys.add("accounts", 0))))
-        )
+        try:
+            numbers = range(1, keys.add("accounts", 0) + 1)
+            return list(filter(None, (keys.get(f"account/{number}") for number in numbers)))
+        except StoreError:
+            return []
 
     def conclude(self, outcome: Outcome) -> None:
-        self._keys.set("outcome", asdict(outcome))
+        with contextlib.suppress(StoreError):  # Then the others have noticed that it is gone.
+            self._keys.set("outcome", asdict(outcome))
 
     def say_once(self, text: str, topic: str) -> None:
         def attempt() -> None:
@@ -176,7 +182,7 @@ class StoreLiaison(Liaison):
         verdict = Verdict(EXIT_LOST, f"{name} is gone: it was killed, or its node is lost")
         if is_news and self._is_witness():
             say(f"{verdict.text}; the job has ended")
-        if self._meeting.index == 0:
+        if self._meeting.index == 0 and name != _STORE:
             self.propose(verdict)
         elif not self.verdict:
             self.verdict = verdict
@@ -205,7 +211,9 @@ class StoreLiaison(Liaison):
                     self.outcome = Outcome(**data)
                     self._wake()
         except RuntimeError:
-            if not self.lost:
+            if is_lead:
+                self._lose(_STORE)
+            elif not self.lost:
                 self._lose("the lead launcher")
             self._wake()
 

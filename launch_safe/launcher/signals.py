@@ -7,18 +7,28 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+HANDLED = STOPPING + PASSED_ON
 STARTED = time.time()  # The command line imports this file before any slow one.
 
 seen: set[int] = set()
 _pending: list[int] = []
+_forwards: list[Callable[[int], None]] = []
 
 
 def _note(number: int, _: object) -> None:
     seen.add(number)
     _pending.append(number)
+    for send in _forwards:
+        send(number)
+
+
+def forward_to(send: Callable[[int], None]) -> None:
+    """Have the handler call `send` with each signal."""
+    _forwards.append(send)
 
 
 def hold_early() -> None:
@@ -27,9 +37,13 @@ def hold_early() -> None:
         signal.signal(number, _note)
 
 
+def ending() -> int:
+    """Return the first unhandled signal that ends the job, or 0. For waits outside the loop."""
+    return next((number for number in _pending if number in STOPPING), 0)
+
+
 def is_ending() -> bool:
-    """For a wait outside the launcher's loop."""
-    return any(number in STOPPING for number in _pending)
+    return bool(ending())
 
 
 class Signals:
@@ -39,7 +53,7 @@ class Signals:
             os.set_blocking(end, False)
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in STOPPING + PASSED_ON:
+        for number in HANDLED:
             # Under nohup a hang-up stays ignored, by the ranks too.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, _note)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import threading
+import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
 from launch_safe import variables
 from launch_safe.coordination.job import Ticket
-from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
 from launch_safe.guards import deaths
-from launch_safe.launcher import rank_env
+from launch_safe.launcher import rank_env, signals
 from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.rendezvous import network
 from launch_safe.launcher.rendezvous.meeting import Meeting, Part
@@ -20,6 +22,9 @@ from launch_safe.launcher.settings import bridge
 from launch_safe.launcher.settings.bridge import Resolved
 from launch_safe.launcher.settings.command import Command
 from launch_safe.messages import EXIT_LOST, LaunchError
+
+# After a signal, the lead gets this long to answer, so that the whole job ends in good order.
+_SIGNAL_PATIENCE = 5.0
 
 
 def from_lead(meeting: Meeting | None, key: str, make: Callable[[], Any]) -> Any:
@@ -35,6 +40,34 @@ def from_lead(meeting: Meeting | None, key: str, make: Callable[[], Any]) -> Any
         raise LaunchError("the lead launcher is gone.", EXIT_LOST) from error
 
 
+def await_lead(meeting: Meeting | None, key: str, make: Callable[[], Any]) -> Any:
+    """Like `from_lead`, but give up on a signal or when the lead is lost.
+
+    A thread asks, because a store whose host has vanished blocks its caller.
+    """
+    if not meeting or meeting.index == 0:
+        return from_lead(meeting, key, make)
+    answer = futures.Future[Any]()
+
+    def ask() -> None:
+        try:
+            answer.set_result(from_lead(meeting, key, make))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="await-lead", daemon=True).start()
+    signalled_at = None
+    while not futures.wait([answer], timeout=0.1).done:
+        if meeting.lifelines.closed:
+            raise LaunchError("the lead launcher is gone.", EXIT_LOST)
+        if number := signals.ending():
+            signalled_at = signalled_at or time.monotonic()
+            if time.monotonic() - signalled_at > _SIGNAL_PATIENCE:
+                text = f"received {signals.name(number)} while the lead launcher does not answer."
+                raise LaunchError(text, 128 + number)
+    return answer.result()
+
+
 class Specs:
     def __init__(
         self,
@@ -48,7 +81,6 @@ class Specs:
         self.via_accelerate = command.options.via == "accelerate"
         self.has_rank_variables = rank_env.has_rank_variables(resolved, part)
         self._one_node, self._host = one_node, part.share.host
-        self._stores: list[Store] = []
 
     def ranks(self, env: dict[str, str]) -> list[int]:
         """A script that gets no rank variables goes by whatever number it finds."""
@@ -123,8 +155,10 @@ class Specs:
             listener = network.listen([0], self._one_node)
             assert listener
             port = listener.getsockname()[1]
-            self._stores = [Store.host(listener)] if serve else []
+            if serve:
+                assert self.meeting and self.meeting.server
+                self.meeting.server.host(listener)
             listener.close()
             return port
 
-        return from_lead(self.meeting, f"port/{restart}", open_port)
+        return await_lead(self.meeting, f"port/{restart}", open_port)

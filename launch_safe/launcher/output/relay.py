@@ -1,155 +1,111 @@
-"""Carries the ranks' output to the launcher's, a whole line at a time."""
+"""Connects the ranks' output to the process that passes it on, `pump.py`."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
+import json
 import os
 import pty
 import select
+import signal
+import socket
 import subprocess
+import sys
 import termios
 import threading
-import time
 import tty
+from collections.abc import Sequence
+from typing import Any
 
+import launch_safe
 from launch_safe import messages
 from launch_safe.launcher import signals
-from launch_safe.launcher.output.lines import Lines
+from launch_safe.launcher.output import pump
 from launch_safe.launcher.processes import Spec
 
-_CHUNK = 1 << 16
-_TICK, _IDLE_TICK = 0.05, 0.5
 # How long an unfinished line waits for its end: where someone may be looking at a prompt, where
 # only this launcher writes, and where other nodes' lines could run into it.
 _AT_ONCE, _ON_ONE_NODE, _AMONG_NODES = 0.05, 5.0, 30.0
-_DRAIN_PATIENCE = 2.0
-
-
-class _Target:
-    """One of the launcher's own streams."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd, self.is_terminal, self.is_gone = fd, os.isatty(fd), False
-        self._open_line: tuple[object, bool] | None = None  # whose, and whether it is a bar
-
-    def write(self, source: object, data: bytes) -> None:
-        if not data:
-            return
-        owner, is_bar = self._open_line or (source, False)
-        if owner is not source and not (is_bar and data.startswith(b"\r")):
-            data = b"\n" + data
-        last = data.rpartition(b"\n")[2]
-        self._open_line = (source, b"\r" in last) if last else None
-        self._put(data)
-
-    def end_line(self) -> None:
-        if self._open_line:
-            self._open_line = None
-            self._put(b"\n")
-
-    def _put(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self.fd, data) :]
-            except BlockingIOError:
-                select.select([], [self.fd], [])
-            except OSError as error:  # A full disk costs the output, and not the job.
-                # The signal that asks for a last save may have ended the `tee` that we write to.
-                self.is_gone = error.errno == errno.EPIPE and not signals.seen
-                return
+_PATIENCE = 2.0  # for an answer that the launcher can do without
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    f"from {pump.__name__} import main; main(int(sys.argv[2]))"
+)
 
 
 class Relay:
     def __init__(self, ranks: int, launchers: int) -> None:
         """`ranks` and `launchers`: of the whole job."""
         self._ranks, self._launchers = ranks, launchers
-        self._targets = {fd: _Target(fd) for fd in (1, 2) if _is_open(fd)}
+        self._targets = {fd: fd for fd in (1, 2) if _is_open(fd)}
         if len(self._targets) == 2 and os.path.sameopenfile(1, 2):
-            self._targets[1] = self._targets[2]
-        self._sources: dict[int, tuple[Lines, _Target]] = {}
-        self._lock = threading.RLock()
-        messages.before_saying(self._end_line)
-        threading.Thread(target=self._run, daemon=True).start()
+            self._targets[1] = 2
+        self._pump: _PumpClient | None = None
 
     def connect(self, spec: Spec) -> None:
         """Streams that lead to one file share a pipe, which keeps their order."""
-        ends: dict[_Target, int] = {}
+        ends: dict[int, int] = {}
         for fd, target in self._targets.items():
-            # One rank mixes with nobody. All that it may need is a rein on its progress bars.
-            needless = self._ranks == 1 and (target.is_terminal or target.fd == 1)
+            # One rank mixes with nobody. Only its progress bars may need thinning out.
+            needless = self._ranks == 1 and (os.isatty(target) or target == 1)
             if not needless and not (spec.stdout, spec.stderr)[fd - 1]:
-                spec.pipes[fd] = ends[target] = ends.get(target) or self._open(target)
+                spec.pipes[fd] = ends[target] = ends.get(target) or self._open(target, spec.rank)
 
-    def _open(self, target: _Target) -> int:
-        reader, writer = _terminal_like(target.fd) or os.pipe()
-        os.set_blocking(reader, False)
-        among_nodes = self._launchers > 1 and not target.is_terminal
+    def _open(self, target: int, rank: int) -> int:
+        if not self._pump:
+            self._pump = client = _PumpClient()
+            messages.before_saying(lambda: client.ask("end_line", timeout=_PATIENCE))
+        reader, writer = _terminal_like(target) or os.pipe()
+        among_nodes = self._launchers > 1 and not os.isatty(target)
         patience = _AMONG_NODES if among_nodes else _ON_ONE_NODE
-        if target.is_terminal or self._ranks == 1:
+        if os.isatty(target) or self._ranks == 1:
             patience = _AT_ONCE
-        with self._lock:
-            self._sources[reader] = Lines(patience, not target.is_terminal, among_nodes), target
+        self._pump.ask("add", target, rank, patience, among_nodes, files=[reader], timeout=0)
+        os.close(reader)
         return writer
 
     def drain(self) -> None:
         """Pass on all that has been written so far."""
-        deadline = time.monotonic() + _DRAIN_PATIENCE
-        with self._lock:
-            while self._pump(0) and time.monotonic() < deadline:
-                pass
-            for lines, target in self._sources.values():
-                target.write(lines, lines.rest())
+        if self._pump:
+            self._pump.ask("drain")
 
-    def close(self) -> None:
-        """What the ranks have left running may write on after the launcher has gone."""
-        self.drain()
-        with self._lock:
-            while self._sources:
-                reader, (_, target) = self._sources.popitem()
-                os.set_blocking(reader, True)
-                with contextlib.suppress(OSError):
-                    subprocess.Popen(
-                        ["cat"], stdin=reader, stdout=target.fd, stderr=subprocess.DEVNULL
-                    )
+    def stderr_tail(self, rank: int) -> str:
+        return (self._pump and self._pump.ask("tail", rank, timeout=_PATIENCE)) or ""
 
-    def _end_line(self) -> None:
-        if 2 in self._targets and self._lock.acquire(timeout=1):
-            self._targets[2].end_line()
-            self._lock.release()
 
-    def _run(self) -> None:
-        while True:
-            sources = list(self._sources.values())
-            is_idle = sources and not any(lines.is_waiting for lines, _ in sources)
-            self._pump(_IDLE_TICK if is_idle else _TICK)
+class _PumpClient:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._lock, self._unanswered, self._received = threading.Lock(), 0, b""
+        root = os.path.dirname(os.path.dirname(os.path.abspath(launch_safe.__file__)))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-c", _START, root, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                cwd="/",
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED),
+            )
+        signals.forward_to(self._process.send_signal)
 
-    def _pump(self, timeout: float) -> bool:
-        poller = select.poll()
-        for reader in list(self._sources):
-            poller.register(reader, select.POLLIN)
-        ready = poller.poll(timeout * 1000)
-        with self._lock:
-            for reader, _ in ready:
-                if reader in self._sources:
-                    self._read(reader)
-            for lines, target in self._sources.values():
-                target.write(lines, lines.overdue())
-        return bool(ready)
-
-    def _read(self, reader: int) -> None:
-        lines, target = self._sources[reader]
-        try:
-            data = os.read(reader, _CHUNK)
-        except BlockingIOError:
-            return
-        except OSError:  # How a terminal says that its last writer has gone.
-            data = b""
-        target.write(lines, lines.feed(data) if data else lines.rest())
-        if not data or target.is_gone:  # Then the rank gets the broken pipe, as it would have.
-            del self._sources[reader]
-            os.close(reader)
+    def ask(self, *request: object, files: Sequence[int] = (), timeout: float | None = None) -> Any:
+        """Return the answer, or None if the pump has ended or is held up by a slow reader."""
+        with self._lock, contextlib.suppress(OSError):
+            data = json.dumps(request).encode().ljust(pump.REQUEST_BYTES)
+            socket.send_fds(self._socket, [data], files) if files else self._socket.sendall(data)
+            self._unanswered += 1
+            poller = select.poll()
+            poller.register(self._socket, select.POLLIN)
+            while self._received.count(b"\n") < self._unanswered:
+                ready = poller.poll(None if timeout is None else timeout * 1000)
+                if not ready or not (more := self._socket.recv(1 << 16)):
+                    return None
+                self._received += more
+            answer, self._received, self._unanswered = self._received.splitlines()[-1], b"", 0
+            return json.loads(answer)
+        return None
 
 
 def _is_open(fd: int) -> bool:

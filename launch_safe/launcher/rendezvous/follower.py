@@ -19,7 +19,7 @@ from launch_safe.launcher.rendezvous.meeting import (
     launcher_name,
 )
 from launch_safe.launcher.rendezvous.search import Found, Search
-from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
+from launch_safe.messages import EXIT_LOST, LaunchError, listed, say, warn
 from launch_safe.topology.records import Share
 
 # How long a slower but better route is waited for: the user's address, or the lead whose
@@ -101,12 +101,15 @@ class Follower:
         if index >= invitation.placement.tasks or not store.first_to(f"seat {index}"):
             self.taken = True
             return None
-        self.lifelines.attach(
-            found.address,
-            hello["lifeline"],
-            own_name=launcher_name(index, invitation.task.host),
-            lead_name=launcher_name(0, hello["host"]),
+        name, port = launcher_name(index, invitation.task.host), hello["lifeline"]
+        attached = self.lifelines.attach(
+            found.address, port, hello["nonce"], name, launcher_name(0, hello["host"])
         )
+        if not attached and store.first_to("warn of a missing lifeline"):
+            warn(
+                f"{name} cannot connect to {found.address} port {port}, and keeps trying. Until "
+                "it does, the job will not notice if that launcher is lost."
+            )
         task = invitation.task
         if invitation.placement.kind == "flags":
             task = replace(task, node=str(index))

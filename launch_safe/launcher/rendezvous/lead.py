@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,7 +11,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from launch_safe.coordination.job import publish_layout
-from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
 from launch_safe.launcher.rendezvous import capacity, network, signpost
 from launch_safe.launcher.rendezvous.lifeline import Lifelines
@@ -25,6 +23,7 @@ from launch_safe.launcher.rendezvous.meeting import (
     part_of,
 )
 from launch_safe.launcher.rendezvous.search import HELLO
+from launch_safe.launcher.rendezvous.store_server import StoreServer
 from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
 from launch_safe.topology.records import Plan, Task
 
@@ -35,11 +34,12 @@ class Lead:
         self.tasks = invitation.placement.tasks
         self.port: int = listener.getsockname()[1]
         self.file_limit = capacity.raise_file_limit()
-        self.store = Store.host(listener)
+        self.server = StoreServer()
+        self.store = self.server.connect(listener)
         hello = {
             "identity": invitation.identity,
             "digest": invitation.digest,
-            "nonce": secrets.token_hex(8),
+            "nonce": lines.token,
             "host": invitation.task.host,
             "node": invitation.task.node,
             "lifeline": lines.port,
@@ -83,7 +83,7 @@ class Lead:
         self.store.set("lead-address", own_address)
         for index, share in enumerate(plan.shares):
             self.store.set(f"part/{index}", asdict(replace(common, share=share)))
-        return Meeting(0, common, self.store, self.lifelines, own_address, plan)
+        return Meeting(0, common, self.store, self.lifelines, own_address, plan, self.server)
 
     def _await_guests(self) -> list[dict[str, Any]]:
         invitation, store = self.invitation, self.store

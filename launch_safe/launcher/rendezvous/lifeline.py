@@ -6,15 +6,19 @@ that has vanished. Unlike a heartbeat, it raises no alarm for a process that is 
 
 from __future__ import annotations
 
+import contextlib
+import secrets
 import selectors
 import socket
 import threading
 import time
 
+from launch_safe.coordination.listener import TokenListener, greet
 from launch_safe.launcher.rendezvous import network
 
 # A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
+_RETRY_INTERVAL = 2.0
 
 
 def _keep_alive(connection: socket.socket) -> None:
@@ -31,48 +35,50 @@ class Lifelines:
         listener = network.listen([0], loopback)
         if listener is None:
             raise OSError("no free port to listen on")
-        self._listener = listener
         self.port: int = listener.getsockname()[1]
+        self.token = secrets.token_hex(8)  # A client without it is no launcher of this job.
         self.closed: list[str] = []  # the names of the launchers that are gone, in order
+        self._listener = TokenListener(listener, self.token)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
-        threading.Thread(target=self._watch, daemon=True).start()
+        for target in (self._accept, self._watch):
+            threading.Thread(target=target, name="lifelines", daemon=True).start()
 
-    def attach(self, address: str, port: int, own_name: str, lead_name: str) -> str | None:
-        """Tie this launcher to the lead. Returns our address on that connection."""
-        connection = network.connect(address, port)
-        if connection is None:
-            return None
-        _keep_alive(connection)
-        connection.sendall(own_name.encode())
-        self._selector.register(connection, selectors.EVENT_READ, bytearray(lead_name.encode()))
-        return connection.getsockname()[0]
+    def attach(self, address: str, port: int, token: str, own_name: str, lead_name: str) -> bool:
+        """Connect to the lead. If that fails, return False and keep trying in the background."""
 
-    def _watch(self) -> None:
-        while True:
-            for key, _ in self._selector.select(1):
-                if key.fileobj is self._listener:
-                    self._accept()
-                elif isinstance(key.fileobj, socket.socket):
-                    self._read(key.fileobj, key.data)
+        def connect() -> bool:
+            if connection := network.connect(address, port):
+                with contextlib.suppress(OSError):
+                    greet(connection, token, own_name)
+                    self._add(connection, lead_name)
+                    return True
+                connection.close()
+            return False
+
+        def retry() -> None:
+            while not connect():
+                time.sleep(_RETRY_INTERVAL)
+
+        if connect():
+            return True
+        threading.Thread(target=retry, name="lifelines", daemon=True).start()
+        return False
+
+    def _add(self, connection: socket.socket, name: str) -> None:
+        with contextlib.suppress(OSError):  # It has been reset, which `_watch` is about to see.
+            _keep_alive(connection)
+        self._selector.register(connection, selectors.EVENT_READ, name)
 
     def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-            _keep_alive(connection)
-            self._selector.register(connection, selectors.EVENT_READ, bytearray())
-        except OSError:
-            time.sleep(0.05)  # With no file to spare, the listener stays ready.
+        while True:
+            for connection, name in self._listener.accept(1):
+                self._add(connection, name)
 
-    def _read(self, connection: socket.socket, name: bytearray) -> None:
-        try:
-            data = connection.recv(256)
-        except OSError:
-            data = b""
-        if data and len(name) < 256:
-            name += data
-            return
-        self._selector.unregister(connection)
-        connection.close()
-        if name:
-            self.closed.append(name.decode(errors="replace"))
+    def _watch(self) -> None:
+        """Nothing is sent after the greeting, so a connection is readable only at its end."""
+        while True:
+            for key, _ in self._selector.select(1):
+                self._selector.unregister(key.fileobj)
+                assert isinstance(key.fileobj, socket.socket)
+                key.fileobj.close()
+                self.closed.append(key.data)

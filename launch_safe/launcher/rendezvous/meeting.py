@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from launch_safe.coordination.store import Store
 from launch_safe.launcher.rendezvous import network
 from launch_safe.launcher.rendezvous.lifeline import Lifelines
+from launch_safe.launcher.rendezvous.store_server import StoreServer
 from launch_safe.messages import LaunchError
 from launch_safe.topology.records import Placement, Plan, Share, Task
 
@@ -62,6 +63,7 @@ class Meeting:
     lifelines: Lifelines
     own_address: str
     plan: Plan | None  # the lead's alone
+    server: StoreServer | None = None  # likewise
 
 
 def part_of(plan: Plan, index: int) -> Part:
