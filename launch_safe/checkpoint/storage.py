@@ -48,10 +48,10 @@ def _key(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()
 
 
-def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
+def ask(job: Job, path: str | os.PathLike[str], warn: bool = True) -> Groups | None:
     """The groups at `path`; None if they are unknown, or no node can write there.
 
-    Each path is measured once.
+    Each path is measured once. `warn`: say what unknown groups mean for saves to `path`.
     """
     if job.ticket.nodes == 1:
         return Groups(1, "shared", {0: 0})
@@ -72,7 +72,7 @@ def ask(job: Job, path: str | os.PathLike[str]) -> Groups | None:
         remind,
     )
     if not (count := probe.fetch("answer")):
-        if doubt := probe.get("doubt"):
+        if warn and (doubt := probe.get("doubt")):
             node, mount = doubt[0], mounts.Mount(*doubt[1])
             job.say_once(_unknown(path, job.host_of(node), mount), f"unknown disk {mount.point}")
         return None
