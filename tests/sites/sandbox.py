@@ -33,8 +33,15 @@ _NAMES = {
 }
 
 
+def _suits_the_guest():
+    """User-Mode Linux is for x86, and Debian's has no room for the registers of Intel's AMX."""
+    info = Path("/proc/cpuinfo")
+    return os.uname().machine == "x86_64" and info.exists() and "amx_tile" not in info.read_text()
+
+
 def on(*kinds, quick=None):
-    """Make a test for each of these `KINDS`. The one that is `quick` is part of `make test`."""
+    """Make a test for each of these `KINDS`. `quick` names one of NFS for `make test` to run."""
+    quick = quick if _suits_the_guest() else None
 
     def decorate(body):
         marks = {kind: [] if kind == quick else [pytest.mark.sites] for kind in kinds}
