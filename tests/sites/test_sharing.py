@@ -13,16 +13,17 @@ COMMON_FILES = ("model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_st
 
 @on("nfs3-cached", "nfs4-cached", "sshfs", "gluster", "s3fs")
 def test_a_shared_mount_is_recognised_at_once_whatever_the_nodes_have_cached(fs):
-    for name in ("new", "replaced"):
-        (fs.views[0] / name).mkdir()
+    first = fs.views[0]
+    for name in ("new", "runs/replaced"):
+        (first / name).mkdir(parents=True)
     for view in fs.views:
         assert not (view / "new/out").exists()
-        assert not os.listdir(view / "replaced")
-    (fs.views[0] / "new/out").mkdir()
-    (fs.views[0] / "replaced").rename(fs.views[0] / "old")
-    (fs.views[0] / "replaced").mkdir()
+        assert not os.listdir(view / "runs/replaced")
+    (first / "new/out").mkdir()
+    (first / "runs/replaced").rename(first / "runs/old")
+    (first / "runs/replaced").mkdir()
 
-    for name in ("replaced", "new/out", "absent/out", "."):
+    for name in ("runs/replaced", "new/out", "absent/out", "."):
         kind, seconds = measure(fs, fs.path / name)
         assert kind == "shared" and seconds < 5, f"{name} is {kind} after {seconds:.1f} s"
 

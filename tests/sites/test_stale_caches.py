@@ -45,12 +45,12 @@ def look_around(folder):
 def test_saves_and_resumes_wait_out_no_cache(fs):
     job = light_job(fs, "runs/today/out", steps=(1, 2))
     time_saves_and_resumes(job)
-    # The same on a local disk shows how busy the machine is.
-    local = longest(run(replace(job, folders=[fs.scratch / "local"] * 2)))
-    limit = max(LIMIT, 5 * local)
+    # Nodes that share one client have no stale cache. Their time shows how busy the machine is.
+    baseline = longest(run(replace(job, folders=[fs.mount() / "baseline"] * 2)))
+    limit = max(LIMIT, 3 * baseline)
 
     def check(what):
-        print(f"{what}: {longest(job):.1f} s, against {local:.1f} s on a local disk")
+        print(f"{what}: {longest(job):.1f} s, against {baseline:.1f} s with one client")
         assert longest(job) < limit
         for folder in job.folders:
             look_around(folder)
