@@ -8,10 +8,10 @@ import shutil
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import pytest
+from folders import WEIGHTS, begin, cut, fill, resume, save
 from harness import BIN, until
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,47 +26,9 @@ from launch_safe.checkpoint import (
     survey,
     transfer,
 )
-from launch_safe.checkpoint.commit import Label, Save
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.resume import Needs, Resume
 from launch_safe.coordination.team import Team
-
-# The smallest files that are complete in their formats.
-HEADER = b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
-WEIGHTS = len(HEADER).to_bytes(8, "little") + HEADER + b"1234"
-
-
-def fill(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "model.safetensors").write_bytes(WEIGHTS)
-    for name in ("config.json", "trainer_state.json"):
-        (folder / name).write_text("{}")
-    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
-        with zipfile.ZipFile(folder / name, "w") as archive:
-            archive.writestr("data.pkl", "never unpickled")
-    return folder
-
-
-def begin(out, step, checksums=False, name=None, mode=staging.ASIDE):
-    label = Label(names.TRAINER, step, 1, "run", checksums=checksums)
-    return Save(Team(), places.agree(Team(), out), name or f"checkpoint-{step}", label, mode)
-
-
-def save(out, *steps, **how):
-    for step in steps:
-        made = begin(out, step, **how)
-        with made.staged() as folder:
-            fill(folder)
-    claim.release(out)
-    return made.target
-
-
-def resume(out, ranks=1, **needs):
-    return Resume(Team(), places.agree(Team(), out), Needs(names.TRAINER, ranks, "run", **needs))
-
-
-def cut(path):
-    os.truncate(path, path.stat().st_size - 3)
 
 
 def command(*words):
@@ -195,7 +157,7 @@ def test_edited_checkpoint_loads_with_a_warning(tmp_path, capfd):
 
 
 def test_zero_on_another_number_of_ranks_is_refused_with_the_way_out(tmp_path):
-    with begin(tmp_path, 2).staged() as folder:
+    with begin(tmp_path, 2, ranks=2).staged() as folder:
         (folder / "global_step2").mkdir()
         for rank in range(2):
             shard = folder / f"global_step2/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
@@ -279,7 +241,7 @@ def test_live_job_keeps_its_folder_and_a_dead_one_does_not(tmp_path):
 
 @pytest.mark.parametrize("text", ['{"run": "x", "host": "far", "pid": 1, "beat": 5}', "", "[]"])
 def test_claim_from_a_lost_node_blocks_nobody(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(claim, "_MISSED_BEATS", 0.1)
+    monkeypatch.setattr(claim, "WATCH", 0.1)
     (tmp_path / claim.FILE).write_text(text)
     assert save(tmp_path, 2).is_dir()
 

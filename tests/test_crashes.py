@@ -1,6 +1,6 @@
 """A job of light ranks is killed at each point of a save, and at random times.
 
-CI runs a seeded sample. `make crashes` runs every point, on every kind of disk.
+CI runs a sample that changes with each commit. `make crashes` runs every point, on every kind of disk.
 """
 
 import contextlib
@@ -12,15 +12,16 @@ from dataclasses import replace
 
 import pytest
 from cluster import unavailable
-from harness import need
+from harness import ROOT, need
 from light import COMMON, PER_NODE, LightJob, read
 
-from launch_safe.checkpoint import names, spread, staging, survey
+from launch_safe.checkpoint import names, spread, staging
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 POINTS = os.environ.get("CRASH_POINTS", "4")  # for each kind of disk; or "all"
-SEED = int(os.environ.get("CRASH_SEED", 1))
+COMMIT = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True)
+SEED = os.environ.get("CRASH_SEED", COMMIT.stdout.decode().strip())
 SITES = {
     "shared": (0, 0),
     "lagging": (0, 0),
@@ -92,9 +93,10 @@ class Trial:
     def check(self, job):
         outs = [folder / f"out{self.number}" for folder in self.real]
         for torn in torn_names(outs):
-            # Where a folder is filled in place, its manifest marks the commit.
+            # A folder that is filled or emptied in place has a mark while it holds any file.
             assert self.kind == "no-rename" or self.mode == staging.MERGE, f"{torn} is torn"
-            assert survey.judge_folder(torn, names.TRAINER).state == survey.TORN
+            held = {path.name for path in torn.rglob("*") if path.is_file()} - {names.MANIFEST}
+            assert not held or names.INCOMPLETE in held, f"{torn} is torn, and not marked"
         if self.kind not in BINDFS and self.mode != staging.MERGE:
             assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
         committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
@@ -122,6 +124,7 @@ class Trial:
 @pytest.mark.timeout(3000)
 def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_property, monkeypatch):
     monkeypatch.setattr(spread, "FEW", 1 if "large" in kind else spread.FEW)
+    print(f"CRASH_SEED={SEED}")
     chance = random.Random(f"{SEED} {kind} {mode}")
     with disks(kind, tmp_path) as (views, real):
         trial = Trial(kind, tmp_path, views, real, mode)

@@ -1,14 +1,18 @@
 """A claim says that a live job writes to a folder.
 
-It is a small file whose owner rewrites a counter in it every second. From another host, only a
-counter that is seen to move proves life, so a dead job's claim blocks nobody. File locks would not
-do: on some cluster file systems they hold within one node, and on others they outlast a crash.
+It is a small file in which its owner keeps rewriting a counter. From another host, only a counter
+that is seen to move proves life, so a dead job's claim blocks nobody. A counter that stands still
+does not prove death: its owner may be suspended, or a library may hold the GIL while it writes.
+
+File locks would not do: on some cluster file systems they hold within one node, and on others they
+outlast a crash.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -20,15 +24,15 @@ from typing import Any
 
 import psutil
 
-from launch_safe import textfile
+from launch_safe import textfile, variables
 from launch_safe.checkpoint import disk, names
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.coordination.waiting import poll
 from launch_safe.paths import absolute
 
 FILE = names.OURS + "claim"
-BEAT = 1.0
-_MISSED_BEATS = 5
+BEAT = 2.0  # Object stores take about one write a second for each file.
+WATCH = 5.0
 _SIZE = 4096  # Fixed, since a lagging disk can report an old size.
 
 _held: dict[Path, str] = {}  # file to run
@@ -55,9 +59,14 @@ def _process_table() -> str:
         return socket.gethostname()
 
 
+def _attempt() -> int:
+    return int(os.environ.get(variables.ATTEMPT, 0))
+
+
 def _content(file: Path, run: str) -> bytes:
     claim = {
         "run": run,
+        "attempt": _attempt(),
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -83,7 +92,10 @@ def _read(file: Path) -> dict[str, Any] | None:
 
 
 def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
-    """Whether its process runs, if that can be seen from here."""
+    """Whether its process runs, if that can be told from here."""
+    attempt, same_run = claim.get("attempt"), claim.get("run") == os.environ.get(variables.RUN, "")
+    if same_run and isinstance(attempt, int) and attempt < _attempt():
+        return False
     if claim.get("table") != _process_table() or not isinstance(claim.get("pid"), int):
         return None
     if claim["pid"] == os.getpid():
@@ -104,7 +116,17 @@ def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
         return False
 
 
-def alive(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
+def has_ended(folder: Path) -> bool:
+    """Whether the folder has a claim whose owner is provably gone."""
+    claim = _read(folder / FILE)
+    return claim is not None and _seen_running(claim, folder / FILE) is False
+
+
+def is_own(folder: Path) -> bool:
+    return folder / FILE in _held
+
+
+def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, dict[str, Any]]:
     """The folders whose claims are provably alive. It may watch them for a few seconds."""
     living: dict[Path, dict[str, Any]] = {}
     unsure: dict[Path, dict[str, Any]] = {}
@@ -123,7 +145,7 @@ def alive(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
                     living[folder] = now
         return not unsure
 
-    poll(settled, timeout=_MISSED_BEATS * BEAT)
+    poll(settled, timeout=max(watch, WATCH))
     return living
 
 
@@ -150,7 +172,8 @@ def take(folder: Path, run: str) -> None:
             stream.write(_content(file, run))
             _hold(file, run)
             return
-        poll(lambda: disk.size(file), timeout=disk.LONGEST_LAG)  # It exists, but does not show yet.
+        # It exists, but does not show yet.
+        poll(lambda: disk.has_size(file, _SIZE), timeout=disk.LONGEST_LAG)
     raise CheckpointError(f"cannot claim {folder}. Remove {file} if no job is using that folder.")
 
 
@@ -168,8 +191,18 @@ def _beat() -> None:
         for file, run in list(_held.items()):
             with _lock, contextlib.suppress(OSError):
                 if file in _held and (_read(file) or {}).get("run") == run:
-                    with file.open("r+b") as stream:
-                        stream.write(_content(file, run))
+                    _rewrite(file, _content(file, run))
+
+
+def _rewrite(file: Path, content: bytes) -> None:
+    try:
+        with file.open("r+b") as stream:
+            stream.write(content)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EINVAL, errno.ENOTSUP):
+            raise
+        file.unlink()  # Mountpoint for S3 changes no file in place.
+        file.write_bytes(content)
 
 
 def release(folder: Path) -> None:

@@ -3,11 +3,13 @@
 1. Each site's writer claims the folder, clears dead staging and makes a new one.
 2. Upstream writes into it, on all ranks.
 3. Each node flushes its files and reports their sizes.
-4. Each writer gets what its site lacks from the others, and adds the manifest.
+4. Each writer checks the files' structure, gets what its site lacks, and adds the manifest.
 5. When all have, each gives its copy the real name.
 6. Every node sees that name before any rank goes on.
 
 An error before step 5 leaves nothing under a real name. `staging.py` covers a crash within it.
+
+A mount that deletes nothing could never be rid of a staging. There, upstream writes in place.
 """
 
 from __future__ import annotations
@@ -17,15 +19,17 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from launch_safe.checkpoint import (
     claim,
     disk,
+    formats,
     manifest,
     names,
+    recovery,
     spread,
     staging,
     survey,
@@ -53,6 +57,7 @@ class Label:
     run: str
     call: int = 0
     checksums: bool = False
+    training: dict[str, Any] = field(default_factory=dict)
 
 
 class Save:
@@ -108,35 +113,54 @@ class Save:
 
         decision = team.exchange("begin", root, decide)
         self._id, (inside, folder_name), self._lists, self._all_list = decision
+        if folder_name is None:
+            self.target.mkdir(parents=True, exist_ok=True)
+            return self.target
         staged = self._home(inside) / manifest.checked_name(folder_name) / self._staged_name
         if not place.writes:
-            # The output folder may be new too, and remembered as missing here.
-            def visible() -> bool:
-                disk.refresh(staged.parents[1])
-                return staged.is_dir()
-
-            if not poll(visible, timeout=disk.LONGEST_LAG):
-                raise CheckpointError(
-                    f"{team.name} does not see {staged.parent}, which another rank made on the "
-                    "disk that they share. Check that this folder is the same on both."
-                )
+            self._await_staging(staged)
         return staged
+
+    def _await_staging(self, staged: Path) -> None:
+        """An object store shows no empty folder to other nodes, but it does show the claim."""
+
+        def visible() -> bool:
+            if not staged.parent.is_dir():
+                disk.refresh(staged.parent)
+            return staged.parent.is_dir()
+
+        if not poll(visible, timeout=disk.LONGEST_LAG):
+            raise CheckpointError(
+                f"{self.team.name} does not see {staged.parent}, which another rank made on the "
+                "disk that they share. Check that this folder is the same on both."
+            )
+        staged.mkdir(exist_ok=True)
 
     def _home(self, inside: bool) -> Path:
         """The folder that holds the staging."""
         return self.place.folder if inside else Path(absolute(self.place.folder)).parent
 
     def _open_site(self) -> list[Any]:
+        """Returns whether the staging is inside the folder, and its name; None for no staging."""
         # A checkpoint that is the named folder itself is staged beside it while it is new.
+        disk.refresh(self.place.folder)
         inside = self._name != "." or self.place.folder.exists()
         home = self._home(inside)
         home.mkdir(parents=True, exist_ok=True)
+        if not disk.can_delete(home):
+            self.team.say_once(
+                f"warning: files in {home} cannot be deleted, so checkpoints are written in place "
+                "and a crash can tear one. Mountpoint for S3 needs --allow-delete.",
+                topic="no deletion",
+            )
+            return [inside, None]
         if inside:
             claim.take(home, self.label.run)
         # Beside it, other jobs may be saving other checkpoints.
-        staging.recover(home, committed=() if inside else None)
+        recovery.recover(home, committed=() if inside else None)
+        recovery.clear_old(home)
         if inside and self._name == ".":
-            staging.recover(self._home(False))
+            recovery.recover(self._home(False))
         self._staging = Staging(home / disk.scratch_name(staging.PURPOSE))
         self._relative_target = self._name if inside else self._staged_name
         self._staging.create(self._staged_name, self.label.run)
@@ -175,13 +199,16 @@ class Save:
         team, place = self.team, self.place
         intent = None
         if place.writes:
-            assert self._staging
             self._await_files(staged, order["own"])
+            formats.check_written(staged, order["own"])
             transfer.carry_out(team, place.site, order["transfers"], staged, staged, False)
             disk.flush_all(staged, order["files"].keys() - self._flushed)
             manifest.write(staged / names.MANIFEST, self._manifest(staged, order))
             disk.flush(staged)
-            intent = Intent(self._id, self._staged_name, self._relative_target, self._mode())
+        if self._staging:
+            mode = self._mode()
+            kept = staging.written_for_this_save(self.target) if mode == staging.SWAP else []
+            intent = Intent(self._id, self._staged_name, self._relative_target, mode, kept)
             self._staging.prepare(intent)
         if place.sites > 1:
             team.exchange("copy")
@@ -225,10 +252,8 @@ class Save:
         waiting = dict(sizes)
 
         def all_seen() -> bool:
-            for name in [name for name in waiting if disk.size(staged / name) == waiting[name]]:
+            for name in [name for name in waiting if disk.has_size(staged / name, waiting[name])]:
                 del waiting[name]
-            for folder in {(staged / name).parent for name in waiting}:
-                disk.refresh(folder)
             return not waiting
 
         if not poll(all_seen, timeout=disk.LONGEST_LAG):
@@ -248,6 +273,7 @@ class Save:
             label.run,
             label.call,
             files,
+            training=label.training,
             **unlisted,
         )
 

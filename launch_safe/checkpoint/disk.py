@@ -2,24 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
+import functools
 import hashlib
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from launch_safe.checkpoint import names
+
+T = TypeVar("T")
 
 # NFS can show a stale view for a minute.
 LONGEST_LAG = 65.0
 CHUNK = 8 << 20
 # What object-store and other FUSE mounts answer to a rename or a flush that they do not have.
 _UNSUPPORTED = (errno.EXDEV, errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+# What network file systems answer while a server or a connection recovers.
+_TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
+_RETRY_FOR, _RETRY_EVERY = 10.0, 0.5
+
+
+def is_transient(error: OSError) -> bool:
+    return error.errno in _TRANSIENT
+
+
+def retried(read: Callable[[], T], folder: Path) -> T:
+    """Repeat a read below `folder` for a while if it fails with an error that may pass."""
+    deadline = time.monotonic() + _RETRY_FOR
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            if not is_transient(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(_RETRY_EVERY)
+        refresh(folder.parent)
+        refresh(folder)
 
 
 def listing(folder: Path) -> list[str]:
@@ -41,7 +66,7 @@ def walk(folder: Path, links: bool = False, within: str = "") -> Iterator[str]:
     except (FileNotFoundError, NotADirectoryError):
         return
     for entry in entries:
-        if not within and names.is_ours(entry.name):
+        if names.is_unlinked(entry.name) or (not within and names.is_ours(entry.name)):
             continue
         if entry.is_dir(follow_symlinks=False):
             yield from walk(folder, links, f"{within}{entry.name}/")
@@ -49,19 +74,50 @@ def walk(folder: Path, links: bool = False, within: str = "") -> Iterator[str]:
             yield within + entry.name
 
 
-def size(path: Path) -> int | None:
-    """None unless it is a regular file."""
+def size(path: Path, strict: bool = False) -> int | None:
+    """None unless it is a regular file. `strict`: raise an error that may pass."""
     try:
         status = path.stat()
-    except OSError:
+    except OSError as error:
+        if strict and is_transient(error):
+            raise
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
-def refresh(folder: Path) -> None:
-    """Opening a folder makes NFS check what it has cached of it."""
-    with contextlib.suppress(OSError):
-        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+def refresh(path: Path) -> None:
+    """Make NFS ask the server about a file or folder, which it does when one is opened.
+
+    A name that is cached as missing stays so until its parent is refreshed, and that parent may
+    be cached as missing too.
+    """
+    if not _open_and_close(path):
+        real = Path(os.path.realpath(path))
+        all(map(_open_and_close, [*reversed(real.parents), real]))
+
+
+def _open_and_close(path: Path) -> bool:
+    """False if it seems not to exist."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ESTALE)
+    return True
+
+
+def has_size(path: Path, expected: int) -> bool:
+    """By the server's account, if the cached size differs."""
+    if size(path) == expected:
+        return True
+    refresh(path)
+    return size(path) == expected
+
+
+def drop_cache(path: Path) -> None:
+    """Have the next read of a flushed file come from the server, not from this node's memory."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def flush(path: Path) -> None:
@@ -116,7 +172,8 @@ def try_rename(source: Path, target: Path) -> bool:
     try:
         os.replace(source, target)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        # EMFILE is gcsfuse's answer for a folder with more files than --rename-dir-limit.
+        if error.errno not in (*_UNSUPPORTED, errno.EMFILE):
             raise
         return False
     return True
@@ -141,17 +198,22 @@ def move_file(source: Path, target: Path) -> None:
         source.unlink()
 
 
-def move_contents(source: Path, target: Path, overwrite: bool) -> None:
+def move_contents(
+    source: Path, target: Path, overwrite: bool, skip: Callable[[Path], bool] | None = None
+) -> None:
     """Move all but our own files, one by one. An index goes after the shards that it names."""
-    target.mkdir(parents=True, exist_ok=True)
-    for name in sorted(listing(source), key=lambda name: name.endswith(".index.json")):
-        if names.is_ours(name):
+    entries = listing(source)
+    if not entries:
+        target.mkdir(parents=True, exist_ok=True)
+    for name in sorted(entries, key=lambda name: name.endswith(".index.json")):
+        if names.is_ours(name) or names.is_unlinked(name) or (skip and skip(source / name)):
             continue
         if (source / name).is_dir() and not (source / name).is_symlink():
-            move_contents(source / name, target / name, overwrite)
+            move_contents(source / name, target / name, overwrite, skip)
         elif overwrite or not os.path.lexists(target / name):
             move_file(source / name, target / name)
-    flush(target)
+    if target.exists():
+        flush(target)
 
 
 def scratch_name(purpose: str) -> str:
@@ -159,6 +221,18 @@ def scratch_name(purpose: str) -> str:
 
 
 TRASH = "trash"
+
+
+@functools.cache
+def can_delete(folder: Path) -> bool:
+    """False on a mount that takes new files and refuses to remove them."""
+    probe = folder / scratch_name(TRASH)
+    probe.touch()
+    try:
+        probe.unlink(missing_ok=True)
+    except PermissionError:
+        return False
+    return True
 
 
 def delete(checkpoint: Path, scratch: Path) -> None:

@@ -45,6 +45,8 @@ class Manifest:
     # How many more are on other nodes' disks, and not among `files`.
     unlisted_shards: int = 0
     unlisted_random_states: int = 0
+    # Identifies the training that wrote it; `runs.ownership` reads it. Empty if that is not known.
+    training: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shards_elsewhere(self) -> int:
@@ -98,6 +100,7 @@ class Manifest:
             files=files,
             unlisted_shards=_field(data, "unlisted_shards", int, type(None)) or 0,
             unlisted_random_states=_field(data, "unlisted_random_states", int, type(None)) or 0,
+            training=_field(data, "training", dict, type(None)) or {},
         )
 
 
@@ -120,9 +123,9 @@ def checked_name(name: str) -> str:
 
 
 def read(checkpoint: Path) -> Manifest | None:
-    """None if it has none."""
+    """None if it has none. An I/O error that may pass is raised as it is."""
     path = checkpoint / names.MANIFEST
-    size = disk.size(path)
+    size = disk.size(path, strict=True)
     if size is None:
         if path.is_symlink() or path.exists():
             raise Damaged("is not a regular file")
@@ -132,6 +135,8 @@ def read(checkpoint: Path) -> Manifest | None:
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:
+        if disk.is_transient(error):
+            raise
         raise Damaged(f"cannot be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise Damaged("is not valid JSON") from error
@@ -141,7 +146,7 @@ def read(checkpoint: Path) -> Manifest | None:
 def peek(checkpoint: Path) -> Manifest | None:
     """None also if it cannot be read."""
     try:
-        return read(checkpoint)
+        return disk.retried(lambda: read(checkpoint), checkpoint)
     except (ValueError, OSError):
         return None
 

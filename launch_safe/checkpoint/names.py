@@ -27,6 +27,8 @@ _WEIGHTS = re.compile(
     r"|[^/]+/[^/]*model_states\.pt|pytorch_model_fsdp[^/]*(?:/\.metadata)?"
 )
 _OPTIMIZER = re.compile(r"optimizer[^/]*(?:\.pt|\.bin|/\.metadata)")
+_OFFLOADED = re.compile(r"[^/]+/offloaded_tensors/rank([0-9]+)/.+")
+_UNLINKED = re.compile(r"\.(?:nfs|fuse_hidden)[0-9a-f]{16,}")
 _OPTIONAL = re.compile(r"optimizer(?:\.pt|\.bin)|scheduler\.pt|scaler\.pt")
 _OTHER = re.compile(
     r"trainer_state\.json|(?:adapter_)?config\.json|latest|[^/]+/[^/]*optim_states\.pt"
@@ -41,6 +43,11 @@ def step_of(folder_name: str, kind: str) -> int | None:
 
 def is_ours(name: str) -> bool:
     return name == MANIFEST or name.startswith(OURS)
+
+
+def is_unlinked(name: str) -> bool:
+    """NFS and FUSE keep a deleted file under such a name while it is open."""
+    return bool(_UNLINKED.fullmatch(name))
 
 
 def is_weights(name: str) -> bool:
@@ -66,7 +73,7 @@ def is_optional(name: str) -> bool:
 
 def is_essential(name: str) -> bool:
     """A resume reads it."""
-    patterns = (_WEIGHTS, WEIGHT_SHARD, _OPTIMIZER, _RNG, _ZERO, _FSDP_SHARD, _OTHER)
+    patterns = (_WEIGHTS, WEIGHT_SHARD, _OPTIMIZER, _RNG, _ZERO, _FSDP_SHARD, _OFFLOADED, _OTHER)
     return any(pattern.fullmatch(name) for pattern in patterns)
 
 
@@ -96,6 +103,11 @@ def fsdp_partitions(files: Collection[str]) -> int | None:
     """The same for FSDP's one-file-per-rank format, which cannot be resharded."""
     ranks = [int(match[1]) for name in files if (match := _FSDP_LOCAL.fullmatch(name))]
     return 1 + max(ranks) if ranks else None
+
+
+def offloading_ranks(files: Collection[str]) -> int:
+    """How many ranks' folders of NVMe offload files there are."""
+    return len({match[1] for name in files if (match := _OFFLOADED.fullmatch(name))})
 
 
 def sole_readers(files: Collection[str], ranks: int) -> dict[str, int]:

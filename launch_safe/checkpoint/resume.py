@@ -15,6 +15,7 @@ from launch_safe.checkpoint import (
     disk,
     manifest,
     names,
+    recovery,
     spread,
     staging,
     survey,
@@ -47,6 +48,7 @@ class Origin(NamedTuple):
     call: int
     time: float
     has_optimizer: bool
+    training: dict[str, Any]
 
 
 # From the checkpoints, the highest first and with None for no manifest, to those that count.
@@ -135,9 +137,10 @@ class Resume:
             return [only] if (self.folder / only).is_dir() else []
 
         def recover(committed: list[str] | None) -> None:
-            staging.recover(self.place.folder, committed)
+            disk.refresh(self.folder)
+            recovery.recover(self.place.folder, committed)
             if only:
-                staging.recover(self.folder / only, committed)
+                recovery.recover(self.folder / only, committed)
 
         if self.place.writes:
             recover(None)
@@ -155,7 +158,7 @@ class Resume:
     def _chosen(self, found: list[str], choose: Choose) -> list[str]:
         def origin(record: Manifest) -> Origin:
             can_go_on = any(n == "scheduler.pt" or "optim" in n for n in record.files)
-            return Origin(record.run, record.call, record.time, can_go_on)
+            return Origin(record.run, record.call, record.time, can_go_on, record.training)
 
         def decide(given: dict[int, Any]) -> list[str]:
             known = {name: Origin(*row) for rows in given.values() for name, row in rows.items()}
@@ -207,6 +210,7 @@ class Resume:
         known = {site: dict(holding.good) for site, holding in zip(sites, holdings)}
         held = {site: {n: entry.size for n, entry in good.items()} for site, good in known.items()}
         copies = spread.Copies(team, site_of, held)
+        self._check_offload(path, holdings, copies.transfers)
         for moved in copies.transfers:
             known[moved.target].update({name: known[moved.source][name] for name in moved.files})
         for site, orders in copies.orders.items():
@@ -234,7 +238,9 @@ class Resume:
             ),
             (names.fsdp_partitions(files), "save it again there as a SHARDED_STATE_DICT"),
         )
-        for saved, way_out in ways_out:
+        for shards, way_out in ways_out:
+            # A name that was saved again on fewer ranks may still hold the earlier save's shards.
+            saved = min(shards, record.ranks) if shards and record else shards
             if saved not in (None, needs.ranks):
                 raise CheckpointError(
                     f"{path} is sharded over {saved} ranks, and this job has {needs.ranks}. "
@@ -261,6 +267,23 @@ class Resume:
             say(
                 f"warning: {path} has the random state of {seeded} of {needs.ranks} ranks, so "
                 "random numbers may differ from an unbroken run's."
+            )
+
+    def _check_offload(
+        self, path: Path, holdings: list[Holding], transfers: list[transfer.Transfer]
+    ) -> None:
+        """With node-local storage, DeepSpeed names its NVMe offload files by local rank.
+
+        They have the same names on every node, and so cannot follow a shard to another one.
+        """
+        offloading = names.offloading_ranks({name for held in holdings for name in held.good})
+        moved = next((t for t in transfers if any(map(names.is_zero_shard, t.files))), None)
+        if moved and 0 < offloading < self.needs.ranks:
+            source, target = self.team.host_of(moved.source), self.team.host_of(moved.target)
+            raise CheckpointError(
+                f"{path} has NVMe offload files that belong to each node, and the nodes are in "
+                f"another order: {target} now has ranks that {source} had. Resume with the nodes "
+                "in their earlier order, or move each node's copy to the node that has its ranks."
             )
 
     def _fetch(self, name: str, own: Holding, decision: dict[str, Any]) -> None:

@@ -4,10 +4,9 @@
         checkpoint-8/   what upstream writes, and then the manifest
         …-intent        where that goes and how; written once it is whole on this disk
         …-go            written once it is whole on every disk
-        …-old/          the checkpoint that had the name before
+        …-old-<token>/  the checkpoint that had the name before
 
-From `go` on, every step can be repeated. So whoever finds a dead job's staging finishes the
-commit if `go` is there, or if that can do no harm, and else deletes it.
+From `go` on, every step can be repeated, which `recovery.py` does for a job that has died.
 """
 
 from __future__ import annotations
@@ -18,13 +17,16 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import psutil
+
 from launch_safe import textfile
 from launch_safe.checkpoint import claim, disk, manifest, names
-from launch_safe.messages import say, warn
+from launch_safe.checkpoint.manifest import Manifest
+from launch_safe.messages import say
 from launch_safe.paths import absolute
 
 PURPOSE = "staging"
@@ -32,7 +34,7 @@ _INTENT, _GO, _OLD = (names.OURS + name for name in ("intent", "go", "old"))
 
 # What to do when the name is taken.
 MERGE = "merge"  # replace files one by one: the folder may hold other things, and stays put
-SWAP = "swap"  # replace the folder, and keep what only the old one had
+SWAP = "swap"  # replace the folder, and keep the script's own files from the old one
 ASIDE = "aside"  # the old one is broken: keep it under another name
 
 
@@ -42,6 +44,8 @@ class Intent:
     name: str  # of the staged folder
     target: str  # relative to the folder that holds the staging
     mode: str
+    # Files that a resume reads, and that the script has put under the real name for this save.
+    kept: Sequence[str] = ()
 
 
 class Staging:
@@ -64,7 +68,7 @@ class Staging:
 
     def intent(self) -> Intent | None:
         try:
-            intent = Intent(**json.loads(textfile.head(self.root / _INTENT)))
+            intent = Intent(**json.loads(textfile.head(self.root / _INTENT, manifest.MAX_BYTES)))
             manifest.checked_name(intent.name)
             if intent.target != ".":
                 manifest.checked_name(intent.target)
@@ -78,27 +82,48 @@ class Staging:
 
     def commit(self, intent: Intent) -> None:
         begun = self.decided
-        disk.write(self.root / _GO, "")
+        if not begun:
+            disk.write(self.root / _GO, "")
         disk.flush(self.root)
-        staged, old = self.root / intent.name, self.root / _OLD
-        target = self.root.parent / intent.target
-        if not begun or _still_staged(staged, intent):
+        staged, target = self.root / intent.name, self.root.parent / intent.target
+        if begun and intent.id:
+            self._finish_moving(staged, target, intent)
+        elif not begun or staged.exists():
             self._put_in_place(staged, target, intent.mode)
-        (target / names.INCOMPLETE).unlink(missing_ok=True)
-        # After an exchange, the folder that had the name is where the staged one was.
-        for replaced in (old, staged) if intent.mode == SWAP else ():
-            for name in disk.listing(replaced):
-                if names.WEIGHT_SHARD.fullmatch(name) or name == names.JIT_SENTINEL:
-                    (replaced / name).unlink()
-            disk.move_contents(replaced, target, overwrite=False)
         _drop_outdated(target, intent)
+        (target / names.INCOMPLETE).unlink(missing_ok=True)
+        if intent.mode == SWAP:
+            # After an exchange, the folder that had the name is where the staged one was.
+            for replaced in filter(Path.exists, [*self._old_folders(), staged]):
+                _carry_over(replaced, target, intent)
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
         parent = Path(absolute(target)).parent
         if not all(map(names.is_ours, disk.listing(self.root))):
-            disk.move_contents(self.root, parent, overwrite=True)
+            disk.move_contents(self.root, parent, overwrite=True, skip=staged.__eq__)
         disk.flush(target if intent.target == "." else parent)
         self.discard()
+
+    def _finish_moving(self, staged: Path, target: Path, intent: Intent) -> None:
+        """Go on with an interrupted commit. Return only once all its files are in place.
+
+        s3fs renames a folder file by file, so any of them may be on either side, the manifest too.
+        """
+        if record := _record(staged, intent):
+            if _lacking(staged, record) and target.exists():
+                _merge(staged, target)
+            else:
+                self._put_in_place(staged, target, intent.mode)
+        elif record := _record(target, intent):
+            left_behind = any((staged / name).exists() for name in _lacking(target, record))
+            if left_behind and not (staged / names.MANIFEST).exists():
+                _merge(staged, target)
+        lacking = _lacking(target, record) if record else [names.MANIFEST]
+        if lacking and any(disk.walk(staged)):
+            raise OSError(f"{target} lacks {lacking[0]}, so {self.root} is kept")
+
+    def _old_folders(self) -> list[Path]:
+        return [self.root / name for name in disk.listing(self.root) if name.startswith(_OLD)]
 
     def can_commit_alone(self, intent: Intent) -> bool:
         """It is whole without the other disks, and would replace nothing."""
@@ -122,7 +147,7 @@ class Staging:
 
     def _vacate(self, target: Path, mode: str) -> bool:
         if mode == SWAP:
-            return disk.try_rename(target, self.root / _OLD)
+            return disk.try_rename(target, self.root / disk.scratch_name("old"))
         aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
         moved = disk.try_rename(target, aside)
         if moved:
@@ -145,21 +170,52 @@ class Staging:
             self.discard()
 
 
-def _still_staged(staged: Path, intent: Intent) -> bool:
-    """Whether an interrupted commit has yet to put this folder in place."""
-    if not intent.id:
-        return staged.exists()
-    record = manifest.peek(staged)
-    return record is not None and record.id == intent.id
+def written_for_this_save(target: Path) -> list[str]:
+    """The files in `target` that a resume reads, and that are not an earlier save's."""
+    files = [name for name in disk.walk(target, True) if names.is_essential(name)]
+    marks = [target / names.MANIFEST, target / "trainer_state.json"]  # Each is written last.
+    if not (mark := next(filter(Path.exists, marks), None)):
+        return files
+    since = max(mark.stat().st_mtime, psutil.Process().create_time())
+    return [name for name in files if (target / name).lstat().st_mtime > since]
+
+
+def _record(folder: Path, intent: Intent) -> Manifest | None:
+    """The folder's manifest, if it is this save's."""
+    record = manifest.peek(folder) if intent.id else None
+    return record if record and record.id == intent.id else None
+
+
+def _lacking(folder: Path, record: Manifest) -> list[str]:
+    own = (name for name, entry in record.files.items() if not entry.elsewhere)
+    return [name for name in own if disk.size(folder / name, strict=True) is None]
+
+
+def _is_outdated(name: str, intent: Intent) -> bool:
+    """Whether a file that only the old folder has would mix an earlier save into this one."""
+    return name == names.JIT_SENTINEL or (names.is_essential(name) and name not in intent.kept)
+
+
+def _carry_over(replaced: Path, target: Path, intent: Intent) -> None:
+    def skip(path: Path) -> bool:
+        return not path.is_dir() and _is_outdated(path.relative_to(replaced).as_posix(), intent)
+
+    disk.move_contents(replaced, target, overwrite=False, skip=skip)
 
 
 def _drop_outdated(target: Path, intent: Intent) -> None:
-    """An earlier save of this name had other ranks on this disk. Their files would pass for new."""
-    record = manifest.peek(target) if intent.id else None
-    if record and record.id == intent.id and record.is_partial:
-        for name in record.among_elsewhere(disk.walk(target)):
-            (target / name).unlink()
-            disk.flush((target / name).parent)
+    """Where files were replaced one by one, an earlier save's others would pass for new."""
+    record = _record(target, intent)
+    merged = intent.mode == SWAP and (target / names.INCOMPLETE).exists()
+    if not record or not (merged or record.is_partial):
+        return
+    found = list(disk.walk(target))
+    outdated = set(record.among_elsewhere(found))
+    if merged:
+        outdated.update(n for n in found if n not in record.files and _is_outdated(n, intent))
+    for name in outdated:
+        (target / name).unlink()
+        disk.flush((target / name).parent)
 
 
 def _rename_folder(staged: Path, target: Path) -> bool:
@@ -182,43 +238,3 @@ def _merge(staged: Path, target: Path) -> None:
     if has_manifest:
         disk.move_file(staged / names.MANIFEST, target / names.MANIFEST)
         disk.flush(target)
-
-
-def _leftovers(folder: Path, purpose: str) -> list[Path]:
-    prefix = f"{names.OURS}{purpose}-"
-    found = [folder / name for name in disk.listing(folder) if name.startswith(prefix)]
-    return [path for path in found if not path.is_symlink()]
-
-
-def recover(folder: Path, committed: Collection[str] | None = None) -> None:
-    """Finish or clear what dead jobs left in `folder`.
-
-    `committed`: the ids of the saves that some disk has committed. Without it, a staging that is
-    whole here but undecided is left for a caller that has asked the other disks.
-    """
-    stagings = _leftovers(folder, PURPOSE)
-    living = claim.alive([folder, *stagings])
-    try:
-        for root in stagings:
-            staging = Staging(root)
-            intent = staging.intent()
-            if root in living or (folder in living and committed is None):
-                continue
-            if intent and (
-                staging.decided
-                or intent.id in (committed or ())
-                or staging.can_commit_alone(intent)
-            ):
-                staging.commit(intent)
-                say(f"finished the interrupted commit of {absolute(folder / intent.target)}")
-            elif not intent or not intent.id or committed is not None:
-                staging.discard()
-        if folder not in living:
-            (folder / claim.FILE).unlink(missing_ok=True)
-        if folder not in living or committed is not None:
-            for path in _leftovers(folder, disk.TRASH):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-    except OSError as error:
-        # A folder that is only read from may be somebody else's, or on a read-only mount.
-        if stagings:
-            warn(f"cannot clear what an earlier job left in {folder}: {error}")

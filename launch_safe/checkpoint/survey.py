@@ -53,23 +53,31 @@ class Finding:
 
 def candidates(folder: Path, kind: str) -> list[str]:
     """The names that upstream takes for checkpoints, the highest number first."""
-    steps = {name: names.step_of(name, kind) for name in disk.listing(folder)}
-    found = [name for name, step in steps.items() if step is not None]
-    return sorted((n for n in found if not (folder / n).is_file()), key=lambda n: -(steps[n] or 0))
+    try:
+        with os.scandir(folder) as entries:  # The listing gives each one's type.
+            steps = {e.name: names.step_of(e.name, kind) for e in entries if not e.is_file()}
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = sorted(name for name, step in steps.items() if step is not None)
+    return sorted(found, key=lambda name: -(steps[name] or 0))
 
 
 def examine(checkpoint: Path, verify: bool = False, formats_too: bool = True) -> Holding:
     """`verify`: read every file that has a checksum. `formats_too`: check unchanged files' ends."""
-    holding = Holding()
     try:
-        entries = disk.listing(checkpoint)
-        holding.manifest = manifest.read(checkpoint)
-    except manifest.Newer as error:
-        holding.notes.append(str(error))
+        return disk.retried(lambda: _examine(checkpoint, verify, formats_too), checkpoint)
     except manifest.Damaged as error:
         return Holding(ruin=f"{names.MANIFEST} {error}")
     except OSError as error:
         return Holding(ruin=f"it cannot be read: {error.strerror}")
+
+
+def _examine(checkpoint: Path, verify: bool, formats_too: bool) -> Holding:
+    holding, entries = Holding(), disk.listing(checkpoint)
+    try:
+        holding.manifest = manifest.read(checkpoint)
+    except manifest.Newer as error:
+        holding.notes.append(str(error))
     if names.INCOMPLETE in entries or (names.JIT_SENTINEL in entries and not holding.manifest):
         return Holding(ruin="its save or removal was cut short")
     if holding.manifest:
@@ -89,7 +97,7 @@ def _compare(
     if root not in Path(os.path.realpath(path)).parents:
         holding.bad[name] = _OUTSIDE
         return
-    size = disk.size(path)
+    size = disk.size(path, strict=True)
     if size is None:
         if not essential:
             holding.notes.append(f"{name} has been removed")
@@ -114,18 +122,15 @@ def _compare(
 def _take_unlisted(root: Path, record: Manifest, holding: Holding) -> None:
     """People put a checkpoint together from all disks, under any one's manifest."""
     if record.unlisted_shards or record.unlisted_random_states:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(PermissionError):
             for name in record.among_elsewhere(disk.walk(root)):
-                if not formats.flaw(root / name, size := disk.size(root / name) or 0):
+                if not formats.flaw(root / name, size := disk.size(root / name, strict=True) or 0):
                     holding.good[name] = Entry(size)
 
 
 def _inspect_structure(checkpoint: Path, holding: Holding) -> None:
-    try:
-        sizes = {name: disk.size(checkpoint / name) or 0 for name in disk.walk(checkpoint, True)}
-    except OSError as error:
-        holding.ruin = f"it cannot be read: {error.strerror}"
-        return
+    found = disk.walk(checkpoint, True)
+    sizes = {name: disk.size(checkpoint / name, strict=True) or 0 for name in found}
     for name, size in sizes.items():
         if names.is_essential(name) and (flaw := formats.flaw(checkpoint / name, size)):
             holding.bad[name] = flaw
@@ -193,9 +198,17 @@ def judge(holdings: Sequence[Holding], kind: str, all_disks: bool = False) -> Fi
     return Finding(WHOLE)
 
 
+def _layout(files: Collection[str], expected: str) -> str:
+    """Scripts give the folders of `save_state` any name, Trainer's `checkpoint-N` too."""
+    if "trainer_state.json" in files and "random_states_0.pkl" not in files:
+        return names.TRAINER
+    by_save_state = any(name.startswith("random_states_") for name in files)
+    return names.STATE if by_save_state else expected
+
+
 def _lacking(files: Collection[str], kind: str) -> Iterator[str]:
     """What a checkpoint without a manifest should have, going by what it does have."""
-    if kind == names.TRAINER:
+    if _layout(files, kind) == names.TRAINER:
         if not any(names.is_weights(name) or name.endswith(".safetensors") for name in files):
             yield "model.safetensors"
         if "trainer_state.json" not in files:

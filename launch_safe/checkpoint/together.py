@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from launch_safe.coordination.team import Team, TeamFailed
 from launch_safe.coordination.waiting import poll
 from launch_safe.messages import say, warn
 
-_NEARLY_FULL = 64 << 20
+_NEARLY_FULL, _PROBE_BYTES = 64 << 20, 1 << 20
 _HEAD, _END = 256, b"\n}\n"  # A manifest as we write it has its id early on, and ends so.
 _PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the link, and then says why.
 
@@ -58,14 +59,29 @@ def _from_peer(text: str) -> CheckpointError:
 
 
 def _advice(error: Exception, folder: Path) -> str:
-    """torch reports a full disk as an `unexpected pos`."""
+    """torch reports a full disk as an `unexpected pos`, and a quota shows in no free space."""
     if isinstance(error, PermissionError) or "Read-only file system" in str(error):
         return f" Make {folder} writable for this job."
     with contextlib.suppress(OSError):
-        free = shutil.disk_usage(folder).free
-        if free < _NEARLY_FULL or "No space left" in str(error) or "quota" in str(error):
+        free, text = shutil.disk_usage(folder).free, f"{error} {_write_error(folder)}"
+        if "quota" in text.lower():
+            return " Your disk quota is used up: make room, or save elsewhere."
+        if free < _NEARLY_FULL or "No space left" in text:
             return f" The disk is full ({disk.amount(free)} free): make room, or save elsewhere."
     return ""
+
+
+def _write_error(folder: Path) -> OSError | None:
+    """What the disk answers to one more write."""
+    probe = folder / disk.scratch_name(disk.TRASH)
+    try:
+        disk.write(probe, secrets.token_hex(_PROBE_BYTES // 2))
+    except OSError as error:
+        return OSError(error.errno, error.strerror)
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    return None
 
 
 def await_view(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) -> None:
@@ -78,7 +94,7 @@ def await_view(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) 
             return checkpoint.is_dir()
         if not _shows_manifest(checkpoint, save_id) or (checkpoint / names.INCOMPLETE).exists():
             return False
-        return all(disk.size(checkpoint / name) == size for name, size in sizes.items())
+        return all(disk.has_size(checkpoint / name, size) for name, size in sizes.items())
 
     if not poll(current, timeout=disk.LONGEST_LAG):
         warn(f"{os.uname().nodename} does not see {checkpoint} after {disk.LONGEST_LAG:.0f} s")
@@ -87,6 +103,7 @@ def await_view(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) 
 def _shows_manifest(checkpoint: Path, save_id: str) -> bool:
     """It names every rank's files, so its two ends are tried before the whole."""
     path = checkpoint / names.MANIFEST
+    disk.refresh(path)
     if size := disk.size(path):
         with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
             head = file.read(_HEAD)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launch_safe.checkpoint import disk, names, survey
 from launch_safe.messages import LaunchError, say, table
+from launch_safe.paths import absolute
 
 JSON_VERSION = 1
 EXIT_NONE = 1
@@ -71,7 +72,7 @@ def _find(folder: Path) -> list[tuple[Path, str]]:
     ]
     others = [folder / name for name in disk.listing(folder) if not name.startswith("_")]
     named = [path for path in others if path not in dict(numbered) and _looks_like_one(path)]
-    is_trainers = names.step_of(folder.absolute().name, names.TRAINER) is not None
+    is_trainers = names.step_of(os.path.basename(absolute(folder)), names.TRAINER) is not None
     if not numbered and not named and (is_trainers or _looks_like_one(folder)):
         return [(folder, names.TRAINER if is_trainers else names.STATE)]
     named.sort(key=lambda path: -_describe(path, names.STATE, False).time)
@@ -81,7 +82,7 @@ def _find(folder: Path) -> list[tuple[Path, str]]:
 def _describe(path: Path, kind: str, verify: bool) -> Row:
     holding = survey.examine(path, verify)
     finding, record = survey.judge([holding], kind), holding.manifest
-    name = path.absolute().name
+    name = os.path.basename(absolute(path))
     step = names.step_of(name, kind)
     entries = record.files.values() if record else ()
     seeded = sum(map(names.is_rng, holding.good))

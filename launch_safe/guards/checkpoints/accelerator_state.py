@@ -128,6 +128,8 @@ def _plan_save(team: Team, accelerator: Any, folder: str) -> Save | None:
     if team.size < accelerator.num_processes and not writes:
         return None
     place = places.agree(team, folder, node_flag.asked_for(config))
+    if not place.known:
+        return None
     step = config.iteration if automatic else None
     label = saving.label(names.STATE, step, accelerator.num_processes)
     if not automatic:
@@ -187,6 +189,8 @@ def agree_on_state(module: Any) -> None:
         per_host = node_flag.asked_for(config)
         if given is None:
             place = places.agree(team, config.project_dir, per_host)
+            if not place.known:
+                return original(accelerator, *args, **kwargs)
             path = Resume(team, place, needs, _FOLDER).newest()
             if path:
                 team.say_once(f"resuming from {path}", topic=f"resume {path.name}")
@@ -199,7 +203,8 @@ def agree_on_state(module: Any) -> None:
                 path, call.arguments["input_dir"] = whole, str(whole)
             if len(_paths(team, path)) > 1:
                 team = saving.alone()
-            Resume(team, places.agree(team, path.parent, per_host), needs).named(path.name)
+            if (place := places.agree(team, path.parent, per_host)).known:
+                Resume(team, place, needs).named(path.name)
         if path and team.size < accelerator.num_processes:
             _check_lone_load(path, resumes)
         result = original(*call.args, **call.kwargs)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import disk, names, staging, together
+from launch_safe.checkpoint import disk, formats, names, recovery, staging, together
 from launch_safe.checkpoint.staging import Intent, Staging
 from launch_safe.guards import sharding
 from launch_safe.guards.checkpoints import saving
@@ -54,8 +54,6 @@ def _guard(trainer_class: type) -> None:
         try:
             lead_in = f"cannot save the model to {folder}"
             with together.one_error(saving.alone(), lead_in, folder), staged(folder) as draft:
-                if (folder / "README.md").is_file():  # PEFT adds to the model card that it finds.
-                    shutil.copyfile(folder / "README.md", draft / "README.md")
                 call.arguments["output_dir"] = str(draft)
                 return original(*call.args, **call.kwargs)
         finally:
@@ -65,11 +63,18 @@ def _guard(trainer_class: type) -> None:
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yields a folder to write a model into, whose files then move to `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not disk.can_delete(folder):
+        yield folder
+        return
     stage = Staging(folder / disk.scratch_name(staging.PURPOSE))
     draft = stage.root / "model"
     try:
-        staging.recover(folder)
+        recovery.recover(folder)
+        recovery.clear_old(folder)
         stage.create(draft.name, saving.run_id())
+        if (folder / "README.md").is_file():  # PEFT adds to the model card that it finds.
+            shutil.copyfile(folder / "README.md", draft / "README.md")
         yield draft
         _publish(stage, draft, folder)
     except BaseException:
@@ -90,18 +95,19 @@ def noted() -> Iterator[set[str]]:
 def _publish(stage: Staging, draft: Path, folder: Path) -> None:
     files = set(disk.walk(draft))
     disk.flush_all(draft, files)
+    formats.check_written(draft, files)
     intent = Intent("", draft.name, ".", staging.MERGE)
     stage.prepare(intent)
     stage.commit(intent)
     if hasattr(_inside, "written"):
         _inside.written.update(files)
     # As `save_pretrained` would have: drop the shards of an earlier save in the same format.
-    formats = {
+    suffixes = {
         os.path.splitext(name)[1] for name in files if "adapter" not in name and _is_model(name)
     }
     for name in disk.listing(folder):
         stale = names.WEIGHT_SHARD.fullmatch(name) and name not in files
-        if stale and os.path.splitext(name)[1] in formats:
+        if stale and os.path.splitext(name)[1] in suffixes:
             (folder / name).unlink(missing_ok=True)
 
 

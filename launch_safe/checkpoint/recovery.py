@@ -1,0 +1,115 @@
+"""Finishes or clears what dead jobs left in a folder.
+
+An evaluation may poll the folder of a job that is saving, and a job that is silent may be alive.
+So `recover`, which readers call too, deletes a save in progress only if its owner is provably gone.
+`clear_old`, for writers, also deletes one that nobody has touched for a long time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from launch_safe.checkpoint import claim, disk, mounts, names, staging
+from launch_safe.checkpoint.staging import Intent, Staging
+from launch_safe.messages import say, warn
+from launch_safe.paths import absolute
+
+OLD = 15 * 60.0
+
+
+def leftovers(folder: Path, purpose: str = staging.PURPOSE) -> list[Path]:
+    prefix = f"{names.OURS}{purpose}-"
+    found = [folder / name for name in disk.listing(folder) if name.startswith(prefix)]
+    return [path for path in found if not path.is_symlink()]
+
+
+def recover(folder: Path, committed: Collection[str] | None = None) -> None:
+    """Finish interrupted commits, and delete what is provably abandoned.
+
+    `committed`: the ids of the saves that some disk has committed. Without it, a staging that is
+    whole here but undecided is left for a caller that has asked the other disks.
+    """
+    owner_is_gone = claim.has_ended(folder)
+    is_ours = owner_is_gone or claim.is_own(folder)
+    for root in leftovers(folder):
+        with _warning_of_errors(folder):
+            if intent := Staging(root).intent():
+                _settle(Staging(root), intent, committed)
+            elif claim.has_ended(root) or (is_ours and not (root / claim.FILE).exists()):
+                Staging(root).discard()
+    # A folder that is only read from may be somebody else's, or on a read-only mount.
+    with contextlib.suppress(OSError):
+        if is_ours:
+            _empty_trash(folder)
+        if owner_is_gone and claim.has_ended(folder):
+            (folder / claim.FILE).unlink()
+
+
+def clear_old(folder: Path) -> None:
+    """Delete the unfinished saves, and the claim, that have not changed for `OLD` seconds."""
+    with _warning_of_errors(folder):
+        old = [root for root in leftovers(folder) if not Staging(root).intent() and _is_old(root)]
+        if _idle_time([folder / claim.FILE]) > OLD:
+            old.append(folder)
+        living = claim.alive(old)  # The clocks may differ by more than that.
+        for path in old:
+            if path == folder and path not in living:
+                _empty_trash(folder)
+                (folder / claim.FILE).unlink(missing_ok=True)
+            elif path not in living:
+                Staging(path).discard()
+
+
+def _settle(stage: Staging, intent: Intent, committed: Collection[str] | None) -> None:
+    """A staging that is whole on this disk. A live owner is only waiting, and shows its beat."""
+    folder = stage.root.parent
+    finishes = stage.decided or intent.id in (committed or ()) or stage.can_commit_alone(intent)
+    if not finishes and intent.id and committed is None:
+        return
+    # A mount may hide the beat for as long as it caches a file.
+    file, watch = stage.root / claim.FILE, 0.0
+    if mounts.may_lag(str(folder)) and file.exists() and not claim.has_ended(stage.root):
+        watch = disk.LONGEST_LAG - max(_idle_time([file]), 0)
+    if watch > claim.WATCH:
+        say(f"{stage.root} is being committed: waiting up to {watch:.0f} s for a sign of its job")
+    # Another job that has claimed the folder does this itself.
+    owners = [stage.root] if claim.is_own(folder) or committed is not None else [stage.root, folder]
+    if claim.alive(owners, watch) or not stage.intent():
+        return
+    if finishes:
+        stage.commit(intent)
+        say(f"finished the interrupted commit of {absolute(folder / intent.target)}")
+    else:
+        stage.discard()
+
+
+def _is_old(root: Path) -> bool:
+    """Its files count too: they grow while a writer holds the GIL."""
+    return _idle_time([root]) > OLD and _idle_time([root, *root.rglob("*")]) > OLD
+
+
+def _idle_time(paths: list[Path]) -> float:
+    """The seconds since the last of them changed; 0 if none exists."""
+    times = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            disk.refresh(path)
+            times.append(path.lstat().st_mtime)
+    return time.time() - max(times) if times else 0
+
+
+def _empty_trash(folder: Path) -> None:
+    for path in leftovers(folder, disk.TRASH):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _warning_of_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warn(f"cannot clear what an earlier job left in {folder}: {error}")
