@@ -78,7 +78,7 @@ def _take_turn(job: Job, folder: Path, cache: str) -> Iterator[None]:
 
 
 def _is_shared(job: Job, cache: str) -> bool:
-    if groups := storage.ask(job, cache):
+    if groups := storage.ask(job, cache, warn=False):
         return groups.kind != "private"
     job.say_once(
         f"warning: cannot tell whether the nodes share {cache}, so each may build a dataset there. "

@@ -113,5 +113,5 @@ def await_visible(job: Job, written: dict[str, int]) -> None:
 def _shared_with_rank_0(job: Job, path: str) -> bool:
     while not os.path.isdir(path := os.path.dirname(path)):
         pass
-    groups = storage.ask(job, path) if mounts.may_lag(path) else None
+    groups = storage.ask(job, path, warn=False) if mounts.may_lag(path) else None
     return bool(groups and groups.of_node[job.ticket.node] == 0)
