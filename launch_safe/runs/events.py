@@ -22,9 +22,10 @@ _NUMBER, _COUNT = (int, float), (int, type(None))
 _COMMON: dict[str, Any] = {"version": int, "time": _NUMBER, "event": str, "attempt": int}
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("step", "steps", "call", "code", "requeues", "rank", "ranks"), _COUNT),
-    **dict.fromkeys(("folder", "path", "reason", "cause", "run"), str),
+    **dict.fromkeys(("folder", "path", "reason", "cause", "run", "training"), str),
     "seconds": _NUMBER,
     "hosts": list,
+    "guards": list,
 }
 
 
