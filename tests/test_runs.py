@@ -1,9 +1,11 @@
 """Which run a launch belongs to, what its record says, and when it stops."""
 
+import contextlib
 import json
 import os
 import shutil
 import socket
+import sys
 import threading
 import time
 
@@ -18,7 +20,8 @@ from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.pace import Pace
 from launch_safe.coordination.store import Store
 from launch_safe.guards.checkpoints import calls
-from launch_safe.runs import account, events, journal
+from launch_safe.messages import LaunchError
+from launch_safe.runs import account, events, folders, journal
 from launch_safe.runs.history import History
 
 
@@ -69,7 +72,7 @@ def test_an_older_job_with_the_same_id_is_another_job(launch):
 
 
 @pytest.mark.parametrize(
-    ("folders", "asked", "expected"),
+    ("used", "asked", "expected"),
     [
         (["/a", "/b"], ("/a", "1"), (1, 9, False)),
         (["/a", "/b"], ("/b", "2"), (2, None, False)),  # The script skips the finished fold.
@@ -77,14 +80,14 @@ def test_an_older_job_with_the_same_id_is_another_job(launch):
         (["/a", "/a"], ("/a", "3"), (1, None, True)),
     ],
 )
-def test_a_call_is_known_by_its_folder_and_data(monkeypatch, folders, asked, expected):
+def test_a_call_is_known_by_its_folder_and_data(monkeypatch, used, asked, expected):
     history = History()
-    for call, folder in enumerate(folders, 1):
+    for call, folder in enumerate(used, 1):
         history.add(events.new("train", 0, call=call, folder=folder, mark=str(call)))
     history.add(events.new("trained", 0, call=1, step=9))
     monkeypatch.setattr(brief, "current", lambda: brief.Brief(calls=history.calls))
     known = calls.recall(1, *asked)
-    assert (known["number"], known["ended"], known["anew"]) == expected
+    assert (known.number, known.ended, known.anew) == expected
 
 
 def test_a_jobs_only_run_is_found_under_other_arguments(launch):
@@ -93,13 +96,112 @@ def test_a_jobs_only_run_is_found_under_other_arguments(launch):
     assert (again.run, again.certain) == (first.run, False)
 
 
-def test_launches_that_save_nothing_new_are_counted():
+@pytest.mark.parametrize(
+    ("launches", "idle"),
+    [
+        (["commit 5", "commit 5", "", "commit 6"], [0, 1, 2, 0]),
+        # The first launch's last save is cut short, at a step that the next two do not reach.
+        (["train 0 commit 100 stop 500", "train 100 commit 200", "train 200 commit 300"], [0] * 3),
+        (["train 0 stop 500", "train 0 stop 501"], [1, 2]),  # No save is ever completed.
+        (["train 0 commit 9", "train 0 commit 9", "train 0 commit 8"], [0, 1, 2]),  # No resume.
+        # The checkpoints are lost once.
+        (["train 0 commit 500", "train 0 commit 100", "train 100 commit 200"], [0, 1, 0]),
+        # A subclass saves by itself, so only the next start shows the progress.
+        (["train 0 stop 5", "train 5 stop 9", "train 9 stop 12", "train 9 stop 12"], [1, 1, 1, 2]),
+        (["train 50", "train 50 commit 50"], [1, 2]),
+    ],
+)
+def test_launches_that_save_nothing_new_are_counted(launches, idle):
+    history, counts = History(), []
+    for words in map(str.split, launches):
+        history.add(events.new("plan", 0, guards=["checkpoint"]))
+        for name, step in zip(words[::2], words[1::2]):
+            history.add(events.new(name, 0, call=1, step=int(step), folder="/out"))
+        counts.append(history.idle_launches)
+    assert counts == idle
+
+
+@pytest.mark.parametrize(("guards", "call"), [(["stop"], 1), (["checkpoint", "stop"], 0)])
+def test_a_stop_counts_as_a_save_where_no_commit_is_reported(guards, call):
     history = History()
-    for step, idle in ((5, 0), (5, 1), (None, 2), (6, 0)):
-        history.add(events.new("plan", 0))
-        if step:
-            history.add(events.new("commit", 0, call=1, step=step))
-        assert history.idle_launches == idle
+    for step in (5, 9):
+        history.add(events.new("plan", 0, guards=guards))
+        history.add(events.new("stop", 0, call=call, step=step))
+        assert history.idle_launches == 0
+
+
+def record(root, job, aliases=(), requeues=0):
+    given = journal.Launch(["t.py"], {}, job, "c", requeues, [job, *aliases])
+    run = journal.open_run(given, str(root))
+    run.write("plan", **given.marks)
+    run.flush()
+    return run.folder
+
+
+def as_0_1_0_recorded(root, job, *aliases):
+    (folder := root / f"{job}-f510677d").mkdir()
+    shutil.copy(ROOT / "tests/data/events-v1.jsonl", folder / events.FILE)
+    (folder / "launch-0").write_text(" ".join((job, *aliases)) + "\n")
+    return folder
+
+
+def file_operations(root, name):
+    """Count the calls that open, list or look at a file during one look-up."""
+    count = 0
+
+    def note(_, kind, function):
+        nonlocal count
+        count += (
+            kind == "c_call"
+            and function.__module__ in ("posix", "io", "_io")
+            and (
+                function.__name__
+                in ("stat", "lstat", "open", "listdir", "scandir", "mkdir", "utime")
+            )
+        )
+
+    sys.setprofile(note)
+    try:
+        with contextlib.suppress(LaunchError):
+            folders.find(name, str(root))
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def test_a_look_up_costs_the_same_however_many_records_there_are(tmp_path):
+    costs = []
+    for jobs in (range(40), range(40, 200)):
+        for job in jobs:
+            (record if job % 2 else as_0_1_0_recorded)(tmp_path, str(job))
+        folders.find(None, str(tmp_path))  # It indexes the records of 0.1.0.
+        costs.append([file_operations(tmp_path, name) for name in (None, "6", "7", "unknown")])
+    assert costs[0] == costs[1]
+    assert 0 < max(costs[0][1:]) <= 4
+    assert len(list(tmp_path.glob(f"*/{events.FILE}"))) == 200
+
+
+@pytest.mark.parametrize("can_index", [True, False])
+def test_runs_are_found_by_any_of_their_names(tmp_path, can_index):
+    def find(name):
+        return folders.find(name, str(tmp_path))
+
+    if not can_index:
+        (tmp_path / "_index").touch()
+    old, task = as_0_1_0_recorded(tmp_path, "5", "4", "4_0"), record(tmp_path, "6", ["4", "4_1"])
+    chained = record(tmp_path, "7")
+    assert record(tmp_path, "7", ["8[1].a,b/c"], requeues=1) == chained
+    for age, folder in enumerate((task, chained, old), 1):
+        os.utime(folder / events.FILE, (time.time() - age,) * 2)
+    for _ in range(2):
+        assert find("4") == [task, old]
+        assert find("4_0") == find(old.name) == [old]
+        assert find("7") == find("8[1].a,b/c") == [chained]
+        assert find(None) == [task]
+    assert as_0_1_0_recorded(tmp_path, "9") == find("9")[0]  # 0.1.0 may share the folder.
+    shutil.rmtree(chained)
+    with pytest.raises(LaunchError, match="no record of job 7"):
+        find("7")
 
 
 def test_version_1_event_file_opens_with_a_torn_line(tmp_path, capsys):
@@ -127,7 +229,11 @@ def test_any_event_file_can_be_read(tmp_path_factory, records):
     path = tmp_path_factory.getbasetemp() / "fuzz.jsonl"
     path.write_text("".join(json.dumps(events.new(n, 0) | more) + "\n" for n, more in records))
     sound = list(events.read(path))
-    assert History(sound).attempts >= bool(sound) - 1
+    numbers = {event["attempt"] for event in sound}
+    assert History(sound).attempts == max({-1, *numbers}) + 1
+    assert {attempt.number for attempt in account.attempts(sound)} == numbers
+    intact = [record for record in records if not record[1]]
+    assert len(intact) <= len(sound) <= len(records)
     for attempt in account.attempts(sound):
         assert len(report._row(attempt)) == 9
 

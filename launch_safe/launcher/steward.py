@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from launch_safe import __version__
@@ -59,7 +60,7 @@ class Steward:
         self._liaison = Liaison()
         self._last_point: list[Any] | None = None
         self.identity = self._journal.run, self._first
-        self.launch: dict[str, Any] = {"requeues": launch.requeues}
+        self.launch = asdict(journal.describe(launch, self._journal))
         self.record = self._journal.write
         self.record(
             "plan",

@@ -20,18 +20,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launch_safe.messages import warn
-from launch_safe.runs import events, folders, stamps
+from launch_safe.runs import events, folders, ownership, stamps
 from launch_safe.runs.history import History
 
 # Variables that differ between the attempts of one command.
 _VOLATILE = re.compile(
-    r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH)|SLURM|LAUNCH_SAFE|"
-    r"ADDR|PORT|HOST|NODE|DEVICE|TMP|SHLVL|OLDPWD|_IP$"
+    r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH|ENROOT)|SLURM|LAUNCH_SAFE|"
+    r"ADDR|PORT|HOST|NODE|DEVICE|TMP|SHLVL|OLDPWD|_IP$|_PID$"
 )
 # From the closest likeness to the loosest.
 _LIKENESS = (("command", "env"), ("shape", "env"), ("command",), ("shape",))
 _SUPERSEDED = "superseded"  # in the folder of an older job that had the same id
 _CLOCK_SKEW = 60.0
+_MOST_OTHERS = 256  # Bounds what goes into the ranks' environment.
 
 
 def _digest(*words: str) -> str:
@@ -68,6 +69,7 @@ class Journal:
         self.run, self.folder, self.certain = run, folder, certain
         self.history = history or History()
         self.attempt = self.history.attempts
+        self.others: dict[str, bool] = {}  # as `ownership.Launch` has them
         self._writer = events.Writer(folder / events.FILE) if folder else None
 
     def write(self, event: str, **fields: object) -> None:
@@ -89,7 +91,10 @@ def open_run(launch: Launch, state_dir: str | None) -> Journal:
     journal = None
     for root in roots:
         try:
-            journal = _earlier_run(launch, root) or _new_run(launch, root, name)
+            runs, superseded = _runs_of_job(launch, root)
+            journal = _earlier_run(launch, runs) or _new_run(launch, root, name)
+            journal.others = _others(launch, runs, superseded, journal.run)
+            folders.index(root / journal.run, launch.aliases)
             break
         except OSError as error:
             reason = f"{error.filename}: {error.strerror}"
@@ -98,6 +103,21 @@ def open_run(launch: Launch, state_dir: str | None) -> Journal:
         journal = Journal(name, None)
     journal.attempt = max(journal.attempt, launch.requeues)
     return journal
+
+
+def describe(launch: Launch, journal: Journal) -> ownership.Launch:
+    """Tell the ranks what they need to recognize their checkpoints."""
+    marks, history = launch.marks, journal.history
+    return ownership.Launch(
+        id=secrets.token_hex(8),
+        job=_digest(launch.job, marks["script"]) if launch.job else "",
+        requeues=launch.requeues,
+        command=marks["command"],
+        shape=marks["shape"],
+        env=marks["env"],
+        since=history.began - _CLOCK_SKEW if history.from_start else 0.0,
+        others=journal.others,
+    )
 
 
 def _take(launch: Launch, folder: Path) -> bool:
@@ -114,36 +134,68 @@ def _new_run(launch: Launch, root: Path, name: str) -> Journal:
     root.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = root / (name if number == 1 else f"{name}-{number}")
-        with contextlib.suppress(FileExistsError):
+        try:
             folder.mkdir()
-            _take(launch, folder)
+        except FileExistsError:
+            # A run whose record was emptied keeps its id, which older manifests are known by.
+            if not launch.requeues or (folder / _SUPERSEDED).exists() or _history(folder).began:
+                continue
+        if _take(launch, folder):
             break
     return Journal(folder.name, folder)
 
 
-def _earlier_run(launch: Launch, root: Path) -> Journal | None:
+def _history(folder: Path) -> History:
+    with contextlib.suppress(OSError):
+        return History(events.read(folder / events.FILE))
+    return History()
+
+
+def _runs_of_job(launch: Launch, root: Path) -> tuple[dict[Path, History], list[Path]]:
+    """Return this job's runs if it was requeued, and those of older jobs with the same id."""
     found = folders.newest_first([root], glob.escape(launch.job) + "-*") if launch.job else []
+    # A cluster that is set up anew counts its jobs from 1 again.
+    began = found and not launch.requeues and launch.began()
+    for folder in found:
+        if began and folders.changed(folder) < began - _CLOCK_SKEW:
+            (folder / _SUPERSEDED).touch()
     if not launch.requeues:
-        # A cluster that is set up anew counts its jobs from 1 again.
-        began = found and launch.began()
-        for folder in found:
-            if began and folders.changed(folder) < began - _CLOCK_SKEW:
-                (folder / _SUPERSEDED).touch()
-        return None
+        return {}, []
+    superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
+    return {folder: _history(folder) for folder in found if folder not in superseded}, superseded
+
+
+def _others(
+    launch: Launch, runs: dict[Path, History], superseded: list[Path], own: str
+) -> dict[str, bool]:
     marks = launch.marks
-    runs = {
-        folder: History(events.read(folder / events.FILE))
-        for folder in found
-        if not (folder / _SUPERSEDED).exists()
+    others = {
+        folder.name: all(history.plan.get(key) == marks[key] for key in ("command", "env"))
+        for folder, history in runs.items()
+        if history.plan.get("shape") == marks["shape"] and folder.name != own
     }
+    others.update(dict.fromkeys((folder.name for folder in superseded), True))
+    return dict(itertools.islice(others.items(), _MOST_OTHERS))
+
+
+def _earlier_run(launch: Launch, runs: dict[Path, History]) -> Journal | None:
+    marks = launch.marks
 
     def alike(*keys: str) -> list[Path]:
         found = [f for f in runs if all(runs[f].plan.get(k) == marks[k] for k in ("script", *keys))]
         return sorted(found, key=lambda folder: runs[folder].began)
 
+    def is_skipped(folder: Path) -> bool:
+        """Whether it has finished, and the batch script has come to a later run since."""
+        later = (other for other in runs if runs[other].began > runs[folder].began)
+        taken = f"{folders.LAUNCH}{launch.requeues}"
+        return runs[folder].finished and any((other / taken).exists() for other in later)
+
     for keys in _LIKENESS:
         matches = alike(*keys)
         for folder in matches:
+            if keys == ("command",) and is_skipped(folder):
+                continue
             if not _take(launch, folder):
                 continue
             # Another command that only looks like a finished one has its own work to do.

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ from launch_safe.paths import absolute
 _thread = threading.local()
 _calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`
 _longest = 0.0
-# By folder: checkpoints that rotation must spare, since another launch of the job may resume them.
-spared: dict[str, list[str]] = {}
+# By the number of each running `train()` call: makes the `training` object of its next manifest.
+describers: dict[int, Callable[[], dict[str, Any]]] = {}
+# The paths of checkpoints that rotation must spare, since another launch may resume them.
+spared: set[str] = set()
 
 
 def alone() -> Team:
@@ -54,7 +56,8 @@ def _checksums() -> bool:
 
 
 def label(kind: str, step: int | None, ranks: int, call: int = 0) -> Label:
-    return Label(kind, step, ranks, run_id(), call, _checksums())
+    training = describers.get(call, dict)()
+    return Label(kind, step, ranks, run_id(), call, _checksums(), training=training)
 
 
 def needs(kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True) -> Needs:
@@ -68,7 +71,7 @@ def needs(kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True) 
 
 
 def spared_in(folder: Path) -> list[str]:
-    return spared.get(absolute(folder), [])
+    return [path.name for path in map(Path, spared) if str(path.parent) == absolute(folder)]
 
 
 def current() -> Save | None:

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import manifest, names, survey
+from launch_safe.checkpoint import names, survey
 from launch_safe.coordination import brief, reports
-from launch_safe.guards.checkpoints import calls, saving
-from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.guards.checkpoints import calls, own_checkpoints, saving
+from launch_safe.guards.patching import Wrapper, replace, wraps
 from launch_safe.paths import absolute
+from launch_safe.runs.ownership import latest_of_each, may_be_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class _Call:
     number: int
     path: Any
     rerun: Rerun | None
+    training: dict[str, Any]  # for its manifests; empty in a search trial
     has_begun: bool = False
 
 
@@ -48,13 +50,18 @@ _calls: list[_Call] = []
 
 
 @contextlib.contextmanager
-def recorded(trainer: Any, number: int, path: Any, rerun: Rerun | None) -> Iterator[None]:
-    _calls.append(_Call(trainer, number, path, rerun))
+def recorded(
+    trainer: Any, number: int, path: Any, rerun: Rerun | None, training: dict[str, Any]
+) -> Iterator[None]:
+    _calls.append(_Call(trainer, number, path, rerun, training))
+    if training:
+        saving.describers[number] = lambda: {**training, "progress": calls.progress(trainer)}
     skips = trainer.args.ignore_data_skip
     try:
         yield
     finally:
         _calls.pop()
+        saving.describers.pop(number, None)
         if rerun:
             trainer.args.ignore_data_skip = skips
     reports.event("trained", call=number, step=trainer.state.global_step)
@@ -78,7 +85,7 @@ def install(module: Any) -> None:
                 given.ignore_data_skip = True  # 4.x would replay each of those epochs.
         return state
 
-    module.TrainerState.load_from_json = classmethod(_load)
+    replace(module.TrainerState, "load_from_json", classmethod(_load))
 
     @wraps(module.CallbackHandler, "on_train_begin")
     def _begin(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +104,8 @@ def _on_begin(call: _Call) -> None:
         reports.event("resume", path=path, call=call.number, step=state.global_step)
     folder = absolute(trainer.args.output_dir)
     about = {"folder": folder, "mark": calls.mark(trainer), "goes_on": bool(call.rerun)}
+    if call.training:
+        about["training"] = call.training["id"]
     reports.event("train", call=call.number, step=state.global_step, steps=state.max_steps, **about)
 
 
@@ -110,14 +119,19 @@ def _restore_callbacks(trainer: Any) -> None:
 
 
 def keep_output(module: Any) -> None:
-    """Scripts take `overwrite_output_dir` as leave to wipe the folder, or to ignore it."""
+    """Turn `overwrite_output_dir` off for a resume: with it, scripts wipe or ignore the folder."""
 
     @wraps(module.TrainingArguments, "__post_init__")
     def _post_init(original: Wrapper, args: Any) -> None:
         original(args)
-        resumes = brief.current().resume
-        if getattr(args, "overwrite_output_dir", False) and (resumes or brief.is_later_attempt()):
-            folder = Path(args.output_dir)
-            records = [manifest.peek(folder / n) for n in survey.candidates(folder, names.TRAINER)]
-            if any(resumes or (record and record.run == saving.run_id()) for record in records):
-                args.overwrite_output_dir = False
+        if getattr(args, "overwrite_output_dir", False) and _will_resume(args.output_dir):
+            args.overwrite_output_dir = False
+
+
+def _will_resume(folder: str) -> bool:
+    if brief.current().resume:
+        return bool(survey.candidates(Path(folder), names.TRAINER))
+    if not brief.is_later_attempt():
+        return False
+    launch, latest = own_checkpoints.launch(), latest_of_each(own_checkpoints.saved_in(folder))
+    return any(s.run == saving.run_id() or may_be_of(launch, s) for s in latest)

@@ -7,9 +7,11 @@ without a look inside, and goes on in silence if the optimizer or the random sta
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from launch_safe import variables
 from launch_safe.checkpoint import formats, names, places
@@ -18,10 +20,12 @@ from launch_safe.checkpoint.resume import Origin, Resume
 from launch_safe.checkpoint.together import one_error
 from launch_safe.coordination import board, brief
 from launch_safe.coordination.team import Team
-from launch_safe.guards.checkpoints import calls, last_checkpoint, saving, trainer_rerun
+from launch_safe.guards.checkpoints import last_checkpoint, saving, trainer_rerun
+from launch_safe.guards.checkpoints.own_checkpoints import Search
+from launch_safe.guards.checkpoints.trainer_rerun import Rerun
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, wraps
-from launch_safe.messages import warn
+from launch_safe.messages import listed, warn
 from launch_safe.paths import absolute
 
 _trained_in: set[str] = set()
@@ -39,12 +43,15 @@ def agree_on_resume(module: Any) -> None:
         asked, trial = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
         with saving.numbered(trainer):
             with board.phase(board.LOADING):
-                own = None
                 if trial is None:
-                    own = _own_newest(team, trainer) or _folders_newest(team, trainer)
+                    own, training, doubtful = _own_newest(team, trainer)
+                    own = own or _folders_newest(team, trainer)
+                else:
+                    own, training, doubtful = None, {}, []
                 path = own.path if own else _choose(team, trainer, asked)
+            _spare(team, doubtful, path)
             call.arguments["resume_from_checkpoint"] = path
-            with trainer_rerun.recorded(trainer, board.own().call, path, own):
+            with trainer_rerun.recorded(trainer, board.own().call, path, own, training):
                 return original(*call.args, **call.kwargs)
 
 
@@ -53,39 +60,59 @@ def _resuming(team: Team, trainer: Any, folder: str) -> Resume:
     return Resume(team, place, saving.needs(names.TRAINER, team.size, trainer.accelerator))
 
 
-def _own_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
-    """After a restart or a requeue: where this call of this run had got to."""
-    if not brief.is_later_attempt():
-        return None
-    output_dir, counted = trainer.args.output_dir, board.own().call
-    known = team.exchange(
-        "recall", None, lambda _: calls.recall(counted, output_dir, calls.mark(trainer))
-    )
-    saving.renumber(trainer, known["number"])
+def _own_newest(team: Team, trainer: Any) -> tuple[Rerun | None, dict[str, Any], list[str]]:
+    """After a restart or a requeue, find where this call of this run had got to.
 
-    def ours(found: dict[str, Origin | None]) -> list[str]:
-        return [
-            name
-            for name, origin in found.items()
-            if origin and (origin.run, origin.call) == (saving.run_id(), known["number"])
-            if origin.has_optimizer and origin.time >= known["since"]
-        ]
-
-    for folder in () if known.get("anew") else (output_dir, *known["elsewhere"]):
+    Also return the `training` object for its manifests, and the checkpoints that may be its own.
+    """
+    folder, path, resuming = trainer.args.output_dir, None, None
+    # Only rank 0 searches, and only rank 0 calls the functions below.
+    search = cast(Search, Search(trainer, board.own().call) if team.rank == 0 else None)
+    if brief.is_later_attempt():
         resuming = _resuming(team, trainer, folder)
-        if path := resuming.newest(ours):
-            is_over = names.step_of(path.name, names.TRAINER) == known["ended"]
-            return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over)
-    if known["saved"] is not None and team.rank == 0:
-        warn(
-            f"an earlier attempt saved step {known['saved']} in {known['folder']}, but this one "
-            "finds no such checkpoint with an optimizer's state. It starts as the first did."
-        )
-    return None
+        path = resuming.newest(lambda found: search.choose_here(found))
+        others = () if path else team.exchange("recall", None, lambda _: search.other_folders())
+        for folder in others:
+            resuming = _resuming(team, trainer, folder)
+            if path := resuming.newest(lambda found: search.choose_there(found)):
+                break
+    known = team.exchange("identify the training", None, lambda _: search.conclude(path))
+    saving.renumber(trainer, known["number"])
+    own = None
+    if path and resuming:
+        own = Rerun(_take(team, resuming, path, folder), known["is_over"])
+    return own, known["training"], known["doubtful"]
 
 
-def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
-    """With `--resume`, it comes before what the script names."""
+def _spare(team: Team, doubtful: list[str], resumed: Any) -> None:
+    """Keep from rotation the job's unfinished trainings that this call does not resume."""
+    for path in doubtful:
+        if not isinstance(resumed, (str, os.PathLike)) or absolute(resumed) != path:
+            saving.spared.add(path)
+            if team.rank == 0:
+                warn(
+                    f"this job saved {path} before its requeue, but with another command, "
+                    "environment, data or settings, so it is not resumed here. It stays until that "
+                    "step is saved again. If it is this training's, submit the job anew with "
+                    "resume_from_checkpoint set to it."
+                )
+
+
+def _outdated(folder: Path, found: dict[str, Origin | None]) -> dict[str, str]:
+    """Map each checkpoint with a higher step than the latest commit, but saved before, to that."""
+    times = {name: origin.time for name, origin in found.items() if origin}
+    if not times:
+        return {}
+    latest = max(times, key=times.__getitem__)
+    higher = list(itertools.takewhile(lambda name: name != latest, found))
+    for name in set(higher) - set(times):  # Saved without launch-safe.
+        with contextlib.suppress(OSError):
+            times[name] = (folder / name / "trainer_state.json").stat().st_mtime
+    return {name: latest for name in higher if times.get(name, math.inf) < times[latest]}
+
+
+def _folders_newest(team: Team, trainer: Any) -> Rerun | None:
+    """With `--resume`, take the folder's latest commit, whatever the script names."""
     if not brief.current().resume:
         return None
     folder, number = trainer.args.output_dir, board.own().call
@@ -95,13 +122,18 @@ def _folders_newest(team: Team, trainer: Any) -> trainer_rerun.Rerun | None:
     def this_calls(found: dict[str, Origin | None]) -> list[str]:
         """Where several trainings of one script share the folder, each has its own."""
         numbers = {origin.call for origin in found.values() if origin}
-        if not is_shared and (len(numbers) < 2 or number not in numbers):
-            return list(found)
-        return [name for name, origin in found.items() if origin and origin.call == number]
+        if is_shared or (len(numbers) > 1 and number in numbers):
+            found = {name: o for name, o in found.items() if o and o.call == number}
+        if older := _outdated(resuming.folder, found):
+            team.say_once(
+                f"--resume: skipping {listed(older)} in {folder}, since "
+                f"{next(iter(older.values()))} was saved later"
+            )
+        return [name for name in found if name not in older]
 
     resuming = _resuming(team, trainer, folder)
     if path := resuming.newest(this_calls):
-        return trainer_rerun.Rerun(_take(team, resuming, path, folder), is_over=False)
+        return Rerun(_take(team, resuming, path, folder), is_over=False)
     team.say_once(f"--resume: {folder} holds no checkpoint of this training yet")
     return None
 
@@ -166,12 +198,25 @@ def _choose(team: Team, trainer: Any, asked: Any) -> Any:
     if absolute(args.output_dir) == folder:
         folder = args.output_dir  # Keep the script's spelling.
     resuming = _resuming(team, trainer, folder)
-    path = resuming.named(name) if name else resuming.newest()
+    if not resuming.place.known:  # Rank 0's view says nothing of the other nodes' files.
+        return asked
+    older: dict[str, str] = {}
+
+    def highest_first(found: dict[str, Origin | None]) -> list[str]:
+        older.update(_outdated(resuming.folder, found))
+        return list(found)
+
+    path = resuming.named(name) if name else resuming.newest(highest_first)
     if path is None:
         return asked if asked is True else None  # For True, upstream says that there is none.
     _fetch_best(team, resuming, path)
     if not name:
         team.say_once(f"resuming from {path}", topic=_topic(path))
+    if path.name in older:
+        warn(
+            f"{path} has the highest step, but is left from an older training: "
+            f"{older[path.name]} was saved later. To resume that one, name it or use --resume."
+        )
     unchanged = wish and wish[1] and absolute(path) == os.path.join(*wish[:2])
     return asked if unchanged else saving.as_given(path, folder)
 
