@@ -83,17 +83,23 @@ def test_other_fsdp_settings_resume_exactly(local):
         "full1": {"fsdp": 1, "state": "FULL"},
         "sgd1": {"fsdp": 1, "optim": "sgd"},
         "lora1": {"fsdp": 1, "lora": True},
+        "full_lora1": {"fsdp": 1, "state": "FULL", "lora": True},
         "lora2": {"fsdp": 2, "lora": True, "final": "all"},
         "full_lora2": {"fsdp": 2, "state": "FULL", "lora": True},
         "best2": {"fsdp": 2, "best": 4},
     }
     given = {key: run for name in cases for key, run in resumed(name, **cases[name]).items()}
+    for version in (1, 2):
+        given |= resumed(f"lost{version}", fsdp=version, lora=True, unfrozen=True)
     runs = Runs(local, LOCAL, "sharded", **given)
     for name in cases:
         assert runs.outcome(f"{name}_again") == (2, runs.agreed(name, "weights")), name
     adapter = load_file(local.folder / "lora2/final/adapter_model.safetensors")
     assert sorted(tuple(weight.shape) for weight in adapter.values()) == [(8, 16), (48, 8)]
-    assert not runs.result.lines("launch-safe: warning")
+    warnings = runs.result.lines("launch-safe: warning")
+    assert len(warnings) == 2
+    for version, warning in enumerate(warnings, 1):
+        assert f"lost{version}/checkpoint-2 did not load 2 trainable weights of 4" in warning
 
 
 @pytest.mark.matrix
@@ -115,7 +121,6 @@ def test_the_template_engages_fsdp2_and_leaves_a_model(local):
 
 
 @pytest.mark.matrix
-@pytest.mark.xdist_group("deepspeed")
 def test_zero3_saves_the_model_on_each_node_and_never_on_one_rank(site):
     run = {"zero": True, "max_steps": 1, "save_on_each_node": True}
     runs = Runs(

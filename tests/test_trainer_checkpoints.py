@@ -92,9 +92,8 @@ def test_without_the_guards_the_same_kill_loses_the_job(site):
     run = {"out": "out", "resume": "last"}
     Runs(site, "launch-safe --no-guard all", "trainer", "fails", a={**run, "fault": [0, 4, "kill"]})
     assert "checkpoint-4" in listing(site.folder / "out")
-    assert (
-        "Error" in Runs(site, "launch-safe --no-guard all", "trainer", "fails", a=run).result.text
-    )
+    again = Runs(site, "launch-safe --no-guard all", "trainer", "fails", a=run).result
+    assert again.lines("No such file or directory: 'out/checkpoint-4/trainer_state.json'")
 
 
 def test_private_disks(site):

@@ -47,7 +47,8 @@ GUARDS = {
     ),
     "resume": (
         ("accelerate.accelerator", "checkpoints.accelerator_state:agree_on_state"),
-        ("accelerate.utils.fsdp_utils", "checkpoints.fsdp_optimizer:load_state"),
+        ("accelerate.utils.fsdp_utils", "checkpoints.fsdp_loads:load_adapter"),
+        ("accelerate.utils.fsdp_utils", "checkpoints.fsdp_loads:load_optimizer"),
         ("deepspeed.runtime.engine", "checkpoints.deepspeed_shards:load_own_shard"),
         ("transformers.trainer_utils", "checkpoints.last_checkpoint:find_usable"),
         ("transformers.trainer", "checkpoints.trainer_resume:agree_on_resume"),

@@ -37,7 +37,8 @@ _NEEDS = {
     "checkpoints.deepspeed_shards:load_own_shard": """
         DeepSpeedEngine.loaded_checkpoint_dp_world_size DeepSpeedEngine.zero_elastic_checkpoint
         DeepSpeedEngine.mpu""",
-    "checkpoints.fsdp_optimizer:load_state": """
+    "checkpoints.fsdp_loads:load_adapter": "load_fsdp_model(model)",
+    "checkpoints.fsdp_loads:load_optimizer": """
         load_fsdp_optimizer(fsdp_plugin,accelerator,optimizer,model,input_dir,optimizer_index)""",
     "checkpoints.sharded_model:save_whole": f"""
         {_FLAG} {_ENGINES} Trainer.save_model(output_dir,_internal_call)""",

@@ -36,12 +36,6 @@ def by_transformers(trainer: Any) -> bool:
     return getattr(trainer, "is_distributed_loading_by_transformers", False)
 
 
-def fsdp_version(trainer: Any) -> int | None:
-    if not trainer.is_fsdp_enabled:
-        return None
-    return getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1)
-
-
 def engine_of(trainer: Any) -> str | None:
     """What has split the model, if that has happened yet. Then a save needs all ranks."""
     if trainer.is_deepspeed_enabled:

@@ -18,13 +18,15 @@ _build = AcceleratorState.__init__
 
 @functools.wraps(_build)
 def _build_with_fsdp(state, *args, **kwargs):
-    if kwargs.get("fsdp_plugin") is not None:
+    if (plugin := kwargs.get("fsdp_plugin")) is not None:
         ranks = PartialState(kwargs.get("cpu", False))
         if ranks.distributed_type == DistributedType.MULTI_CPU:
             ranks.distributed_type = DistributedType.MULTI_GPU
             ranks.device = torch.device("cpu")  # FSDP1 takes `cpu:0` for another device.
-            # It moves gathered weights to the CPU and frees the old copy, here the only one.
+            # FSDP1 moves what it gathers to the CPU, and then frees or reuses the old buffer.
+            # Here that is the only copy.
             FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+            plugin.optim_state_dict_config.offload_to_cpu = False
     _build(state, *args, **kwargs)
 
 

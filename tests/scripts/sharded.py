@@ -9,12 +9,15 @@ import signal
 import sys
 import time
 
-import cpu_fsdp  # noqa: F401
 import torch
 import torch.distributed as dist
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+# isort: split
+# --preload makes only the imports that come before the script's own modules.
+import cpu_fsdp  # noqa: F401
 from common import RANK, record
 from trainer import Planted, Watch, digest, evaluating, model_and_data
-from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from launch_safe.guards import sharding
 
@@ -55,6 +58,7 @@ def run(
     at_load=False,
     one_file=False,
     lora=False,
+    unfrozen=False,
     resume=None,
     stop=None,
     best=None,
@@ -68,6 +72,9 @@ def run(
         config = {"version": fsdp, "state_dict_type": f"{state}_STATE_DICT"}
         settings |= {"fsdp": True, "fsdp_config": {**config, "sync_module_states": False}}
     if zero:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__.clear()  # It would build one, for minutes.
         stage = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
         batch = {"train_micro_batch_size_per_gpu": "auto"}
         settings["deepspeed"] = {"zero_optimization": stage, **batch}
@@ -80,6 +87,8 @@ def run(
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    if unfrozen:
+        model.transformer.ln_f.requires_grad_()
     watch = Watch(None)
     callbacks = [watch, Stop(stop)] if stop else [watch]
     trainer = (SavesOneFile if one_file else Planted)(
@@ -90,7 +99,7 @@ def run(
     result = {
         "weights": digest(trainer.model),
         "from": watch.first,
-        "fsdp": sharding.fsdp_version(trainer),
+        "fsdp": trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version,
         "parameters": sharding.parameter_count(trainer.model),
     }
     if final == "all" or (final == "rank 0" and RANK == 0):

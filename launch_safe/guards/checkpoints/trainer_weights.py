@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.guards import rank, sharding
+from launch_safe.guards import rank
 from launch_safe.guards.checkpoints import trainer_rerun, weight_names
 from launch_safe.guards.patching import Wrapper, shadowed, wraps
 from launch_safe.messages import counted, listed
@@ -40,16 +40,16 @@ def load_all_weights(module: Any) -> None:
 
     def checked(trainer: Any, method: Wrapper, report: Wrapper, *args: Any, **kwargs: Any) -> Any:
         """`method` may be a subclass's, which loads more before or after upstream's."""
-        # These three write to the weights where no parameter shows it.
-        unseen = trainer.is_deepspeed_enabled or module.is_sagemaker_mp_enabled()
-        if unseen or sharding.fsdp_version(trainer) == 1:
+        # These write to the weights where no parameter shows it.
+        if trainer.is_deepspeed_enabled or module.is_sagemaker_mp_enabled():
             return method(*args, **kwargs)
         before, loads = _marks(trainer.model), upstream_loads
         result = method(*args, **kwargs)
         # A subclass that never calls upstream's may have loaded the weights at any other time.
         if upstream_loads > loads and (missed := _untouched(before, trainer.model)):
             what = f"{counted(len(missed), 'trainable weight')} of {len(before)}"
-            report(trainer, f"{what} ({listed(missed, limit=3)})", *args, **kwargs)
+            which = listed((name.replace("_fsdp_wrapped_module.", "") for name in missed), limit=3)
+            report(trainer, f"{what} ({which})", *args, **kwargs)
         return result
 
     for name in _REPORTS:
@@ -89,6 +89,7 @@ def _marks(model: Any) -> dict[str, tuple[Any, Any]]:
         for name, weight in model.named_parameters()
         if weight.requires_grad and not weight.is_meta and name not in never_saved
         if ".original_module." not in name  # PEFT trains and saves a copy of it.
+        if not hasattr(weight, "_is_flat_param")  # FSDP1 writes to a gathered copy of it.
     }
 
 

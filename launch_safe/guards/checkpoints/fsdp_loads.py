@@ -1,7 +1,11 @@
-"""The `resume` guard for an FSDP1 optimizer that was saved as a sharded state dict.
+"""The `resume` guard for what Accelerate loads into FSDP1.
 
-Accelerate 1.15 and 1.16 ask the files only for the state that the optimizer already has. A new
-optimizer has none, so Adam's moments start from zero, and nothing says so.
+From a sharded state dict, Accelerate 1.15 and 1.16 read only the state that the optimizer already
+has. A new optimizer has none, so Adam's moments start from zero, and nothing says so.
+
+PEFT 0.22 takes a model inside FSDP1's wrapper for one without a `PeftModel`. It drops the prefix
+from the adapter's names, and so loads none of it. It also finds those names in the model's state
+dict, which in the full type only rank 0 gets.
 """
 
 from __future__ import annotations
@@ -9,12 +13,34 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 
 _KEY = "optimizer"
+_WRAPPER, _PEFT = "_fsdp_wrapped_module.", "base_model.model."
 
 
-def load_state(module: Any) -> None:
+def load_adapter(module: Any) -> None:
+    @wraps(module, "load_fsdp_model")
+    def _load(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, *args, **kwargs).arguments
+        model = call["model"]
+        wrapped = (name.startswith(_WRAPPER + _PEFT) for name, _ in model.named_parameters())
+        if not (call.get("adapter_only") and any(wrapped)):
+            return original(*args, **kwargs)
+        load = model.load_state_dict
+
+        def with_prefix(weights: dict[str, Any], *rest: Any, **more: Any) -> Any:
+            import torch.distributed as dist
+
+            names = [[_PEFT + name.removeprefix(_PEFT) for name in weights]]
+            dist.broadcast_object_list(names)
+            return load(dict(zip(names[0], weights.values())), *rest, **more)
+
+        with shadowed(model, load_state_dict=with_prefix):
+            return original(*args, **kwargs)
+
+
+def load_optimizer(module: Any) -> None:
     @wraps(module, "load_fsdp_optimizer")
     def _load(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, *args, **kwargs).arguments
