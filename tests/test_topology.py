@@ -103,6 +103,13 @@ def test_open_mpi_host_list():
     assert (found.starter, found.hosts) == ("login", ("gpu009", "gpu010", "gpu002"))
 
 
+def test_open_mpi_5_names_only_the_host_of_mpirun():
+    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "3"}
+    env["PMIX_NAMESPACE"] = "prterun-gpu-a-01-4321@1"
+    assert (locate.detect(env).starter, locate.detect(env).hosts) == ("gpu-a-01", ())
+    assert locate.detect(STEP | env).hosts == ("n1", "n2", "n3")
+
+
 def test_broken_scheduler_variables_are_named():
     with pytest.raises(LaunchError, match="SLURM_PROCID is 'x'"):
         locate.detect(STEP | {"SLURM_PROCID": "x"})

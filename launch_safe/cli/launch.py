@@ -11,6 +11,7 @@ from launch_safe import __version__, imports
 from launch_safe.cli import flags
 from launch_safe.launcher import signals
 from launch_safe.messages import LaunchError
+from launch_safe.submit import shield
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
        launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
@@ -50,6 +51,8 @@ def run(argv: list[str]) -> int:
     if argv[0] in ("-h", "--help", "--version"):
         own.parse_args(argv[:1])
     signals.hold_early()
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        signal.signal(shield.FORWARDED_SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     with imports.without_collecting():
         _import_torch_quietly()
         signal.signal(signal.SIGTERM, _terminated)

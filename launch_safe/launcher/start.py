@@ -21,7 +21,7 @@ from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.messages import LaunchError, counted, say
-from launch_safe.submit import commands
+from launch_safe.submit import commands, mpirun, shield
 from launch_safe.topology.slurm import Allocation
 
 
@@ -66,8 +66,11 @@ def run(command: Command, specs: list[Spec]) -> int:
         print(json.dumps(plan) if command.options.json else "\n".join(lines), flush=True)
         return 0
     if len(specs) == 1:
+        argv = specs[0].argv
+        if argv[0].startswith("mpi") and mpirun.is_open_mpi(argv[0]):
+            argv = [*shield.COMMAND, *argv]
         sys.stdout.flush()
-        os.execvpe(specs[0].argv[0], specs[0].argv, specs[0].env)
+        os.execvpe(argv[0], argv, specs[0].env)
     verdict = supervise(specs, tempfile.mkdtemp(prefix="launch-safe-"))
     if verdict.code == 255:
         say(f"error: {verdict.text}. Check that ssh reaches that host without a password.")

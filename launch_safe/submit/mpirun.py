@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from launch_safe.messages import LaunchError
-from launch_safe.submit import commands
+from launch_safe.submit import commands, shield
 
 _COUNTS = set(
     "n np c N npernode pernode npersocket ppr map-by rankfile rf rmaps_base_mapping_policy "
-    "ppn perhost rr grr machinefile".split()
+    "rmaps_default_mapping_policy ppn perhost rr grr machinefile".split()
 )
 _BINDINGS = set(
     "bind-to bind-to-core bind-to-socket cpu-set cpu-list cpus-per-proc cpus-per-rank rankfile rf "
-    "hwloc_base_binding_policy".split()
+    "hwloc_base_binding_policy hwloc_default_binding_policy".split()
 )
 # What the launchers need to know of a Slurm job, where ssh and not srun reaches the other hosts.
 _JOB = "SLURM_JOB_ID SLURM_CLUSTER_NAME SLURM_RESTART_COUNT SLURM_JOB_END_TIME ENVIRONMENT".split()
 _ENV_LIST = "mca_base_env_list"
-_SHIELD = Path(__file__).with_name("shield.py")
+_MCA_PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
+_AGENTS = {"launch-agent", "orte_launch_agent", "prte_launch_agent"}
 
 
 def is_open_mpi(program: str) -> bool:
@@ -45,7 +44,7 @@ def _said(flags: Sequence[str], env: Mapping[str, str]) -> set[str]:
         )
     names = {word.lstrip("-").partition("=")[0] for word in flags if word.startswith("-")}
     names |= {word for before, word in zip(flags, flags[1:]) if before.endswith("mca")}
-    return names | {name.removeprefix("OMPI_MCA_") for name in env if name.startswith("OMPI_MCA_")}
+    return names | {name.partition("_MCA_")[2] for name in env if name.startswith(_MCA_PREFIXES)}
 
 
 def open_mpi(
@@ -55,11 +54,11 @@ def open_mpi(
     said, words, more = _said(flags, env), list(flags), {}
     if not said & (_COUNTS - {"machinefile"}) and "SLURM_NTASKS" not in env:
         words += ["--map-by", "ppr:1:node"]
-    mapping = [*flags, env.get("OMPI_MCA_rmaps_base_mapping_policy", "")]
+    mapping = [*flags, *(value for name, value in env.items() if name.endswith("_mapping_policy"))]
     if not said & _BINDINGS and not any(":pe=" in word.lower() for word in mapping):
         words += ["--bind-to", "none"]  # A launcher's ranks would all inherit its one core.
-    if resident and not said & {"launch-agent", "orte_launch_agent"} and _under_srun(said):
-        more["OMPI_MCA_orte_launch_agent"] = f"{sys.executable} -IS {_SHIELD} orted"
+    if resident and not said & _AGENTS and _under_srun(said):
+        more.update(_shielded_daemons())
     given = {word.partition("=")[0] for before, word in zip(flags, flags[1:]) if before == "-x"}
     names = commands.carried(env) + [name for name in _JOB if name in env]
     names = [name for name in names if name not in given]
@@ -76,7 +75,18 @@ def open_mpi(
 
 def _under_srun(said: set[str]) -> bool:
     """Whether srun will start Open MPI's daemons, and the shield's path can be passed to it."""
-    return "plm" not in said and " " not in f"{sys.executable}{_SHIELD}"
+    return "plm" not in said and " " not in "".join(shield.COMMAND)
+
+
+def _shielded_daemons() -> dict[str, str]:
+    """The variables of Open MPI 4 and of 5. Where a release reads both, its own wins."""
+    command = " ".join(shield.COMMAND)
+    return {
+        "OMPI_MCA_orte_launch_agent": f"{command} orted",
+        "PRTE_MCA_prte_launch_agent": f"{command} prted",
+        # Otherwise prted forks, and Slurm signals a parent process that only waits.
+        "PRTE_MCA_prte_leave_session_attached": "1",
+    }
 
 
 def hydra(flags: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from launch_safe import variables
 from launch_safe.messages import LaunchError
-from launch_safe.submit import resident, shell, slurm_job
+from launch_safe.submit import resident, shell, shield, slurm_job
 from launch_safe.submit.request import Request
 
 _SCRIPT = variables.PRIVATE_PREFIX + "SETUP"
@@ -71,4 +71,4 @@ def run(
     need(argv[0])
     if resident.is_wanted(env):
         return resident.attend(argv, {**env, **more}, kind)
-    _become(argv, {**env, **more})
+    _become([*shield.COMMAND, *argv] if kind == "open_mpi" else argv, {**env, **more})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from launch_safe.messages import LaunchError
-from launch_safe.topology import hostlist
+from launch_safe.topology import hostlist, slurm
 from launch_safe.topology.records import Environment, Placement, number
 
 
@@ -14,7 +14,7 @@ def detect(env: Environment) -> Placement | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
     tasks = number(env, "OMPI_COMM_WORLD_SIZE")
-    starter, *hosts = _daemon_hosts(env.get("OMPI_MCA_orte_node_regex", "")) or [""]
+    starter, *hosts = _daemon_hosts(env.get("OMPI_MCA_orte_node_regex", "")) or _hosts_in_5(env)
     job = (env.get("PMIX_NAMESPACE"), env.get("OMPI_MCA_orte_precondition_transports"))
     local = "OMPI_COMM_WORLD_LOCAL_RANK"
     return Placement(
@@ -29,6 +29,13 @@ def detect(env: Environment) -> Placement | None:
         hosts=tuple(hosts),
         starter=starter or None,
     )
+
+
+def _hosts_in_5(env: Environment) -> list[str]:
+    """PMIX_NAMESPACE=prterun-login-403@1 names mpirun's host. Only Slurm names the others."""
+    match = re.fullmatch(r"[^-]+-(.+)-[0-9]+@[0-9]+", env.get("PMIX_NAMESPACE", ""))
+    allocation = slurm.allocation(env)
+    return [match[1] if match else "", *(allocation.hosts if allocation else ())]
 
 
 def _daemon_hosts(regex: str) -> list[str]:
