@@ -18,8 +18,8 @@ from launch_safe.launcher.settings.bridge import Resolved
 from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.task import TaskLauncher
 from launch_safe.messages import LaunchError, say, warn
-from launch_safe.topology import locate, slurm
-from launch_safe.topology.records import Request
+from launch_safe.topology import locate, slurm, torchrun
+from launch_safe.topology.records import Environment, Placement, Request
 from launch_safe.topology.slurm import Allocation
 
 # How long a batch script gets to start the other machines itself.
@@ -55,6 +55,8 @@ def launch(command: Command) -> int:
     allocation = slurm.allocation(env)
     if started and step:
         located = locate.Located(step)
+    elif _torchrun_joins(command, request, resolved, env, step):
+        request, located = locate.by_torchrun_variables(env, request)
     else:
         in_shell = allocation and not step
         shell = _shell(request, resolved, allocation) if allocation and in_shell else locate.Shell()
@@ -62,11 +64,27 @@ def launch(command: Command) -> int:
     if located.note:
         warn(located.note)
     placement = located.outcome
+    if placement == locate.LOCAL and not step and (note := locate.unjoined_tasks(env, request)):
+        warn(note)
     if isinstance(placement, locate.StartStep):
         assert allocation
         return start.run(command, start.step(command, allocation, placement.nodes))
     slots = started.slots[placement.task or 0] if started and started.slots else None
     return TaskLauncher(command, request, resolved, placement, slots).run()
+
+
+def _torchrun_joins(
+    command: Command, request: Request, resolved: Resolved, env: Environment, step: Placement | None
+) -> bool:
+    """Whether `accelerate launch` would make one job of the nodes that PET_* describes."""
+    if step and step.tasks > 1 and "PET_NODE_RANK" not in env:
+        return False
+    if not torchrun.describes_job(env, request):
+        return False
+    processes = request.merged.num_processes
+    if processes == 1:  # `resolved` is for two.
+        resolved = bridge.resolve(command.args, tasks=1)
+    return resolved.mode != bridge.SIMPLE or (processes or 1) > 1
 
 
 def _gpus(resolved: Resolved) -> int:

@@ -18,6 +18,10 @@ def count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int],
     if all(task.slots for task in tasks):
         return [task.slots or 0 for task in tasks], "the hostfile's slots", []
 
+    if request.counts_per_node and request.merged.num_processes:
+        counts = [task.request.merged.num_processes or n for task, n in zip(tasks, natural)]
+        return counts, f"{request.quote('num_processes')}, per node", []
+
     totals = [_total(task.request) for task in tasks]
     if any(totals):
         source = request.quote("num_processes")

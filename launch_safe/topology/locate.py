@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launch_safe.messages import LaunchError, counted
-from launch_safe.topology import hydra, openmpi, slurm
+from launch_safe.topology import hydra, openmpi, slurm, torchrun
 from launch_safe.topology.records import Environment, Placement, Request
 from launch_safe.topology.slurm import Allocation
 
 # MPI comes first: inside an allocation its tasks inherit the Slurm variables of its daemons.
 DETECTORS = (openmpi.detect, hydra.detect, slurm.detect)
 LOCAL = Placement("this machine", "local", one_node=True)
+# What starters that we cannot join say: MPI's process managers, Cray's PALS and ALPS, Flux, IBM's
+# jsrun, and Kubernetes operators. Each shows several tasks if it is above this number.
+_OTHER_STARTERS = {
+    **dict.fromkeys(("PMI_SIZE", "PALS_LOCAL_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"), 1),
+    **dict.fromkeys(("PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"), 0),
+    **dict.fromkeys(("PET_NNODES", "WORLD_SIZE"), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,32 @@ def locate(
     if (request.merged.num_machines or 1) > 1 and request.flags.num_processes != 1:
         return Located(_by_flags(request, None))
     return Located(LOCAL)
+
+
+def by_torchrun_variables(env: Environment, request: Request) -> tuple[Request, Located]:
+    """For a command that Accelerate would hand to torchrun, if `torchrun.describes_job`."""
+    request = torchrun.wired(env, request)
+    _check_counts(request)
+    fewest, most = torchrun.node_range(env)
+    note = f"PET_NNODES is {fewest}:{most}. The job is not elastic, and waits for {most} nodes."
+    placement = replace(_by_flags(request, None), source=torchrun.SOURCE)
+    return request, Located(placement, note if fewest < most else None)
+
+
+def unjoined_tasks(env: Environment, request: Request) -> str | None:
+    """A warning for a launcher that runs alone, although its starter has more tasks."""
+    if 1 in (request.flags.num_processes, request.flags.num_machines):
+        return None
+    for name, most in _OTHER_STARTERS.items():
+        value = env.get(name, "").rpartition(":")[2]
+        if value.isdecimal() and int(value) > most:
+            return (
+                f"{name}={env[name]} says that this is one of several tasks, but launch-safe "
+                "does not join them, so each may train its own copy. For one job, pass "
+                "--num_machines, --machine_rank and --main_process_ip. If copies are meant, pass "
+                "--num_machines 1."
+            )
+    return None
 
 
 def _check_counts(request: Request) -> None:

@@ -41,6 +41,8 @@ class Request:
     config: Wiring = Wiring()
     # With any --rdzv_backend but `static`, Accelerate numbers machines as they arrive.
     by_arrival: bool = False
+    # Where torchrun's variables describe the job, `num_processes` is the count for one node.
+    counts_per_node: bool = False
 
     @property
     def merged(self) -> Wiring:
@@ -102,9 +104,8 @@ class Task:
     def from_json(cls, data: dict[str, Any]) -> Task:
         values = {f.name: data[f.name] for f in fields(cls)}
         request = values["request"]
-        values["request"] = Request(
-            Wiring(**request["flags"]), Wiring(**request["config"]), request["by_arrival"]
-        )
+        wirings = {name: Wiring(**request[name]) for name in ("flags", "config")}
+        values["request"] = Request(**{**request, **wirings})
         values["gpus"] = Gpus(**{k: tuple(v) for k, v in values["gpus"].items()})
         return cls(**values)
 
