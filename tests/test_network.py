@@ -1,6 +1,9 @@
 """The job finds its own address, interface and port."""
 
+import pytest
 from harness import until
+
+from launch_safe.launcher.rendezvous import network
 
 REDUCE = "launch-safe $S/reduce.py"
 SILENT = """\
@@ -53,6 +56,26 @@ def test_users_interface_settings_are_kept(site):
     assert found == {("mine", "INFO")}
 
 
+def test_an_interface_in_nccls_own_files_is_kept(tmp_path, monkeypatch):
+    both = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".nccl.conf").write_text("#NCCL_SOCKET_IFNAME=ib1\n")
+    assert network.pin(both, network.LOOPBACK) == dict(zip(both, ("lo", "=lo")))
+    (tmp_path / ".nccl.conf").write_text("NCCL_DEBUG=INFO\nNCCL_SOCKET_IFNAME=ib1\n")
+    assert network.pin(both, network.LOOPBACK) == {"GLOO_SOCKET_IFNAME": "lo"}
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "absent"))
+    assert "NCCL_SOCKET_IFNAME" in network.pin(both, network.LOOPBACK)
+
+
+@pytest.mark.matrix
+def test_infiniband_with_a_link_local_address_that_leads_nowhere(site):
+    for number, host in enumerate(("n1", "n2"), 1):
+        add = "ip link add ib0 type veth peer name end0; ip link set ib0 up; ip link set end0 up"
+        site.change(host, f"{add}; ip addr add fe80::{number}/64 dev ib0 nodad", "ip link del ib0")
+    site.run(f"srun -N2 {REDUCE}")
+    assert {env.get("NCCL_SOCKET_IFNAME") for env in envs(site)} == {"=eth0"}
+
+
 def test_unreachable_address_gives_way(site):
     result = site.run("srun -N2 launch-safe --main_process_ip 10.77.0.99 $S/reduce.py")
     assert {env["MASTER_ADDR"] for env in envs(site)} == {site.cluster.address("n1")}
@@ -69,9 +92,15 @@ def test_node_names_that_do_not_resolve_and_no_slurm_programs(site):
 def test_mpi_without_mpi4py_or_a_shared_disk(site):
     site.write("hide/mpi4py.py", "raise ImportError")
     private = f"env PYTHONPATH={site.folder}/hide HOME={site.cluster.private}"
-    site.run(
-        f"$MPIRUN -H n2,n1 --wdir {site.cluster.private} {private} launch-safe --num_processes 4 --no_python python -c pass"
+    rank = "--no_python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname) to $MASTER_ADDR'"
+    result = site.run(
+        f"$MPIRUN -H n2,n1 --wdir {site.cluster.private} {private} launch-safe --num_processes 4 {rank}"
     )
+    lead = site.cluster.address("n2")
+    hosts = enumerate(("n2", "n2", "n1", "n1"))
+    assert sorted(result.lines(" of 4 on ")) == [
+        f"rank {n} of 4 on {h} to {lead}" for n, h in hosts
+    ]
 
 
 def test_mpi4py_carries_the_address_where_nothing_else_does(site):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import ipaddress
+import os
 import socket
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +17,7 @@ DEFAULT_PORT = 29500
 _DERIVED_PORTS = 7
 _CONNECT_TIMEOUT = 3.0
 _BACKLOG = 65535  # The kernel lowers it to its own limit.
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 _IP = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -57,16 +60,23 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
 
-def interfaces() -> dict[str, str]:
-    """Address to interface, for those that are up: IPv4 first, then in the kernel's order."""
+def _all_interfaces() -> dict[str, str]:
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     return {
         entry.address: name
         for family in _IP
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == family and name.partition(":")[0] in up and "%" not in entry.address
+        if entry.family == family and name.partition(":")[0] in up
     }
+
+
+def interfaces() -> dict[str, str]:
+    """Address to interface, for those that are up: IPv4 first, then in the kernel's order.
+
+    Link-local IPv6 addresses are left out.
+    """
+    return {address: name for address, name in _all_interfaces().items() if "%" not in address}
 
 
 def own_addresses() -> list[str]:
@@ -87,14 +97,16 @@ def backend_defaults() -> dict[str, str]:
     """The address that each backend would offer its peers, by the variable that changes it.
 
     gloo takes what the host's name resolves to. NCCL takes the first InfiniBand interface, or
-    else the first that is no loopback or container bridge.
+    else the first that is no loopback or container bridge, even if it has only a link-local
+    address. It sends that with this host's number for the interface, which the peer uses as it is.
     """
-    found = interfaces()
+    found = _all_interfaces()
     infiniband = [address for address, name in found.items() if name.startswith("ib")]
     others = [a for a, name in found.items() if not name.startswith(("lo", "docker", "virbr"))]
+    nccl, _, scope = next(iter(infiniband + others), LOOPBACK).partition("%")
     return {
         "GLOO_SOCKET_IFNAME": resolve_here(socket.gethostname()) or LOOPBACK,
-        "NCCL_SOCKET_IFNAME": next(iter(infiniband + others), LOOPBACK),
+        _NCCL_INTERFACE: f"{nccl}%{socket.if_nametoindex(scope)}" if scope else nccl,
     }
 
 
@@ -107,8 +119,19 @@ def unusable(defaults: dict[str, str], known_good: str, port: int) -> list[str]:
     return [variable for variable, address in defaults.items() if not works[address]]
 
 
+def _nccl_files_choose_interface() -> bool:
+    """NCCL reads two files, and lets the environment overrule them."""
+    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    for path in (own, "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if f"\n{_NCCL_INTERFACE}=" in "\n" + Path(path).read_text(errors="replace"):
+                return True
+    return False
+
+
 def pin(variables: Iterable[str], address: str) -> dict[str, str]:
     """The settings that make these backends use the interface that has `address`."""
     name = interfaces().get(address)
+    variables = [v for v in variables if v != _NCCL_INTERFACE or not _nccl_files_choose_interface()]
     # NCCL reads a bare name as a prefix.
     return {v: f"={name}" if v.startswith("NCCL") else name for v in variables} if name else {}
