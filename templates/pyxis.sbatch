@@ -14,6 +14,8 @@ trap 'export LAUNCH_SAFE_STOP_ASKED=1' USR1  # SIGUSR1 asks to save and stop, ev
 # Put launch-safe on the PATH here. The image needs its own copy, beside torch.
 
 image=${IMAGE:-./train.sqsh}
+# The run's record must outlast the container, whose home folder may not.
+export LAUNCH_SAFE_STATE_DIR=${LAUNCH_SAFE_STATE_DIR:-$PWD/.launch-safe}
 export LAUNCH_SAFE_REQUEUE=${LAUNCH_SAFE_REQUEUE:-true}
 trap '' USR1
 exec launch-safe srun --container-image="$image" --container-mounts="$PWD:$PWD" \

@@ -59,7 +59,9 @@ def test_the_other_templates_run_with_their_programs_stood_in_for(site):
     site.run(f"IMAGE='my image.sif' sbatch {ROOT}/templates/apptainer.sbatch train.py")
     site.drain()
     wanted = ["exec", "--nv", "my image.sif", "launch-safe", "train.py"]
-    assert [record["argv"][1:] for record in site.records(clear=True)] == [wanted] * 2
+    records = site.records(clear=True)
+    assert [record["argv"][1:] for record in records] == [wanted] * 2
+    assert records[0]["env"]["LAUNCH_SAFE_STATE_DIR"] == f"{site.folder}/.launch-safe"
     for name in ("pbs", "lsf"):
         site.run(
             f"launch-safe template {name} | sed 's/ -- / --prefix apptainer -- /' | "
