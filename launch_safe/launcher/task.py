@@ -16,6 +16,7 @@ from launch_safe.coordination.store import Store
 from launch_safe.coordination.waiting import poll
 from launch_safe.launcher import machine, rank_env, summary
 from launch_safe.launcher.attempts import Attempts
+from launch_safe.launcher.joint_exit import JointExit
 from launch_safe.launcher.rendezvous import network
 from launch_safe.launcher.rendezvous.meet import meet
 from launch_safe.launcher.rendezvous.meeting import FAREWELL, Invitation, Meeting, Part, part_of
@@ -24,6 +25,7 @@ from launch_safe.launcher.settings.bridge import Resolved
 from launch_safe.launcher.settings.command import Command
 from launch_safe.launcher.specs import Specs
 from launch_safe.messages import say, warn
+from launch_safe.submit import requeue_request
 from launch_safe.topology.plan import make_plan
 from launch_safe.topology.records import Gpus, Placement, Plan, Request, Task
 
@@ -58,9 +60,21 @@ class TaskLauncher:
                 base = bridge.build_environment(self.resolved, part.world_size > 1)
         if plan:
             self._announce(plan, part)
+        joint_exit = self._joint_exit()
         code = 0 if self.options.dry_run else self._run_ranks(plan, part, base)
-        self._leave()
+        requeue_request.send(os.environ, code)
+        self._await_followers()
+        if code and joint_exit:
+            joint_exit.leave(code)
         return code
+
+    def _joint_exit(self) -> JointExit | None:
+        in_step = self.placement.kind == "slurm" and self.placement.tasks > 1
+        # The doctor has work left when its launch returns.
+        returns = self.options.dry_run or self.command.script[0] == "launch_safe.doctor"
+        if self.meeting and in_step and not returns:
+            return JointExit(self.meeting, self.placement.one_node)
+        return None
 
     def _describe(self) -> Task:
         gpu_ids = self.resolved.args.gpu_ids
@@ -173,7 +187,7 @@ class TaskLauncher:
         if part.nodes > 1 and part.share.first_rank == part.share.leader:
             threading.Thread(target=serve, daemon=True).start()
 
-    def _leave(self) -> None:
+    def _await_followers(self) -> None:
         """The lead's store stays open until the others have no more use for it."""
         meeting = self.meeting
         if meeting and meeting.index == 0:

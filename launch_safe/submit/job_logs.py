@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from launch_safe.messages import say, warn
 from launch_safe.submit import control, procfs
 
-_STARTERS = ("srun\n", "mpirun\n", "mpiexec\n", "orterun\n")
+_STARTERS = ("srun\n", "mpirun\n", "mpiexec\n", "orterun\n", "prterun\n")
 
 
 def path_of(job: Mapping[str, str], stream: str) -> str:
@@ -30,7 +30,10 @@ def path_of(job: Mapping[str, str], stream: str) -> str:
         value = values.get(match[2], "%")
         return value.zfill(int(match[1] or 0)) if value.isdecimal() else value
 
-    path = os.path.join(job.get("WorkDir", ""), job.get(stream, ""))
+    default = "slurm-%A_%a.out" if "ArrayTaskId" in job else "slurm-%j.out"
+    # From Slurm 25.11, StdErr is empty unless --error was given.
+    name = job.get(stream) or job.get("StdOut") or default
+    path = os.path.join(job.get("WorkDir", ""), name)
     return path if os.path.exists(path) else re.sub(r"%([0-9]*)([jJAaNsnt%])", fill, path)
 
 

@@ -16,13 +16,14 @@ from collections.abc import Mapping, Sequence
 
 from launch_safe import variables
 from launch_safe.messages import EXIT_STOPPED
-from launch_safe.submit import procfs, slurm_job
+from launch_safe.submit import procfs, requeue_request, shield, slurm_job
 
 STOP_ASKED = variables.PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before we ran
 _REQUESTS = {signal.SIGUSR1, signal.SIGUSR2}
 _WATCHED = (*_REQUESTS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # After this long, a step with no launcher on this host is taken to have them elsewhere.
 _START_TIME = 60.0
+_REQUEUE_PATIENCE = 600.0
 _pending: set[int] = set()
 
 
@@ -51,10 +52,14 @@ def _launchers(env: Mapping[str, str]) -> list[int]:
     return [pid for pid in ready if int(procfs.field(pid, "status", "PPid") or 0) not in ready]
 
 
-def _pass_on(number: int, child: subprocess.Popen[bytes], launchers: list[int], kind: str) -> None:
+def _pass_on(
+    number: int, child: subprocess.Popen[bytes], launchers: list[int], kind: str, started: bool
+) -> None:
     # Hydra exits 0 after it has forwarded a signal, whatever its tasks exit with.
     if number in _REQUESTS and not (kind == "hydra" and launchers):
         child.send_signal(number)
+    elif not launchers and started and (kind, number) == ("open_mpi", signal.SIGTERM):
+        child.send_signal(shield.FORWARDED_SIGTERM)
     elif not launchers:
         child.send_signal(signal.SIGHUP)  # mpirun takes it for the SIGTERM that it cannot see.
     else:
@@ -67,6 +72,7 @@ def attend(argv: Sequence[str], env: Mapping[str, str], kind: str) -> int:
     """`kind`: srun, open_mpi or hydra."""
     if endings := _pending - _REQUESTS:
         return 128 + max(endings)
+    requests = requeue_request.listen(env)
     # mpirun must not see even Slurm's SIGTERM. srun may: Slurm ignores it in a job that is ending.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if kind == "srun" else [signal.SIGTERM])
     # A group of its own keeps it from `scancel --full --signal`, which is for us to pass on.
@@ -75,15 +81,15 @@ def attend(argv: Sequence[str], env: Mapping[str, str], kind: str) -> int:
     patience = time.monotonic() + _START_TIME
     while child.poll() is None:
         for number in sorted(_pending):
-            launchers = _launchers(env)
-            if launchers or number not in _REQUESTS or time.monotonic() > patience:
+            launchers, started = _launchers(env), time.monotonic() > patience
+            if launchers or number not in _REQUESTS or started:
                 _pending.discard(number)
-                _pass_on(number, child, launchers, kind)
+                _pass_on(number, child, launchers, kind, started)
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(0.2)
-    code = child.returncode
-    if code in (slurm_job.ASK_STOPPED, slurm_job.ASK_TERMINATED):
+    code = requeue_request.received(requests) or child.returncode
+    if code in requeue_request.CODES:
         terminated = code == slurm_job.ASK_TERMINATED
-        slurm_job.requeue(env, terminated)
+        slurm_job.requeue(env, terminated, _REQUEUE_PATIENCE)
         return 128 + signal.SIGTERM if terminated else EXIT_STOPPED
     return code if code >= 0 else 128 - code

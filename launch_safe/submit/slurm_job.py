@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from launch_safe import variables
 from launch_safe.messages import say, warn
 from launch_safe.submit import chain, control, job_logs
-from launch_safe.submit.control import SlurmError
+from launch_safe.submit.control import NoAnswer, SlurmError
 
 # The exit codes with which attended launchers ask their wrapper for a requeue.
 ASK_STOPPED = 76
@@ -31,6 +31,7 @@ END_TIME = "SLURM_JOB_END_TIME"
 _NO_LIMIT = 365 * 86400  # Slurm ends a job without a limit after a year
 _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
 _WARNING = re.compile(r"--signal[= ]+\W?(?:[RB]+:)?(?:(?:SIG)?TERM|15)\b(?:@([0-9]+))?", re.I)
+_PATIENCE = 100.0  # The other launchers wait two minutes for the lead.
 _overtimes: dict[tuple[str, str], str] = {}
 
 
@@ -104,12 +105,22 @@ def _end_of(env: Mapping[str, str], job: Mapping[str, str]) -> float | None:
     return None if minutes == "UNLIMITED" else end + 60 * int(minutes)
 
 
-def requeue(env: Mapping[str, str], terminated: bool) -> bool:
-    """Make the job run again, and say so. `terminated`: the training stopped for a SIGTERM."""
+def requeue(env: Mapping[str, str], terminated: bool, patience: float = _PATIENCE) -> bool:
+    """Make the job run again, and say so.
+
+    `terminated`: the training stopped for a SIGTERM. `patience`: seconds for a slow controller.
+    """
     if not (number := env.get("SLURM_JOB_ID")):
         return False
     try:
-        return _requeue(env, terminated)
+        with control.patience(patience):
+            return _requeue(env, terminated)
+    except NoAnswer as error:
+        warn(
+            f"job {number} may not be requeued: {error}. If squeue shows neither it nor a job "
+            "that follows it, submit it again with --resume."
+        )
+        return False
     except (SlurmError, KeyError, ValueError) as error:
         warn(
             f"job {number} is not requeued: {error}. Submit it again with --resume. In a "
@@ -137,21 +148,37 @@ def _requeue(env: Mapping[str, str], terminated: bool) -> bool:
     refusal = "it has Requeue=0"
     if job["Requeue"] != "0":
         kept = job_logs.keep(env, job)
-        # Look again, so that only the time of one call is left for a scancel to slip into.
-        if _is_cancelled(env, control.job(env)):
+        try:
+            if _ask_for_requeue(env, name):
+                return True
             job_logs.put_back(kept)
             say(f"job {name} was cancelled, so it is not requeued")
             return False
-        say(f"requeueing job {name}")  # Afterwards, nobody may be left to carry our output.
-        try:
-            control.scontrol(env, "requeue", name)
-            return True
+        except NoAnswer:  # The requeue may yet happen, so no other job must follow this one.
+            raise
         except SlurmError as error:
             if _is_requeued(env, control.job(env)):
                 return True
             job_logs.put_back(kept)
             refusal = str(error)
     return _chain(env, job, f"Slurm will not requeue job {name} ({refusal})")
+
+
+def _ask_for_requeue(env: Mapping[str, str], name: str) -> bool:
+    """False if the job has been cancelled."""
+    while True:
+        # Look again, so that only the time of one call is left for a scancel to slip into.
+        job = control.job(env)
+        if _is_cancelled(env, job):
+            return False
+        if _is_requeued(env, job):
+            return True
+        say(f"requeueing job {name}")  # Afterwards, nobody may be left to carry our output.
+        try:
+            control.run(["scontrol", "requeue", name], env)
+            return True
+        except NoAnswer as error:
+            control.pause_or_raise(error)
 
 
 def _chain(env: Mapping[str, str], job: Mapping[str, str], refusal: str) -> bool:
