@@ -48,10 +48,10 @@ def test_sigterm_to_mpirun_outside_a_batch_job_saves(site, line):
     assert len(site.records()) == 2
 
 
-def test_sigterm_to_open_mpis_daemon_alone_reaches_its_launcher(site):
+def test_sigterm_to_the_task_of_open_mpis_daemon_reaches_its_launcher(site):
     """With proctrack/cgroup, Slurm signals a step's tasks and not their children."""
     line = "exec launch-safe mpirun --prefix 'python $S/stand_in.py' -- 2"
     job = site.submit(f'sbatch --parsable -w n[1-2] --wrap "{line}"')
     (remote,) = (record for record in site.await_records(2) if record["host"] == "n2")
-    site.run(f"kill -TERM {remote['parent']}")
+    site.run(f"kill -TERM {remote['env']['SLURM_TASK_PID']}")
     until((site.folder / f"saved-{job}-n2").exists, timeout=30)

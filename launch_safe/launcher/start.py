@@ -68,7 +68,7 @@ def run(command: Command, specs: list[Spec]) -> int:
     if len(specs) == 1:
         argv = specs[0].argv
         if argv[0].startswith("mpi") and mpirun.is_open_mpi(argv[0]):
-            argv = [*shield.COMMAND, *argv]
+            argv = [*shield.FOR_MPIRUN, *argv]
         sys.stdout.flush()
         os.execvpe(argv[0], argv, specs[0].env)
     verdict = supervise(specs, tempfile.mkdtemp(prefix="launch-safe-"))

@@ -75,17 +75,15 @@ def open_mpi(
 
 def _under_srun(said: set[str]) -> bool:
     """Whether srun will start Open MPI's daemons, and the shield's path can be passed to it."""
-    return "plm" not in said and " " not in "".join(shield.COMMAND)
+    return "plm" not in said and " " not in "".join(shield.FOR_DAEMON)
 
 
 def _shielded_daemons() -> dict[str, str]:
     """The variables of Open MPI 4 and of 5. Where a release reads both, its own wins."""
-    command = " ".join(shield.COMMAND)
+    command = " ".join(shield.FOR_DAEMON)
     return {
         "OMPI_MCA_orte_launch_agent": f"{command} orted",
         "PRTE_MCA_prte_launch_agent": f"{command} prted",
-        # Otherwise prted forks, and Slurm signals a parent process that only waits.
-        "PRTE_MCA_prte_leave_session_attached": "1",
     }
 
 

@@ -1,8 +1,11 @@
-"""`shield.py PROGRAM...` runs Open MPI's mpirun or daemon, and passes its SIGTERM to the launchers.
+"""Keeps SIGTERM from Open MPI, and passes it on to the launchers.
 
-Either program would answer SIGTERM by killing the launchers within a second, in mid-save. So it
-runs with that signal blocked, and a child process watches for the signal to become pending. The
-program keeps this process's id, so all other signals, the terminal and the exit code are its own.
+mpirun and its daemons would answer it by killing the launchers within a second, in mid-save. They
+run with it blocked, in one of two ways:
+
+- `shield.py DAEMON...` stays as the daemon's parent, and is the task that Slurm signals.
+- `shield.py --exec MPIRUN...` becomes mpirun, so that the terminal, all other signals and the exit
+  code are mpirun's own. A child process watches for SIGTERM to become pending.
 
 This file runs as a script, with the standard library alone.
 """
@@ -18,7 +21,8 @@ from pathlib import Path
 
 # Open MPI forwards this signal to the tasks on all hosts, and a launcher takes it for SIGTERM.
 FORWARDED_SIGTERM = signal.SIGALRM
-COMMAND = (sys.executable, "-IS", __file__)
+FOR_DAEMON = (sys.executable, "-IS", __file__)
+FOR_MPIRUN = (*FOR_DAEMON, "--exec")
 _TASK_VARIABLE = b"\0OMPI_COMM_WORLD_RANK="
 _TICK, _FIRST_REPEAT = 0.1, 5.0
 
@@ -42,33 +46,56 @@ def _tasks(parent: int) -> list[int]:
     return found
 
 
-def _watch(program: int) -> None:
-    """Until the program ends. The signal is sent again, since tasks may have yet to start."""
+def _send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def _run_daemon(argv: list[str]) -> int:
+    if os.path.basename(argv[0]) == "prted":  # Otherwise it forks, and its tasks are not its own.
+        argv.insert(1, "--leave-session-attached")
+    # Open MPI 5's daemon dies of SIGUSR1 and SIGUSR2.
+    passed_on = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    awaited = {*passed_on, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    daemon = os.posix_spawnp(argv[0], argv, os.environ, setsigmask={*mask, *passed_on})
+    while True:
+        number = signal.sigwait(awaited)
+        if number != signal.SIGCHLD:
+            _send(_tasks(daemon) if number in passed_on else [daemon], number)
+        elif (ended := os.waitpid(daemon, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+            return code if code >= 0 else 128 - code
+
+
+def _watch(mpirun: int) -> None:
+    """Until mpirun ends. The signal is sent again, since tasks may have yet to start."""
     due, pause = 0.0, _FIRST_REPEAT
-    while os.getppid() == program:
-        pending = int(_status(program, "ShdPnd") or "0", 16) >> (signal.SIGTERM - 1) & 1
+    while os.getppid() == mpirun:
+        pending = int(_status(mpirun, "ShdPnd") or "0", 16) >> (signal.SIGTERM - 1) & 1
         if pending and time.monotonic() >= due:
             due, pause = time.monotonic() + pause, 2 * pause
-            tasks = _tasks(program)
-            for pid in tasks or [program]:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGTERM if tasks else FORWARDED_SIGTERM)
+            tasks = _tasks(mpirun)
+            _send(tasks or [mpirun], signal.SIGTERM if tasks else FORWARDED_SIGTERM)
         time.sleep(_TICK)
 
 
-def main(argv: list[str]) -> None:
-    program = os.getpid()
-    if _status(program, "ShdPnd"):  # Without Linux's /proc, nobody would see the signal.
+def _become_mpirun(argv: list[str]) -> None:
+    mpirun = os.getpid()
+    if _status(mpirun, "ShdPnd"):  # Without Linux's /proc, nobody would see the signal.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if os.fork() == 0:
             os.closerange(0, 3)
-            _watch(program)
+            _watch(mpirun)
             os._exit(0)
         signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, signal.SIGTERM})
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited.
-        signal.signal(number, signal.SIG_DFL)
     os.execvp(argv[0], argv)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and that is inherited.
+        signal.signal(ignored, signal.SIG_DFL)
+    if sys.argv[1] == "--exec":
+        _become_mpirun(sys.argv[2:])
+    sys.exit(_run_daemon(sys.argv[1:]))

@@ -71,4 +71,4 @@ def run(
     need(argv[0])
     if resident.is_wanted(env):
         return resident.attend(argv, {**env, **more}, kind)
-    _become([*shield.COMMAND, *argv] if kind == "open_mpi" else argv, {**env, **more})
+    _become([*shield.FOR_MPIRUN, *argv] if kind == "open_mpi" else argv, {**env, **more})

@@ -18,6 +18,8 @@ def open_mpi_5(site):
     site.env["PATH"] = site.env["PATH"].replace(":", f":{folder}:", 1)
     site.env["SAVE_TAKES"] = "3"  # Open MPI allows a second at most.
     assert "(Open MPI) 5." in site.run("mpirun --version").text
+    yield
+    site.run("cat log", None)
 
 
 def submit_loop(site, flags=""):
@@ -33,18 +35,24 @@ def assert_saved(site):
     assert site.layout() == "n1:0/0 n1:1/0 n2:0/1 n2:1/1"
 
 
+def assert_requeued(site, job):
+    until(lambda: site.jobs()[job][0] != "RUNNING" or site.jobs()[job][1])
+    assert site.jobs()[job][1] == 1
+    assert f"requeueing job {job}" in (site.folder / "log").read_text()
+
+
 def test_a_preempted_job_saves_and_is_requeued(site):
     job = submit_loop(site, "-p low")
     site.run(PREEMPT)
     assert_saved(site)
-    until(lambda: site.jobs()[job][1] == 1)
+    assert_requeued(site, job)
 
 
-def test_sigterm_to_the_daemon_alone_saves(site):
+def test_sigterm_to_the_steps_task_alone_saves(site):
     """With proctrack/cgroup, Slurm signals a step's tasks and not their children."""
     submit_loop(site)
-    (daemon,) = site.run("pgrep -x prted").text.split()  # The cluster has its own process ids.
-    site.run(f"kill -TERM {daemon}")
+    task = "grep -z ^SLURM_TASK_PID= /proc/$(pgrep -ox prted)/environ | tr -dc 0-9"
+    site.run(f"kill -TERM $({task})", host="n2")
     assert_saved(site)
 
 
@@ -52,7 +60,7 @@ def test_sigusr1_to_the_step_saves_and_requeues(site):
     job = submit_loop(site)
     site.run(f"scancel --signal=USR1 {job}")
     assert_saved(site)
-    until(lambda: site.jobs()[job][1] == 1)
+    assert_requeued(site, job)
 
 
 def test_sigterm_outside_a_batch_job_saves(site):
