@@ -7,6 +7,9 @@ import sys
 import pytest
 from harness import until
 
+from launch_safe.launcher import requeue
+from launch_safe.launcher.settings.options import Options
+from launch_safe.runs.history import History
 from launch_safe.submit import chain, control, job_logs, procfs, slurm_job
 
 # The lines that we read, as Slurm 25.11 prints them.
@@ -150,3 +153,10 @@ def test_the_log_of_open_mpi_5s_mpirun_is_kept(slurm):
     with mpirun:
         until(lambda: procfs.having("SLURM_JOB_ID", number))
         assert job_logs.keep(slurm.env, {"JobId": number}) == {log.name: f"{log.name}.1"}
+
+
+def test_a_stop_that_nothing_can_resume_is_not_requeued(capfd):
+    history = History([{"event": "unresumable", "attempt": 0, "time": 1.0}])
+    life = slurm_job.Life("7", "", 0, batch=True)
+    assert requeue.follow(75, False, Options(requeue=True), life, history) == 75
+    assert "not requeued: no later attempt" in capfd.readouterr().err

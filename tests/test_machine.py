@@ -1,6 +1,9 @@
 """No GPU is needed: torch's count of usable devices is an argument."""
 
+import subprocess
+
 import pytest
+from harness import until
 
 from launch_safe.launcher import machine
 from launch_safe.messages import LaunchError
@@ -102,3 +105,10 @@ def test_tasks_with_the_same_uuids_are_numbered_as_usual():
 def test_mig_slices_that_cuda_does_not_show_are_named():
     _, warnings = plan_of((slurm("MIG-a,MIG-b,MIG-c", "0,1,2", 3), 1, ["GPU-a"]))
     assert "MIG slices are left idle: 2 on n1" in warnings
+
+
+def test_a_batch_script_that_runs_open_mpi_5_may_be_starting_its_peers(tmp_path):
+    """That mpirun runs as prterun."""
+    (tmp_path / "prterun").symlink_to("/bin/cat")
+    with subprocess.Popen(tmp_path / "prterun", stdin=subprocess.PIPE):
+        until(lambda: machine.shell_starts_peers("no job"), timeout=10)

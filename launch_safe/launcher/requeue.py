@@ -27,7 +27,10 @@ def follow(
     code: int, terminated: bool, options: Options, life: slurm_job.Life | None, history: History
 ) -> int:
     """Requeue the job if that is due, and return the launchers' exit code."""
-    if not (options.requeue and life and life.batch):
+    if not history.resumable:  # The ranks have said why.
+        if options.requeue:
+            say("not requeued: no later attempt could go on from this stop")
+    elif not (options.requeue and life and life.batch):
         if code == EXIT_STOPPED:
             say(_advice(history))
     elif life.requeues >= options.max_requeues:

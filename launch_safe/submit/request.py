@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from launch_safe.messages import LaunchError, warn
+from launch_safe.paths import absolute
 from launch_safe.submit import shell
 
 _NOT_FILES = ("-m", "--module", "--no_python", "--no-python")
@@ -87,7 +88,7 @@ def this_command() -> list[str]:
 
 def _commands_folder() -> str:
     """Where this copy's `launch-safe` is. `pip install --target` puts it beside the package."""
-    found = os.path.abspath(sys.argv[0])
+    found = absolute(sys.argv[0])
     if not found.endswith(".py"):
         return os.path.dirname(found)
     beside = os.path.join(os.path.dirname(os.path.dirname(found)), "bin")

@@ -12,6 +12,7 @@ import re
 
 from launch_safe.launcher.settings import documents
 from launch_safe.launcher.settings.documents import Document
+from launch_safe.paths import absolute
 
 VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
 _QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|true|false)"', re.I)
@@ -22,7 +23,7 @@ def prepare(given: str, folder: str | None = None) -> tuple[str, list[str]]:
     """What the ranks get in place of the path, and the warnings. A copy may go to `folder`."""
     if not os.path.isfile(given):
         is_missing = given.endswith(".json") and not os.path.exists(given)
-        missing = f"there is no DeepSpeed config {os.path.abspath(given)}. Check its path."
+        missing = f"there is no DeepSpeed config {absolute(given)}. Check its path."
         return given, [missing] if is_missing else []  # It may also be the config itself.
     try:
         config = documents.read(given, "the DeepSpeed config", is_json=True)
