@@ -8,9 +8,12 @@ import pytest
 from harness import until
 from runs import Runs
 
-EMPTY = 'for file in "$XDG_STATE_HOME"/*/*/events.jsonl; do : > "$file"; done'
+from launch_safe.runs import events
+
 LIVE = ("PENDING", "RUNNING", "COMPLETING")
-REMOVE = 'rm -r "$XDG_STATE_HOME"'
+STATE = "export LAUNCH_SAFE_STATE_DIR=state"
+EMPTY = "truncate --no-create --size=0 state/*/events.jsonl"
+REMOVE = "rm -rf state"
 
 
 def script(name, *trainings):
@@ -25,7 +28,7 @@ def starts(site, name):
 
 def submit(site, flags, loss, *lines):
     """Run a batch script that does `loss` at the start of each requeue."""
-    head = ["#!/bin/bash", f'if [ -n "$SLURM_RESTART_COUNT" ]; then {loss}; fi']
+    head = ["#!/bin/bash", STATE, f'if [ -n "$SLURM_RESTART_COUNT" ]; then {loss}; fi']
     site.write("job.sbatch", "\n".join([*head, *lines]) + "\n")
     site.run(f"sbatch --requeue --open-mode=append -o log {flags} job.sbatch")
     return wait(site)
@@ -35,6 +38,11 @@ def wait(site):
     until(lambda: not any(state in LIVE for state, _ in site.jobs().values()), timeout=300)
     print(log := (site.folder / "log").read_text())
     return log
+
+
+def recorded_attempts(site):
+    (path,) = site.folder.glob(f"state/*/{events.FILE}")
+    return {event["attempt"] for event in events.read(path)}
 
 
 def assert_resumed(rows):
@@ -48,6 +56,7 @@ def test_emptied_record_and_an_output_folder_behind_a_link(site):
     (site.folder / "link").symlink_to("far/deep")
     words = script("a", {"out": "link/../out", "stop": 4}, {"out": "unbroken"})
     log = submit(site, "-N1", EMPTY, f"srun launch-safe --requeue {words}")
+    assert recorded_attempts(site) == {1}
     *rows, unbroken = starts(site, "a")
     assert_resumed(rows)
     assert rows[1]["weights"] == unbroken["weights"]
@@ -77,7 +86,7 @@ def test_array_tasks_with_two_commands_and_no_state_folder(site):
     out = "out-$SLURM_ARRAY_TASK_ID"
     first = script("first-$SLURM_ARRAY_TASK_ID", {"out": out})
     second = script("second-$SLURM_ARRAY_TASK_ID", {"out": out, "stop": 4, "save_total_limit": 99})
-    lines = ["export XDG_STATE_HOME=$(mktemp -d)", f"srun launch-safe --requeue {first}"]
+    lines = ["export LAUNCH_SAFE_STATE_DIR=$(mktemp -d)", f"srun launch-safe --requeue {first}"]
     submit(site, "-N1 --array=0-1", "true", *lines, f"srun launch-safe --requeue {second}")
     for task in (0, 1):
         assert_resumed(starts(site, f"second-{task}"))
@@ -86,10 +95,11 @@ def test_array_tasks_with_two_commands_and_no_state_folder(site):
 
 @pytest.mark.matrix
 def test_chained_job_with_no_state_folder(site):
-    site.write("setup", f"{REMOVE}\n")
+    site.write("setup", f"{STATE}\n{REMOVE}\n")
     words = script("a", {"out": "out", "stop": 4})
     site.run(f"launch-safe sbatch --setup setup -N1 --no-requeue -o log -- --requeue {words}")
     assert "follows it" in wait(site)
+    assert recorded_attempts(site) == {1}
     assert_resumed(starts(site, "a"))
 
 
