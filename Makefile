@@ -1,3 +1,4 @@
+GPU_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := $(CURDIR)/.venv/bin
@@ -5,7 +6,7 @@ PIP_FLAGS := --quiet
 # The demos get a small environment of their own, unless the full one is already there.
 DEMO := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo demo-cluster test quick crashes matrix sites benchmarks scale lint
+.PHONY: demo demo-cluster test quick crashes matrix sites gpu benchmarks scale lint
 .PHONY: environments packages
 
 demo demo-cluster: PIP_FLAGS :=
@@ -34,6 +35,10 @@ matrix: environments packages .venv/wandb $(foreach v,torch-2.1 4.37 4.38 4.39 4
 sites: .venv/.ready
 	slurm/install-sites
 	"$(BIN)/pytest" --sites tests/sites $(ARGS)
+
+# It installs nothing, since a GPU machine may have no network. It runs PYTHON, or else .venv's.
+gpu:
+	"$(GPU_PYTHON)" tests/gpu/run.py $(ARGS)
 
 benchmarks: .venv/.ready
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
