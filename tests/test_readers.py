@@ -79,7 +79,7 @@ def test_a_commit_is_left_to_its_job_while_a_cache_may_hide_the_beat(tmp_path, m
             fill(folder)
     claim.release(tmp_path)
     (folder.parent / claim.FILE).write_text('{"run": "far", "host": "far"}')
-    monkeypatch.setattr(mounts, "may_lag", lambda _: True)
+    monkeypatch.setattr(mounts, "holding", lambda path: mounts.Mount(path, "fuse.rclone"))
     monkeypatch.setattr(disk, "LONGEST_LAG", 1.0)
     written = (folder.parent / claim.FILE).stat().st_mtime
     assert resume(tmp_path).newest() == tmp_path / "checkpoint-2"

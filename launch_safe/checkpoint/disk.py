@@ -107,10 +107,21 @@ def _open_and_close(path: Path) -> bool:
 
 def has_size(path: Path, expected: int) -> bool:
     """By the server's account, if the cached size differs."""
-    if size(path) == expected:
-        return True
+    return size(path) == expected or fresh_size(path) == expected
+
+
+def fresh_size(path: Path, strict: bool = False) -> int | None:
+    """`size`, after dropping what this node has cached of it.
+
+    Opening the file does that on NFS and in sshfs and s3fs. Under FUSE, the kernel has a copy too.
+    """
+    import ctypes
+
     refresh(path)
-    return size(path) == expected
+    if statx := getattr(ctypes.CDLL(None), "statx", None):
+        at_cwd, force_sync, basic_stats = -100, 0x2000, 0x7FF
+        statx(at_cwd, os.fsencode(path), force_sync, basic_stats, ctypes.create_string_buffer(256))
+    return size(path, strict)
 
 
 def drop_cache(path: Path) -> None:

@@ -70,9 +70,10 @@ def _settle(stage: Staging, intent: Intent, committed: Collection[str] | None) -
     finishes = stage.decided or intent.id in (committed or ()) or stage.can_commit_alone(intent)
     if not finishes and intent.id and committed is None:
         return
-    # A mount may hide the beat for as long as it caches a file.
+    # A FUSE mount may hide the beat for as long as it caches a file. NFS asks at each `open`.
     file, watch = stage.root / claim.FILE, 0.0
-    if mounts.may_lag(str(folder)) and file.exists() and not claim.has_ended(stage.root):
+    may_hide = mounts.holding(str(folder)).may_hide_files
+    if may_hide and file.exists() and not claim.has_ended(stage.root):
         watch = disk.LONGEST_LAG - max(_idle_time([file]), 0)
     if watch > claim.WATCH:
         say(f"{stage.root} is being committed: waiting up to {watch:.0f} s for a sign of its job")

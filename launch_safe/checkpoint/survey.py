@@ -98,6 +98,8 @@ def _compare(
         holding.bad[name] = _OUTSIDE
         return
     size = disk.size(path, strict=True)
+    if size != entry.size and not entry.elsewhere:  # Another node may have saved this name again.
+        size = disk.fresh_size(path, strict=True)
     if size is None:
         if not essential:
             holding.notes.append(f"{name} has been removed")

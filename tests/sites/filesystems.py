@@ -188,6 +188,8 @@ class ObjectStore(FileSystem):
         until(self._listens)
         threading.Thread(target=self._relay, args=[listener], daemon=True).start()
         until(lambda: self._rclone("mkdir", "store:bucket").wait() == 0)
+        # The server makes its volumes at the first upload, which takes seconds.
+        assert self._rclone("copy", "s3.json", "store:bucket/first").wait() == 0
 
     def _listens(self):
         with socket.socket() as probe:

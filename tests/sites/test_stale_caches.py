@@ -2,12 +2,17 @@
 
 import contextlib
 import os
+import signal
+import socket
 import time
 from dataclasses import replace
 
 import light
+from harness import until
 from jobs import light_job, on_server, resumed, run
-from sandbox import on
+from sandbox import fork, on, succeeds
+
+from launch_safe.checkpoint import claim, disk, names, staging, survey
 
 LIMIT = 5.0
 
@@ -62,6 +67,35 @@ def test_saves_and_resumes_wait_out_no_cache(fs):
     assert resumed(job, steps=(2,), tag="b", folders=job.folders[::-1], padding=100) == "2 a"
     check("a step saved again with other sizes, by the other node")
 
+    finding = survey.judge_folder(job.folders[0] / "checkpoint-2", names.TRAINER)
+    assert finding == survey.Finding(survey.WHOLE), finding
     assert resumed(job, steps=(3,), tag="c") == "2 b"
     check("a resume on a node that knew the files which were replaced")
     assert on_server(fs, job) == {"checkpoint-3": {"3 c"}}, on_server(fs, job)
+
+
+@on("nfs3-cached", "nfs4-cached")
+def test_a_claim_shows_within_seconds_whether_its_job_on_another_host_lives(fs):
+    job, commit = light_job(fs, steps=(1,), stop=(0, None, range(4))), staging.Staging.commit
+    staging.Staging.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    assert job.run()[0] == -signal.SIGKILL
+    staging.Staging.commit = commit
+
+    socket.sethostname("another")
+    time_saves_and_resumes(job)
+    assert resumed(job, folders=job.folders[::-1]) == "1 a"
+    assert longest(job) < disk.LONGEST_LAG / 2, f"the resume took {longest(job):.0f} s"
+
+    def hold():
+        fs.enter(0)
+        claim.take(job.folders[0], "live")
+        (fs.scratch / "held").touch()
+        until((fs.scratch / "seen").exists)
+
+    holder = fork(hold)
+    until((fs.scratch / "held").exists)
+    disk.refresh(job.folders[1])
+    look_around(job.folders[1])
+    assert claim.alive([job.folders[1]])
+    (fs.scratch / "seen").touch()
+    assert succeeds(holder)
