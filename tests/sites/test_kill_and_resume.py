@@ -6,6 +6,8 @@ from dataclasses import replace
 from jobs import Nodes, light_job, on_server, resumed, run
 from sandbox import on
 
+from launch_safe.checkpoint import names, survey
+
 POINTS = 6
 
 
@@ -14,11 +16,19 @@ def saves_again_and_goes_on(fs, name):
     return replace(run(light_job(fs, name, steps=(1,))), steps=(1, 2), tag="b")
 
 
-def check_successor(fs, job):
+def check_successor(fs, job, renames_file_by_file=False):
     committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
     text = resumed(job, steps=(3,), tag="c")
     assert text >= committed, f"{committed} was committed, and the job resumed from {text}"
-    assert on_server(fs, job) == {"checkpoint-3": {"3 c"}}, on_server(fs, job)
+    found = on_server(fs, job)
+    assert found.pop("checkpoint-3") == {"3 c"}
+    if found and renames_file_by_file and text == "2 b":
+        # Half of the one that was being rotated away may stay. It must not pass for a checkpoint.
+        assert (
+            survey.judge_folder(job.folders[0] / "checkpoint-1", names.TRAINER).state == survey.TORN
+        )
+        del found["checkpoint-1"]
+    assert not found, found
     return text
 
 
@@ -66,7 +76,9 @@ def test_node_lost_while_s3fs_renames_a_folder_file_by_file(fs):
         job = saves_again_and_goes_on(fs, f"out{number}")
         assert len(lose_node_at(number, job)[1]) == number
         fs.views[:] = fs.mount(), fs.mount()
-        check_successor(fs, replace(job, folders=fs.folders(f"out{number}")))
+        check_successor(
+            fs, replace(job, folders=fs.folders(f"out{number}")), renames_file_by_file=True
+        )
 
 
 @on("sshfs", "gluster", "s3fs")
