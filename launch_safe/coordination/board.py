@@ -40,6 +40,9 @@ class Board(ctypes.Structure):
         ("tracker_runs", ctypes.c_int64),  # how many times `wandb.init` has been called
         ("longest_step", ctypes.c_double),
         ("waiting", ctypes.c_double),  # the share of recent time spent waiting for other ranks
+        ("stalled_for", ctypes.c_double),  # the seconds that its queued collectives have not moved
+        ("sampled_at", ctypes.c_double),  # when that was measured, in seconds since 1970
+        ("stalled_in_world", ctypes.c_bool),  # one of them is in a group that has all ranks
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # the reason, once the ranks have agreed to stop
         ("saved", ctypes.c_bool),  # and the checkpoint of that stop is committed

@@ -23,16 +23,31 @@ _PEER_GONE = (
     "ncclRemoteError",
     "remote process exited",
 )
+# How they say that a wait for other ranks has timed out: the fault is with one that did not come.
+_TIMED_OUT = (
+    "Timed out waiting",
+    "collective operation timeout",
+    "timed out in blocking wait",
+    "wait timeout after",  # on the store, where a new NCCL group first meets
+    "Socket Timeout",  # the same, in older releases
+)
+
+
+def tells_of_lost_peer(message: str) -> bool:
+    return any(text in message for text in _PEER_GONE)
+
+
+def tells_of_timeout(message: str) -> bool:
+    return any(text in message for text in _TIMED_OUT)
 
 
 def is_collateral(error: BaseException) -> bool:
-    lost_peer = isinstance(error, RuntimeError) and any(text in str(error) for text in _PEER_GONE)
+    lost_peer = isinstance(error, RuntimeError) and tells_of_lost_peer(str(error))
     return lost_peer or getattr(error, "from_peer", False)
 
 
 def is_timeout(error: BaseException) -> bool:
-    """A collective's: the fault lies with the rank that did not come."""
-    return isinstance(error, RuntimeError) and "Timed out waiting" in str(error)
+    return isinstance(error, RuntimeError) and tells_of_timeout(str(error))
 
 
 def send(kind: str, text: str = "") -> bool:

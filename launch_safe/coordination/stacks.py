@@ -4,16 +4,34 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _LINE = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_COLLECTIVE_FILES = ("/torch/distributed/", "/deepspeed/comm/", f"{_OURS}/coordination/")
+# Where a rank is inside a collective. Much else of `torch.distributed` computes or writes files.
+_COLLECTIVE_FILES = re.compile(
+    r"/deepspeed/comm/|/torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py"
+)
+_LOCAL_FUNCTIONS = re.compile(r"_?(get|is)_|_object_to_tensor|_tensor_to_object")
+_DDP_COLLECTIVES = frozenset(
+    "_distributed_broadcast_coalesced _sync_params_and_buffers "
+    "_verify_param_shape_across_processes".split()
+)
 # Gradients are reduced in the backward pass, and Trainer's loop is where it waits for a GPU.
 _MAY_WAIT = frozenset(
-    "_engine_run_backward backward _pre_forward _distributed_broadcast_coalesced _run_epoch "
-    "_inner_training_loop".split()
+    "_engine_run_backward backward _pre_forward _run_epoch _inner_training_loop".split()
 )
+# Our own waits for other ranks, and the one among their callers that waits for a disk.
+_OUR_WAITS = {
+    ("job.py", "wait"),
+    ("lease.py", "_read"),
+    ("attendance.py", "_meet"),
+    ("link.py", "send"),
+    ("link.py", "receive"),
+}
+_DISK_WAIT = ("storage.py", "ask")
+_POLL = ("waiting.py", "poll")
 
 
 class Frame(NamedTuple):
@@ -50,10 +68,31 @@ def of_crash(text: str) -> list[Frame]:
     return parse((current or threads)[-1]) if "Fatal Python error" in text else []
 
 
-def in_collective(file: str) -> bool:
-    return any(part in file for part in _COLLECTIVE_FILES)
+def _our_name(frame: Frame) -> tuple[str, str] | None:
+    return (os.path.basename(frame.file), frame.function) if frame.is_ours else None
 
 
-def may_wait(file: str, function: str) -> bool:
-    """Whether an innermost frame is one in which a rank waits for the others."""
-    return in_collective(file) or function in _MAY_WAIT
+def without_polling(frames: Sequence[Frame]) -> list[Frame]:
+    """Drop the frames inside a wait of ours, which differ from moment to moment."""
+    waits = (n for n, frame in enumerate(frames) if _our_name(frame) in (*_OUR_WAITS, _POLL))
+    return list(frames[: next(waits, len(frames)) + 1])
+
+
+def in_collective(frames: Sequence[Frame]) -> bool:
+    """Return whether a stack is certainly in a wait for other processes of the job."""
+    if any(_our_name(frame) in _OUR_WAITS for frame in frames):
+        return True
+    return any(
+        function in _DDP_COLLECTIVES
+        or (_COLLECTIVE_FILES.search(file) and not _LOCAL_FUNCTIONS.match(function))
+        for file, _, function in frames[-1:]
+    )
+
+
+def may_wait(frames: Sequence[Frame]) -> bool:
+    """Return whether a stack is in such a wait, or in a call that both computes and waits."""
+    return in_collective(frames) or any(frame.function in _MAY_WAIT for frame in frames[-1:])
+
+
+def waits_for_disk(frames: Sequence[Frame]) -> bool:
+    return any(_our_name(frame) == _DISK_WAIT for frame in frames)

@@ -47,7 +47,7 @@ class Store:
 
         def serve(**more: object) -> Store:
             settings = {"is_master": True, "timeout": _PATIENCE, "wait_for_workers": False, **more}
-            return cls(TCPStore("127.0.0.1", port, **settings))  # type: ignore[call-overload]
+            return cls(TCPStore("127.0.0.1", port, **settings))
 
         # Accepted connections inherit the option.
         timeout = struct.pack("ll", _REQUEST_TIMEOUT, 0)

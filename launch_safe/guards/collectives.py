@@ -17,19 +17,32 @@ import torch.distributed as dist
 _INTERVAL = 0.05
 
 
-def _calls(group: Any) -> int:
-    calls = 0
+def _counters(group: Any) -> list[int]:
+    counters = []
     for device in group._device_types:
         with contextlib.suppress(RuntimeError):  # A backend without a counter.
-            calls += group._get_backend(device)._get_sequence_number_for_group()
-    return calls
+            counters.append(group._get_backend(device)._get_sequence_number_for_group())
+    return counters
+
+
+def _calls(group: Any) -> int:
+    return sum(_counters(group))
+
+
+def _world_groups() -> dict[str, Any]:
+    names = dict(dist.distributed_c10d._world.pg_names)
+    size = dist.get_world_size()
+    return {name: group for group, name in names.items() if group.size() == size}
 
 
 def in_world_groups() -> dict[str, int]:
     """The count of each group that has all ranks. It is the same on ranks that are in step."""
-    names = dict(dist.distributed_c10d._world.pg_names)
-    size = dist.get_world_size()
-    return {name: _calls(group) for group, name in names.items() if group.size() == size}
+    return {name: _calls(group) for name, group in _world_groups().items()}
+
+
+def last_in_world_groups() -> set[int]:
+    """Return the sequence number of the last collective, for each backend of those groups."""
+    return {number for group in _world_groups().values() for number in _counters(group)}
 
 
 def count() -> tuple[int, int]:

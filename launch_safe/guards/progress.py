@@ -9,11 +9,13 @@ import contextlib
 import functools
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any
 
 from launch_safe.coordination import board, stacks
 from launch_safe.coordination.waiting import repeat
+from launch_safe.guards import flight_recorder
 from launch_safe.guards.patching import Wrapper, bind, wraps
 
 _INTERVAL = 0.2
@@ -80,20 +82,46 @@ def follow_collectives(module: Any) -> None:
 
 @functools.cache
 def _start_sampling() -> None:
-    from launch_safe.guards import collectives
+    repeat(_Sampler().sample, _INTERVAL)
 
-    own, main, before = board.own(), threading.main_thread().ident or 0, None
 
-    def sample() -> None:
-        nonlocal before
+class _Sampler:
+    """Copies the state of this rank's collectives to its board."""
+
+    def __init__(self) -> None:
+        from launch_safe.guards import collectives
+
+        self._collectives, self._torch = collectives, sys.modules["torch"]
+        self._board, self._main = board.own(), threading.main_thread().ident or 0
+        self._nccl = flight_recorder.of_nccl(self._torch)
+        self._recorders = self._nccl, flight_recorder.of_gloo(self._torch)
+        self._count: tuple[int, int] | None = None
+
+    def sample(self) -> None:
+        own, collectives, in_world = self._board, self._collectives, set[int]()
+        moved = any([recorder.update() for recorder in self._recorders])
         with contextlib.suppress(Exception):  # There is no group just now.
             own.collectives = sum(collectives.in_world_groups().values())
-            if (now := collectives.count()) != before:
-                own.beats, before = own.beats + 1, now
-        own.waiting += _SMOOTHING * (_waits(sys._current_frames().get(main)) - own.waiting)
+            in_world, count = collectives.last_in_world_groups(), collectives.count()
+            moved, self._count = moved or count != self._count, count
+        if moved:
+            own.beats += 1
+        stalled = [recorder for recorder in self._recorders if recorder.stalled_for()]
+        own.stalled_for = max((recorder.stalled_for() for recorder in stalled), default=0)
+        own.stalled_in_world = any(in_world.intersection(each.unfinished) for each in stalled)
+        own.sampled_at = time.time()
+        own.waiting += _SMOOTHING * (self._waits() - own.waiting)
 
-    repeat(sample, _INTERVAL)
+    def _waits(self) -> bool:
+        frames = _frames(sys._current_frames().get(self._main))
+        if self._torch.cuda.is_initialized():  # Then `backward` only queues work.
+            return bool(self._nccl.unfinished) or stacks.in_collective(frames)
+        return stacks.may_wait(frames)
 
 
-def _waits(frame: FrameType | None) -> bool:
-    return bool(frame and stacks.may_wait(frame.f_code.co_filename, frame.f_code.co_name))
+def _frames(frame: FrameType | None) -> list[stacks.Frame]:
+    frames = []
+    while frame:
+        frames.append(stacks.Frame(frame.f_code.co_filename, "", frame.f_code.co_name))
+        frame = frame.f_back
+    return frames[::-1]

@@ -12,9 +12,10 @@ from launch_safe.coordination.waiting import repeat
 from launch_safe.launcher import rank_env
 from launch_safe.launcher.forks import Preloader
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
+from launch_safe.launcher.output import logs
 from launch_safe.launcher.output.logs import Logs
 from launch_safe.launcher.output.relay import Relay
-from launch_safe.launcher.processes import Processes
+from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.specs import Specs, await_lead
@@ -96,6 +97,7 @@ class Attempts:
             ranks.host,
             ranks if self._options.guards else None,
             steward.record if steward else lambda *_, **__: None,
+            self._stderr_tail,
         )
         ranks.begin_attempt()
         if steward:
@@ -117,6 +119,11 @@ class Attempts:
             self._signals.repeat(supervisor.interrupted.signal)
         liaison.close()
         return outcome
+
+    def _stderr_tail(self, spec: Spec) -> str:
+        if spec.stderr:
+            return logs.tail(spec.stderr)
+        return self._relay.stderr_tail(spec.rank) if self._relay else ""
 
     def _conclude(
         self, supervisor: Supervisor, liaison: Liaison, verdict: Verdict, restart: int

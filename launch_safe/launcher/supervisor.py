@@ -46,10 +46,12 @@ class Supervisor:
         host: str,
         ranks: Ranks | None = None,
         on_event: Callable[..., None] = lambda *_, **__: None,
+        stderr_tail: Callable[[Spec], str] = lambda _: "",
     ) -> None:
         """`ranks` is None if the processes are no ranks, or run without guards."""
         self._processes, self._liaison, self._signals = processes, liaison, signals
         self._host, self._ranks, self._on_event = host, ranks, on_event
+        self._stderr_tail = stderr_tail
         self._last_save = LastSave(ranks.desk) if ranks else None
         self._start, self._oom_kills = time.monotonic(), failures.oom_kills()
         self._running: list[Spec] = []
@@ -173,7 +175,8 @@ class Supervisor:
             return  # We ended it.
         oom = failures.oom_kills() > self._oom_kills
         code = 1 if self._signalled_ranks else code
-        failure = failures.of_exit(spec, code, self._host, self._ranks, oom)
+        stderr = self._stderr_tail(spec) if code == -signal.SIGABRT else ""
+        failure = failures.of_exit(spec, code, self._host, self._ranks, oom, stderr)
         self._failures[spec.rank] = failure
         if not failure.collateral:
             self._liaison.propose(Verdict.of(failure))

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from launch_safe.launcher.output.pump import TAIL_BYTES
 from launch_safe.launcher.processes import Spec
 from launch_safe.messages import LaunchError
 
@@ -24,6 +25,13 @@ def needs_stock(args: argparse.Namespace) -> bool:
     from torch.distributed.elastic import multiprocessing
 
     return not hasattr(multiprocessing, "DefaultLogsSpecs")
+
+
+def tail(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(os.path.getsize(path) - TAIL_BYTES, 0))
+        return file.read().decode(errors="replace")
+    return ""
 
 
 class Logs:

@@ -19,19 +19,21 @@ def explain(
     """Print the report, and return the fields of its event."""
     first = Failure(**verdict.failure) if verdict.failure else None
     failures.report(first, accounts)
-    if first and first.timed_out:
-        _show_stragglers(accounts)
+    cause = _show_stragglers(accounts) if first and first.timed_out else ""
     if not lost or first:  # A loss is told at once.
-        say(f"{verdict.text}{first.when if first else ''}; {outlook}")
+        say(f"{verdict.text}{first.when if first else ''}{cause}; {outlook}")
     facts = ("rank", "host", "step", "type", "place")  # A message could hold a secret.
     known = {key: getattr(first, key) for key in facts} if first else {}
-    return {"reason": verdict.text, "code": verdict.code, **known}
+    return {"reason": verdict.text + cause, "code": verdict.code, **known}
 
 
-def _show_stragglers(accounts: Sequence[Account]) -> None:
-    """The rank that a collective timed out on is one that has not failed."""
+def _show_stragglers(accounts: Sequence[Account]) -> str:
+    """Print the stacks of the ranks that did not come, and return a clause that names them."""
     failed = {data["rank"] for account in accounts for data in account.failures}
     signs = [Sign(**data) for account in accounts for data in account.signs]
     found = {r: [Frame(*f) for f in frames] for a in accounts for r, frames in a.stacks}
-    if groups := likeness.groups([sign for sign in signs if sign.rank not in failed], found):
-        say(f"{likeness.details(groups)}\nit timed out while {likeness.headline(groups)}")
+    groups = likeness.groups([sign for sign in signs if sign.rank not in failed], found)
+    say(likeness.details(groups))
+    if absent := [group for group in groups if not group.is_blocked] or groups:
+        return f" while {likeness.headline(absent)}"
+    return ""

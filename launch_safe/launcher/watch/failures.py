@@ -10,12 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launch_safe.coordination import reports
 from launch_safe.launcher import signals
 from launch_safe.launcher.processes import Spec
+from launch_safe.launcher.watch import aborts
 from launch_safe.launcher.watch.ranks import Ranks
 from launch_safe.messages import listed, say, show
 
 _MOST_OTHERS = 2
+_TIMED_OUT, _LOST_PEER = "timed out in a collective", "lost its connection to another rank"
+# A rank that aborts after waiting this long in a collective was ended by NCCL's watchdog.
+_LONG_STALL = 10.0
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,13 @@ def oom_kills() -> int:
     return 0
 
 
-def of_exit(spec: Spec, code: int, host: str, ranks: Ranks | None, oom: bool) -> Failure:
-    """`code` is negative for a signal. `oom`: the kernel has killed something since the start."""
+def of_exit(
+    spec: Spec, code: int, host: str, ranks: Ranks | None, oom: bool, stderr: str = ""
+) -> Failure:
+    """`code` is negative for a signal. `oom`: the kernel has killed something since the start.
+
+    `stderr`: the end of it, for a rank that has aborted.
+    """
     board = ranks and ranks.desk.boards.get(spec.rank)
     known: dict[str, Any] = dict(ranks.exceptions.get(spec.rank, {})) if ranks else {}
     if board and board.call:
@@ -79,11 +89,35 @@ def of_exit(spec: Spec, code: int, host: str, ranks: Ranks | None, oom: bool) ->
         how = f"was killed by {signals.name(-code)}"
         if -code == signal.SIGKILL and oom:
             how = "was killed by the out-of-memory killer (ask for more memory, or use less)"
-        if ranks and not known.get("type") and (frames := ranks.crash_stack(spec.rank)):
+    if code < 0 and not known.get("type"):
+        if ranks and (frames := ranks.crash_stack(spec.rank)):
             lines = "".join(f"  {frame}\n" for frame in frames if not frame.is_ours)
             known["place"] = f"{frames[-1].file}:{frames[-1].line}"
             known["traceback"] = f"Python stack (most recent call last):\n{lines}"
+        if -code == signal.SIGABRT:
+            _add_abort(known, aborts.parse(stderr), board.stalled_for if board else 0)
+            how = _LOST_PEER if known.get("collateral") else how
+    how = _TIMED_OUT if known.get("timed_out") else how
     return Failure(spec.rank, host, spec.name, code if code > 0 else 128 - code, how, **known)
+
+
+def _add_abort(known: dict[str, Any], abort: aborts.Abort | None, stalled_for: float) -> None:
+    if not abort:  # Its stderr was not ours to read, as with --raw-output.
+        known["timed_out"] = stalled_for >= _LONG_STALL
+        return
+    summary = f"{abort.type}: {abort.message}"
+    lines = "".join(f"{line}\n" for line in (abort.assertion, summary) if line)
+    known.update(
+        type=abort.type,
+        summary=summary,
+        traceback=known.get("traceback", "") + lines,
+        collateral=reports.tells_of_lost_peer(abort.message),
+        timed_out=reports.tells_of_timeout(abort.message),
+    )
+
+
+def left_early(names: Sequence[str]) -> str:
+    return f"{listed(names)} exited with 0 before a collective that the others entered"
 
 
 def _numbers(failures: Sequence[Failure]) -> str:
@@ -97,9 +131,10 @@ def report(first: Failure | None, accounts: Sequence[Account]) -> None:
     others = [failure for failure in others if not first or failure.rank != first.rank]
     others = [failure for failure in others if first or failure.traceback]
     lost = [failure for failure in others if failure.collateral]
+    waited = [f for f in others if first and f.timed_out and not f.collateral]
     alike: dict[tuple[str, str], list[Failure]] = {}
     for failure in others:
-        if not failure.collateral:
+        if not failure.collateral and not (first and failure.timed_out):
             place = "" if failure.type == "KeyboardInterrupt" else failure.place
             alike.setdefault((failure.type or failure.how, place), []).append(failure)
     same = alike.pop((first.type or first.how, first.place), []) if first else []
@@ -113,17 +148,20 @@ def report(first: Failure | None, accounts: Sequence[Account]) -> None:
             say(f"{whom} {also}{one.how}{one.when}" + (f": {one.summary}" if one.summary else ""))
     if not first:
         return
+    verb = first.how if first.how in (_TIMED_OUT, _LOST_PEER) else "failed first"
     if first.traceback:
-        say(f"{first.name} failed first{first.when}:")
+        say(f"{first.name} {verb}{first.when}:")
         show(first.traceback)
     elif first.summary or others:
-        say(f"{first.name} failed first{first.when}{first.summary and ': '}{first.summary}")
+        say(f"{first.name} {verb}{first.when}{first.summary and ': '}{first.summary}")
     if same:
         say(f"{_numbers(same)} failed in the same way")
+    if waited:
+        say(f"{_numbers(waited)} {'also ' * first.timed_out}{_TIMED_OUT}")
     if lost:
         say(
             f"{_numbers(lost)} then lost the connection to {'a peer' if first.collateral else 'it'}"
         )
     left = [name for account in accounts for name in account.left_early]
     if first.collateral and left:
-        say(f"the cause: {listed(left)} exited with 0 before a collective that the others entered")
+        say(f"the cause: {left_early(left)}")

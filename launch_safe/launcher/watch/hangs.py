@@ -6,16 +6,18 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from launch_safe.coordination import board
 from launch_safe.launcher.liaison import Verdict
 from launch_safe.launcher.settings.options import DEFAULT_HANG_WARNING, Options
-from launch_safe.launcher.watch import likeness, ranks
+from launch_safe.launcher.watch import diagnosis, failures, likeness, ranks
+from launch_safe.launcher.watch.likeness import Group
 from launch_safe.launcher.watch.monitor import Overview
 from launch_safe.launcher.watch.ranks import Sign
-from launch_safe.messages import EXIT_HUNG, listed, say, warn
+from launch_safe.messages import EXIT_HUNG, EXIT_LOST, listed, say, warn
 
 # Unless the user sets a time, a job is also given this many of its longest step.
 _STEPS = 5
+# How long ranks wait in a collective that another has exited without, before the job is ended.
+_AFTER_EXIT = 8.0
 
 
 def _beats(signs: Sequence[Sign]) -> list[tuple[int, bool]]:
@@ -50,6 +52,8 @@ class HangWatch:
             self._reset()
             return
         self.quiet += self._overview.interval
+        if self.quiet >= _AFTER_EXIT and self._end_if_left(signs):
+            return
         longest = max(sign.longest_step for sign in signs)
         warning = self._options.hang_warning or max(DEFAULT_HANG_WARNING, _STEPS * longest)
         timeout = self._options.hang_timeout or math.inf
@@ -63,41 +67,47 @@ class HangWatch:
     def _note_silence(self, signs: Sequence[Sign]) -> None:
         silent = {sign.host for sign in signs if sign.state == ranks.IS_SILENT}
         if new := sorted(silent - self._silent):
-            warn(f"{listed(new)} has fallen silent. If the node is lost, the job ends in a minute.")
+            warn(
+                f"{listed(new)} has fallen silent: its launcher is stopped, or the node is lost. "
+                "If it is lost, the job ends in a minute."
+            )
         self._silent = silent
 
+    def _end_if_left(self, signs: Sequence[Sign]) -> bool:
+        """End a job that can never go on, also without `--hang-timeout`."""
+        if left := diagnosis.left_too_early(signs):
+            names = [f"rank {sign.rank} ({sign.host})" for sign in left]
+            self._propose(Verdict(EXIT_LOST, failures.left_early(names), restartable=True))
+        return bool(left)
+
     def _judge(self, signs: Sequence[Sign], ends: bool) -> None:
-        broken = any(sign.state in (ranks.IS_STOPPED, ranks.IS_SILENT) for sign in signs)
-        live = [sign for sign in signs if sign.state != ranks.HAS_EXITED]
-        slow = [sign.phase for sign in live if sign.phase in board.LONG_PHASES and not broken]
-        trains = any(sign.phase == board.TRAINING for sign in live)
         is_due = self.quiet >= 2 * self._said
-        if not (broken or slow or trains or len(signs) > 1) or not (is_due or (ends and not slow)):
+        if not diagnosis.may_hang(signs) or not (is_due or ends):
             return
         groups = likeness.groups(signs, self._overview.stacks())
-        if not (broken or slow or trains or any(group.in_collective for group in groups)):
-            return  # A script at work on something of its own.
-        slow += ["importing" for group in groups if group.is_importing and not broken]
-        if slow and not is_due:
-            return
-        if not slow:  # The stacks may be those of ranks that have just got going again.
+        if diagnosis.is_hung(groups):
+            # The stacks may be those of ranks that have just got going again, or that only passed
+            # through a wait.
             time.sleep(1.5 * self._overview.interval)
-            if _beats(self._overview.look()) != self._beats:
+            groups = likeness.groups(signs, self._overview.stacks())
+            signs = self._overview.look()
+            if _beats(signs) != self._beats:
                 return
-        headline, repeated = likeness.headline(groups), bool(self._said)
-        self._said = self.quiet
-        lines = [likeness.details(groups)] if repeated or not slow else []
-        if slow:
-            odd = groups[0].members[0].phase  # The others may already wait in the next one.
-            phase = odd if odd in slow else slow[0]
-            say("\n".join([*lines, f"still {phase} after {self.quiet:.0f} s: {headline}"]))
-            return
+        if diagnosis.is_hung(groups):
+            self._report_hang(signs, groups, ends)
+        elif is_due and (phase := diagnosis.slow_phase(groups)):
+            details = likeness.details(groups) if self._said else ""
+            say(f"{details}\nstill {phase} after {self.quiet:.0f} s: {likeness.headline(groups)}")
+            self._said = self.quiet
+
+    def _report_hang(self, signs: Sequence[Sign], groups: Sequence[Group], ends: bool) -> None:
+        live = [sign for sign in signs if sign.state != ranks.HAS_EXITED]
         step = min((sign.step for sign in live if sign.call), default=None)
-        when = "" if step is None else f" after step {step}"
+        when, headline = "" if step is None else f" after step {step}", likeness.headline(groups)
         text = f"no progress for {self.quiet:.0f} s{when}: {headline}"
-        say("\n".join([*lines, *([] if ends else [text])]))
+        say("\n".join([likeness.details(groups), diagnosis.remark(groups), "" if ends else text]))
         self._on_event("hang", seconds=self.quiet, step=step, reason=headline)
+        self._said = 0 if ends else self.quiet
         if ends:
-            self._said = 0
             point = None if step is None else [max(sign.call for sign in live), step, "hang"]
             self._propose(Verdict(EXIT_HUNG, text, restartable=True, point=point))

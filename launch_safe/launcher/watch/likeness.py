@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from launch_safe.coordination import stacks
+from launch_safe.coordination import board, stacks
 from launch_safe.coordination.stacks import Frame
 from launch_safe.launcher.watch import ranks
 from launch_safe.launcher.watch.ranks import Sign
 from launch_safe.messages import listed
 
 _MOST_GROUPS, _INNER_FRAMES = 4, 6
+_COMM = re.compile("/torch/distributed/|/deepspeed/comm/")
 # What one rank is, and what several are.
 _STATES = {
     ranks.IS_SILENT: ("is on a node that is silent", "are on a node that is silent"),
@@ -30,13 +32,27 @@ class Group:
     is_ahead: bool = False  # it has entered a collective that another group has not
 
     @property
+    def phase(self) -> str:
+        return self.members[0].phase
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.state == ranks.RUNS and self.members[0].stalled
+
+    @property
     def in_collective(self) -> bool:
-        return self.is_ahead or bool(self.frames and stacks.in_collective(self.frames[-1].file))
+        return self.is_ahead or self.is_stalled or stacks.in_collective(self.frames)
 
     @property
     def waits(self) -> bool:
-        last = self.frames[-1:]
-        return self.in_collective or any(stacks.may_wait(f.file, f.function) for f in last)
+        return self.in_collective or stacks.may_wait(self.frames)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it waits for other ranks beyond doubt, so that it cannot be doing slow work."""
+        if self.is_stalled or stacks.in_collective(self.frames):
+            return not stacks.waits_for_disk(self.frames)
+        return stacks.may_wait(self.frames) and (self.is_ahead or self.phase == board.TRAINING)
 
     @property
     def is_importing(self) -> bool:
@@ -57,21 +73,39 @@ class Group:
             return _STATES[self.state][several]
         if self.is_importing:
             return f"{'are' if several else 'is'} importing"
-        if self.waits:
-            inner = itertools.takewhile(lambda f: stacks.in_collective(f.file), self.frames[::-1])
-            calls = [f.function for f in inner if "wrapper" not in f.function and not f.is_ours]
-            if self.frames[-1].is_ours:
-                return f"{'wait' if several else 'waits'} for other ranks"
-            name = calls[-1] if calls else _shown(self.frames)[-1].function
-            return f"{'wait' if several else 'waits'} in `{name.replace('_engine_run_', '')}`"
+        if not self.waits:
+            return f"{'are' if several else 'is'} in `{self._scripts_function}`"
+        when = f" while {self.phase}" if self.phase in board.LONG_PHASES else ""
+        return f"{'wait' if several else 'waits'} {self._wait}{when}"
+
+    @property
+    def _scripts_function(self) -> str:
         own = [frame for frame in self.frames if frame.is_scripts and frame.function != "<module>"]
-        return f"{'are' if several else 'is'} in `{(own or _shown(self.frames))[-1].function}`"
+        return (own or _shown(self.frames))[-1].function
+
+    @property
+    def _wait(self) -> str:
+        frames = self.frames
+        if stacks.waits_for_disk(frames):
+            return "for a disk to answer"
+        if frames[-1].is_ours:
+            return "for other ranks"
+        if self.is_stalled and not stacks.in_collective(frames):
+            return f"for a queued collective in `{_shown(frames)[-1].function}`"
+        inner = itertools.takewhile(lambda f: f.is_ours or _COMM.search(f.file), frames[::-1])
+        calls = [f.function for f in inner if "wrapper" not in f.function and not f.is_ours]
+        name = calls[-1] if calls else _shown(frames)[-1].function
+        return f"in `{name.replace('_engine_run_', '')}`"
 
 
 def _shown(frames: list[Frame]) -> list[Frame]:
-    """The script's own frames, and the innermost few of the libraries'."""
+    """Keep the script's own frames, the library calls that they make, and the innermost few."""
     theirs = [frame for frame in frames if not frame.is_ours] or frames
-    return [f for n, f in enumerate(theirs) if f.is_scripts or n >= len(theirs) - _INNER_FRAMES]
+    return [
+        frame
+        for n, frame in enumerate(theirs)
+        if frame.is_scripts or theirs[max(n - 1, 0)].is_scripts or n >= len(theirs) - _INNER_FRAMES
+    ]
 
 
 def groups(signs: Sequence[Sign], found: Mapping[int, list[Frame]]) -> list[Group]:
@@ -80,13 +114,10 @@ def groups(signs: Sequence[Sign], found: Mapping[int, list[Frame]]) -> list[Grou
     fewest = min(live, default=0)
     for sign in sorted(signs, key=lambda sign: sign.rank):
         frames = found.get(sign.rank, []) if sign.state == ranks.RUNS else []
-        # A wait of ours polls, so its inner frames differ from moment to moment.
-        ours = next(
-            (n for n, f in enumerate(frames) if f.is_ours and stacks.in_collective(f.file)), None
-        )
-        frames = frames if ours is None else frames[: ours + 1]
+        frames = stacks.without_polling(frames)
         ahead = bool(frames) and sign.collectives > fewest
-        key = sign.state, ahead, *((f.file, f.function, f.is_scripts and f.line) for f in frames)
+        places = ((f.file, f.function, f.is_scripts and f.line) for f in frames)
+        key = sign.state, ahead, sign.stalled, sign.phase, *places
         by_key.setdefault(key, Group(sign.state, frames, [], ahead)).members.append(sign)
     return sorted(by_key.values(), key=lambda g: (g.is_ahead, g.waits, len(g.members)))
 

@@ -23,6 +23,7 @@ from launch_safe.submit import procfs
 RUNS, IS_STOPPED, HAS_EXITED, IS_SILENT = "running", "stopped", "exited", "silent"
 _STACK_PATIENCE = 1.0
 _MOST_WORKERS = 8
+_OLDEST_SAMPLE = 2.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Sign:
     collectives: int = 0
     longest_step: float = 0.0
     waiting: float = 0.0
+    stalled: bool = False  # it has queued a collective that does not finish
+    stalled_in_world: bool = False  # in a group that has all ranks
 
 
 class Ranks:
@@ -78,6 +81,7 @@ class Ranks:
             Sign(
                 *(rank, self.host, self._state(rank), board.phase, board.call, board.step),
                 *(board.beats, board.collectives, board.longest_step, round(board.waiting, 3)),
+                *(_is_stalled(board), _is_stalled(board) and board.stalled_in_world),
             )
             for rank, board in self.desk.boards.items()
         ]
@@ -138,6 +142,11 @@ class Ranks:
                 return file.read().decode(errors="replace")
         except OSError:
             return ""
+
+
+def _is_stalled(board: Board) -> bool:
+    """An old sample does not count: the rank may have gone on to work that holds the GIL."""
+    return board.stalled_for > 0 and time.time() - board.sampled_at < _OLDEST_SAMPLE
 
 
 def _catches(pid: int, number: int) -> bool:
