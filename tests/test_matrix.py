@@ -35,6 +35,34 @@ def test_crash_stop_and_resume_end_on_an_unbroken_runs_weights(site, any_stack):
         assert (out / "model.safetensors").exists()
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("any_stack", ["torch-2.1"], indirect=True)
+def test_the_oldest_torch_gives_the_same_reports(site, any_stack):
+    site.use(any_stack)
+    flags = "--preload --hang-timeout 5 --max_restarts 4"
+    result = site.run(
+        f"srun -N2 launch-safe {flags} $S/faults.py exception kill leave loader healthy"
+    )
+    assert not result.lines("launch-safe: warning") + result.lines("--preload is off")
+    assert result.text.count("ValueError: planted") == 1
+    assert result.lines("rank 1 (n2) was killed by SIGKILL")
+    assert result.lines("rank 1 (n2) exited with 0 before a collective")
+    assert result.lines("rank 1 (n2) is in `load_batch`; rank 0 (n1) waits in `all_reduce`")
+    assert len(site.records()) == 2
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("any_stack", ["torch-2.1"], indirect=True)
+def test_the_oldest_torch_shows_a_collective_in_main_process_first(site, any_stack):
+    site.use(any_stack)
+    result = site.run("srun -N2 launch-safe $S/blocks.py transformers shared barrier")
+    assert len(result.lines("launch-safe: warning")) == len(result.lines("ran a collective")) == 1
+    assert [(r["shared local"], r["barrier local"]) for r in site.records()] == [
+        (True, 2),
+        (False, 2),
+    ]
+
+
 ARGUMENTS = """
 class TrainingArguments:
     save_on_each_node, distributed_state, output_dir = False, None, None

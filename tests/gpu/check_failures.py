@@ -25,7 +25,7 @@ def ended(hosts, words, code="fails", within=SOON):
     ("arguments", "environment", "culprit"),
     [
         ("--timeout 20", {}, 1),
-        ("--ddp-timeout 20", {}, 1),
+        ("--ddp-timeout 20", {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"}, 1),
         ("--timeout 20 --rank 0 --step 0", {}, 0),
         pytest.param("--timeout 20", {"TORCH_NCCL_BLOCKING_WAIT": "1"}, 1, marks=needs_gpu),
     ],
@@ -33,7 +33,7 @@ def ended(hosts, words, code="fails", within=SOON):
 )
 def test_a_timeout_names_the_rank_that_did_not_come(hosts, arguments, environment, culprit):
     hosts.env |= environment
-    # NCCL's watchdog takes another minute to write its dump before it aborts.
+    # By default NCCL's watchdog waits another minute for its dump before it aborts.
     text = ended(hosts, f"{LOOP} load_batch {arguments}", within=20 + SOON + (70 if GPU else 0))
     assert re.search(
         rf"timed out in a collective while rank {culprit} \S+ is in `load_batch`", text

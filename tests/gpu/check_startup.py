@@ -1,12 +1,11 @@
 """What a launcher and `--preload` do to the GPU before a script runs."""
 
 import importlib.util
-import re
 import subprocess
 
 import pytest
 from harness import need
-from hosts import BACKEND, GPU, OURS, STOCK, needs_gpu
+from hosts import BACKEND, GPU, PYTHON, needs_gpu
 
 pytest_plugins = ["hosts"]
 
@@ -20,10 +19,16 @@ dist.all_reduce(values)
 print("sum", int(values.item()), "preloaded", "launch_safe.guards.preload" in sys.modules)
 dist.destroy_process_group()
 """
-PARENTS_DEVICE_FILES = """\
-import os, pathlib
-links = pathlib.Path(f"/proc/{os.getppid()}/fd").iterdir()
-print("device files", sum("/dev/nvidia" in os.path.realpath(link) for link in links))
+# A launcher that looks for a CUDA context in itself after its job, and again once it has one.
+LAUNCHER = """\
+import os, sys
+from launch_safe.cli import launch
+code = launch.run(sys.argv[1:])
+import torch
+held = torch._C._cuda_hasPrimaryContext(0)
+torch.zeros(1, device="cuda")
+print("context", held, "and then", torch._C._cuda_hasPrimaryContext(0), flush=True)
+os._exit(code)
 """
 
 
@@ -46,15 +51,11 @@ def test_a_gpu_named_by_its_uuid(hosts):
 
 
 @needs_gpu
-def test_a_launcher_holds_no_more_of_the_gpu_than_accelerates(hosts):
-    """A CUDA context opens more device files. These flags make Accelerate ask the GPU about bf16."""
-    hosts.write("job.py", PARENTS_DEVICE_FILES)
-    hosts.write(
-        "one.yaml", "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\n"
-    )
-    ours, stock = (
-        hosts.run(f"{launcher} --config_file one.yaml --mixed_precision bf16 job.py").text
-        for launcher in (OURS, STOCK)
-    )
-    counts = [int(re.search(r"device files (\d+)", text)[1]) for text in (ours, stock)]
-    assert counts[0] <= counts[1]
+def test_a_launcher_makes_no_cuda_context(hosts):
+    """A config file and `--mixed_precision` together make Accelerate ask the GPU about bf16."""
+    hosts.write("launcher.py", LAUNCHER)
+    hosts.write("job.py", REDUCE)
+    hosts.write("ddp.yaml", "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\n")
+    words = "--config_file ddp.yaml --mixed_precision bf16 job.py"
+    result = hosts.launch(words, launcher=f"{PYTHON} launcher.py")
+    assert len(result.lines("sum 2")) == len(result.lines("context False and then True")) == 2

@@ -17,15 +17,16 @@ def main():
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Install that, or set PYTHON.")
     import torch
 
+    workers = min(8, len(os.sched_getaffinity(0)) // 2)  # A job keeps two cores busy.
     if torch.cuda.is_available():
-        where = f"over NCCL on one {torch.cuda.get_device_name()}"
+        gpu = torch.cuda.get_device_properties(0)
+        where = f"over NCCL on one {gpu.name}"
+        workers = min(workers, gpu.total_memory // 2**33)  # Each rank holds a CUDA context.
     else:
         where = "over gloo: this torch finds no GPU, so nothing of CUDA or NCCL is checked"
     print(f"torch {torch.__version__}, {where}", flush=True)
-    # A job keeps two cores busy, and each of its ranks holds a CUDA context.
-    workers = max(1, min(6, len(os.sched_getaffinity(0)) // 2))
     os.chdir(HERE)
-    code = pytest.main(["-n", str(workers), "--maxschedchunk=1", *sys.argv[1:]])
+    code = pytest.main(["-n", str(workers or 1), "--maxschedchunk=1", *sys.argv[1:]])
     print(f"The checks ran {where}.")
     sys.exit(code)
 
