@@ -57,12 +57,22 @@ def test_more_families_and_a_subclass_that_loads_the_rest(local):
 
 
 @pytest.mark.matrix
+def test_a_restart_does_not_go_on_without_a_weight(local):
+    runs = Runs(local, "launch-safe --max_restarts 1", "families", a={**LOST, "crash": True})
+    assert "a/out/checkpoint-2: it did not load 1 trainable weight" in runs.agreed("a", "error")
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("any_stack", ["4.36", "4.57"], indirect=True)
-def test_older_stacks_come_back_without_an_alarm(local, any_stack):
+def test_older_stacks_come_back_without_a_false_alarm(local, any_stack):
     local.use(any_stack)
     runs = Runs(local, JOB, "families", **EVERY_STACK)
-    assert [name for name in EVERY_STACK if not all(comes_back(runs, name))] == []
-    assert not runs.result.lines("launch-safe: warning")
+    outcomes = {name: comes_back(runs, name) for name in EVERY_STACK}
+    warnings = runs.result.lines("launch-safe: warning")
+    if "4.36" in str(any_stack):  # It does not find a best model that is in safetensors shards.
+        assert outcomes.pop("experts_in_shards") == [True, True, False]
+        assert "experts_in_shards/unbroken/checkpoint-2, the best model" in warnings.pop()
+    assert [name for name in outcomes if not all(outcomes[name])] == [] and not warnings
 
 
 @pytest.mark.matrix

@@ -1,10 +1,11 @@
 """Tiny models of several families, each trained, resumed and loaded as its best checkpoint.
 
-families.py NAME=JSON...  Start it with --resume. Each runs `run` with those keywords.
+families.py NAME=JSON...  Start it with --resume or --max_restarts. Each runs `run` with those keywords.
 """
 
 import functools
 import json
+import os
 import shutil
 import sys
 
@@ -89,6 +90,7 @@ def run(
     lora=None,
     unfrozen=None,
     completing=False,
+    crash=False,
 ):
     """`fresh`: not from `from_pretrained`. `unfrozen`: trained beside the adapter, and not in it."""
     save_base(f"{name}/base", family, tied, old_names)
@@ -130,12 +132,16 @@ def run(
             callbacks=[watch, digests],
         )
         trainer.best = best
+        if crash and os.environ["LAUNCH_SAFE_ATTEMPT"] == "0":
+            trainer.fault = [0, 4, "kill"]
         try:
             trainer.train(resume_from_checkpoint=resume)
         except OSError as error:
             return {"error": str(error), "from": watch.first}
         return {"weights": digest(model), "from": watch.first, "at_step": digests.at_step}
 
+    if crash:  # In the first attempt, after one checkpoint.
+        return train("out")
     results = {"unbroken": train("unbroken", best=2)}
     shutil.copytree(f"{name}/unbroken/checkpoint-2", f"{name}/ours/checkpoint-2")
     results["ours"] = train("ours")
