@@ -42,6 +42,7 @@ GUARDS = {
     "progress": (
         ("accelerate.accelerator", "progress:follow_accelerator"),
         ("torch.distributed.distributed_c10d", "progress:follow_collectives"),
+        ("torch.distributed.rendezvous", "own_port:host_store"),
         ("transformers.trainer", "progress:follow_trainer"),
         ("wandb", "tracker:fold_lost_peers"),
     ),

@@ -76,6 +76,7 @@ _NEEDS = {
         TrainingArguments.main_process_first(local) TrainingArguments.distributed_state""",
     "ordering.dataset_results:report_misses": """
         Dataset._fingerprint Dataset.cache_files is_caching_enabled""",
+    "own_port:host_store": "_create_c10d_store(hostname,port,rank) TCPStore",
     "progress:follow_trainer": "Trainer.train(resume_from_checkpoint)",
     "stop.trainer_stop:stop_in_time": """
         Trainer.train(trial) Trainer._save_checkpoint(model,trial) Trainer._finish_current_push
