@@ -197,11 +197,14 @@ def test_open_mpis_default_binding_gets_a_warning(site):
     assert len(result.lines("each rank on n1, n2 is bound to one core")) == 1
 
 
+# In MPI_Finalize, a rank of MPICH 4.0 stops answering once its own disconnect is done, and a later
+# rank then hangs (pmodels/mpich#6596). After the pause, no rank answers before it has asked too.
 USES_MPI = """\
-import os
+import os, time
 from mpi4py import MPI
 assert MPI.COMM_WORLD.rank == int(os.environ["RANK"])
 os.write(1, f"sum {MPI.COMM_WORLD.allreduce(1)}\\n".encode())
+time.sleep(1)
 """
 
 
