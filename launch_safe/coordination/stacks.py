@@ -29,6 +29,8 @@ _OUR_WAITS = {
     ("attendance.py", "_meet"),
     ("link.py", "send"),
     ("link.py", "receive"),
+    ("own_port.py", "_await_server"),
+    ("own_port.py", "_serve"),
 }
 _DISK_WAIT = ("storage.py", "ask")
 _POLL = ("waiting.py", "poll")
