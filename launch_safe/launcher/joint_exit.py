@@ -19,7 +19,7 @@ import sys
 
 from launch_safe.launcher.rendezvous import network
 from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
-from launch_safe.launcher.specs import from_lead
+from launch_safe.launcher.specs import await_lead
 
 
 class JointExit:
@@ -28,7 +28,8 @@ class JointExit:
         self._address = meeting.part.address
         # Nothing is accepted: the connections wait in the backlog, and take none of our files.
         self._listener = listener = network.listen([0], one_node) if meeting.index == 0 else None
-        self._port = from_lead(meeting, "exit-port", lambda: listener and listener.getsockname()[1])
+        port = listener and listener.getsockname()[1]
+        self._port = await_lead(meeting, "exit-port", lambda: port)
 
     def leave(self, code: int) -> None:
         """Exit with `code`. The lead calls this once the followers' lifelines have closed.
