@@ -68,6 +68,7 @@ def test_accelerates_own_machines_win():
     assert torchrun.describes_job(POD, Request(config=Wiring(num_machines=1)))
     assert not torchrun.describes_job(POD, Request(config=Wiring(num_machines=3)))
     assert not torchrun.describes_job(POD | {"PET_STANDALONE": "1"}, Request())
+    assert not torchrun.describes_job(POD | {"PET_NNODES": ""}, Request())
 
 
 @pytest.mark.parametrize("bad", [{"PET_NNODES": "two"}, {"PET_NODE_RANK": "2"}])

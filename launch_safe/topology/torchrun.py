@@ -18,7 +18,7 @@ _C10D_PORT = 29400
 
 def node_range(env: Environment) -> tuple[int, int]:
     """PET_NNODES=2, or 1:4 for an elastic job."""
-    text = env.get("PET_NNODES", "1")
+    text = env.get("PET_NNODES") or "1"
     if not (match := re.fullmatch(r"\s*([0-9]+)(?::([0-9]+))?\s*", text)):
         raise LaunchError(f"PET_NNODES is {text!r}. Set it to the number of nodes, or unset it.")
     return int(match[1]), int(match[2] or match[1])
