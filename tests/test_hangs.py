@@ -12,7 +12,7 @@ from torch.distributed import TCPStore
 from launch_safe.checkpoint import storage
 from launch_safe.coordination import board, job, link, reports
 from launch_safe.coordination.stacks import Frame
-from launch_safe.guards import flight_recorder
+from launch_safe.guards import flight_recorder, progress
 from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.watch import diagnosis, failures, likeness
 from launch_safe.launcher.watch.ranks import HAS_EXITED, IS_STOPPED, RUNS, Ranks, Sign
@@ -58,6 +58,12 @@ def test_rank_that_leaves_without_an_error_for_its_peers(local):
     finally:
         local.run("kill $(cat child)", None)
     assert "rank 1 exited with 0 before a collective that the others entered; the job" in report
+
+
+@pytest.mark.matrix
+def test_rank_that_works_on_after_the_others_have_left(local):
+    result = local.run(f"{JOB} --hang-timeout 3 $S/queued.py last_rank_works_on")
+    assert not result.lines("no progress")
 
 
 def test_ranks_that_disagree_on_a_save(local):
@@ -183,6 +189,16 @@ def test_nccl_status_shows_progress_and_stalls(monkeypatch):
 def test_missing_or_changed_recorder_reports_nothing(monkeypatch, dump):
     recorder = nccl_recorder(monkeypatch, dump)
     assert not recorder.update() and not recorder.stalled_for()
+
+
+def test_a_gpu_rank_waits_by_its_queue_and_not_by_its_stack(monkeypatch):
+    """`status` names as slowest the rank that waits least."""
+    sampler = progress._Sampler.__new__(progress._Sampler)
+    sampler._main, sampler._torch = 0, SimpleNamespace(cuda=SimpleNamespace(is_initialized=object))
+    for place, unfinished in (("backward", []), ("write", []), ("script", [7])):
+        monkeypatch.setattr(progress, "_frames", lambda _, place=place: PLACES[place])
+        sampler._nccl = SimpleNamespace(unfinished=unfinished)
+        assert sampler._waits() == bool(unfinished)
 
 
 def test_old_sample_is_no_sign_of_a_wait(tmp_path):

@@ -94,6 +94,14 @@ def own_work():
     time.sleep(5)
 
 
+def last_rank_works_on():
+    """No fault: rank 1 leaves before its last collectives have been counted."""
+    (dist.send if rank else dist.recv)(torch.zeros(1), 1 - rank)
+    for work in [dist.all_reduce(torch.zeros(size), async_op=True) for size in (10**6, 1)]:
+        work.wait()
+    time.sleep(12) if rank == 0 else os._exit(0)
+
+
 fault, rank = sys.argv[1 + int(os.environ["LAUNCH_SAFE_ATTEMPT"])], int(os.environ["RANK"])
 dist.init_process_group("gloo")
 dist.barrier()
