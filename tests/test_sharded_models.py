@@ -103,6 +103,22 @@ def test_other_fsdp_settings_resume_exactly(local):
 
 
 @pytest.mark.matrix
+def test_hybrid_fsdp1_resumes_its_optimizer(local):
+    job = "launch-safe --preload --num_processes 4"
+    runs = Runs(local, job, "sharded", **resumed("out", fsdp=1, hybrid=True))
+    assert runs.agreed("out", "strategy") == "ShardingStrategy.HYBRID_SHARD"
+    assert runs.outcome("out_again") == (2, runs.agreed("out", "weights"))
+
+
+@pytest.mark.matrix
+def test_a_model_that_fsdp_has_not_split_yet_is_saved(local):
+    given = {f"v{n}": {"out": f"v{n}", "fsdp": n, "trains": False, "final": "all"} for n in (1, 2)}
+    runs = Runs(local, LOCAL, "sharded", **given)
+    for name in given:
+        assert digest_of(local.folder / name / "final") == runs.agreed(name, "weights")
+
+
+@pytest.mark.matrix
 def test_without_the_guards_fsdp1_loses_its_optimizer_and_its_model(local):
     job = f"{LOCAL} --no-guard checkpoint,resume"
     runs = Runs(local, job, "sharded", **resumed("adam", fsdp=1, final="all"))
@@ -156,3 +172,10 @@ def test_a_subclass_that_saves_no_checkpoint_is_not_requeued(site):
     (warning,) = log.lines("cannot be resumed from step")
     assert "SavesOneFile._save_checkpoint" in warning
     assert log.lines("not requeued") and not log.lines("as attempt 1")
+
+
+@pytest.mark.matrix
+def test_a_stop_warns_if_a_later_attempt_will_not_find_a_subclasss_checkpoint(local):
+    run = {"out": "out", "itself": True, "max_steps": 30, "save_steps": 30, "stop": 2}
+    (warning,) = Runs(local, LOCAL, "sharded", 75, a=run).result.lines("launch-safe: warning")
+    assert "a later attempt starts again unless" in warning

@@ -42,9 +42,14 @@ def engine_of(trainer: Any) -> str | None:
         split = getattr(trainer, "deepspeed", None) and by_accelerator(trainer.accelerator)
         return "DeepSpeed's ZeRO-3 or tensor parallelism" if split else None
     if trainer.is_fsdp_enabled:
-        wrapped = any(hasattr(part, "_is_fsdp_managed_module") for part in trainer.model.modules())
-        return "FSDP" if wrapped and _fsdp1_strategy(trainer.model) != "NO_SHARD" else None
+        split = is_in_fsdp(trainer.model) and _fsdp1_strategy(trainer.model) != "NO_SHARD"
+        return "FSDP" if split else None
     return "a DistributedConfig" if by_transformers(trainer) else None
+
+
+def is_in_fsdp(model: Any) -> bool:
+    """Trainer wraps a model only at its first training or evaluation."""
+    return any(hasattr(part, "_is_fsdp_managed_module") for part in model.modules())
 
 
 def parameter_count(model: Any) -> int:

@@ -41,6 +41,14 @@ class SavesOneFile(Trainer):
         self.model.config.save_pretrained(folder)
 
 
+class SavesItself(Trainer):
+    def _save_checkpoint(self, model, trial):
+        folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
+        self.save_model(folder)
+        if self.args.should_save:
+            self.state.save_to_json(f"{folder}/trainer_state.json")
+
+
 def split_by_transformers(model, folder):
     from transformers.distributed import DistributedConfig
 
@@ -54,9 +62,12 @@ def run(
     out,
     fsdp=None,
     state="SHARDED",
+    hybrid=False,
+    trains=True,
     zero=False,
     at_load=False,
     one_file=False,
+    itself=False,
     lora=False,
     unfrozen=False,
     resume=None,
@@ -70,6 +81,9 @@ def run(
     settings = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, **more}
     if fsdp:
         config = {"version": fsdp, "state_dict_type": f"{state}_STATE_DICT"}
+        if hybrid:  # Each two ranks share one copy of the model.
+            torch.cpu.device_count = lambda: 2
+            os.environ["FSDP_SHARDING_STRATEGY"] = "HYBRID_SHARD"
         settings |= {"fsdp": True, "fsdp_config": {**config, "sync_module_states": False}}
     if zero:
         import deepspeed
@@ -91,15 +105,17 @@ def run(
         model.transformer.ln_f.requires_grad_()
     watch = Watch(None)
     callbacks = [watch, Stop(stop)] if stop else [watch]
-    trainer = (SavesOneFile if one_file else Planted)(
+    trainer = (SavesOneFile if one_file else SavesItself if itself else Planted)(
         model=model, args=args, train_dataset=data, eval_dataset=data, callbacks=callbacks
     )
     trainer.best = best
-    trainer.train(resume_from_checkpoint=resume and os.path.expandvars(resume))
+    if trains:
+        trainer.train(resume_from_checkpoint=resume and os.path.expandvars(resume))
     result = {
         "weights": digest(trainer.model),
         "from": watch.first,
         "fsdp": trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version,
+        "strategy": str(getattr(trainer.model, "sharding_strategy", None)),
         "parameters": sharding.parameter_count(trainer.model),
     }
     if final == "all" or (final == "rank 0" and RANK == 0):

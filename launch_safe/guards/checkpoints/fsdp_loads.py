@@ -68,15 +68,23 @@ def _is_empty(optimizer: Any, accelerator: Any) -> bool:
 def _fill(optimizer: Any, model: Any, plugin: Any, folder: Path) -> None:
     """With torch's own loader, which takes the list of what to load from the files."""
     from torch.distributed.checkpoint import FileSystemReader
-    from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
+    from torch.distributed.checkpoint import optimizer as loader
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     reader = FileSystemReader(folder)
     saved = reader.read_metadata().state_dict_metadata
     if not any(key.startswith(f"{_KEY}.state.") for key in saved):  # Such as plain SGD.
         return
+    split = loader._create_chunk_sharded_tensor
+
+    def split_like_model(tensor: Any, **how: Any) -> Any:
+        """The loader splits over all ranks, but hybrid FSDP gathers within one node's."""
+        own = {"rank": model.rank, "world_size": model.world_size, "pg": model.process_group}
+        return split(tensor, **{**how, **own})
+
     configs = plugin.state_dict_config, plugin.optim_state_dict_config
     with FullyShardedDataParallel.state_dict_type(model, plugin.state_dict_type, *configs):
-        state = load_sharded_optimizer_state_dict(model.state_dict(), _KEY, reader)[_KEY]
+        with shadowed(loader, _create_chunk_sharded_tensor=split_like_model):
+            state = loader.load_sharded_optimizer_state_dict(model.state_dict(), _KEY, reader)[_KEY]
         flat = FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state)
         optimizer.load_state_dict(flat)

@@ -37,7 +37,9 @@ def save_whole(module: Any) -> None:
         if not team:
             return original(trainer, *args, **kwargs)
         with contextlib.ExitStack() as stack:
-            if plugin and skipped:
+            if skipped and not sharding.is_in_fsdp(trainer.model):  # FSDP1's gather would raise.
+                stack.enter_context(shadowed(trainer, is_fsdp_enabled=False))
+            elif plugin and skipped:
                 full = type(plugin.state_dict_type).FULL_STATE_DICT
                 stack.enter_context(shadowed(plugin, state_dict_type=full))
             if _on_each_node(trainer):

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import names, survey
+from launch_safe.checkpoint import manifest, names, survey
 from launch_safe.coordination import board, brief, reports
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.team import Team
@@ -61,6 +61,11 @@ def _obstacle_to_resume(trainer: Any) -> str | None:
     folder = Path(trainer.args.output_dir, name)
     finding = survey.judge_folder(folder, names.TRAINER)
     if finding.state != survey.TORN:
+        if not brief.current().resume and not manifest.peek(folder):
+            warn(
+                f"{folder} was not saved through launch-safe, so a later attempt starts again "
+                "unless the script asks to resume or the job has --resume."
+            )
         return None
     return (
         f"in {folder}, {finding.reason}. Have {type(trainer).__name__}._save_checkpoint call "
