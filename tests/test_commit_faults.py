@@ -17,6 +17,7 @@ from cluster import unavailable
 from folders import WEIGHTS, begin, cut, fill, resume, save
 from harness import need
 
+from launch_safe import textfile
 from launch_safe.checkpoint import claim, disk, manifest, names, rotation, staging, survey
 from launch_safe.checkpoint.errors import CheckpointError
 
@@ -183,6 +184,29 @@ def test_recovery_keeps_a_staging_whose_manifest_it_cannot_find(tmp_path, monkey
     assert resume(tmp_path).newest() is None
     assert (folder / "model.safetensors").read_bytes() == WEIGHTS
     assert "is kept" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_an_io_error_does_not_make_recovery_delete_a_commit(tmp_path, monkeypatch, passes):
+    def kill(*_):
+        raise Killed
+
+    def flaky(path, *args, real=textfile.head):
+        if path.name.endswith("intent") and failures:
+            raise failures.pop()
+        return real(path, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "replace", kill)
+        with begin(tmp_path, 2).staged() as folder:
+            fill(folder)
+    failures = [OSError(errno.EIO, "Input/output error")]
+    monkeypatch.setattr(textfile, "head", flaky)
+    monkeypatch.setattr(disk, "_RETRY_EVERY", 0)
+    monkeypatch.setattr(disk, "_RETRY_FOR", 10 if passes else -1)
+    whole = tmp_path / "checkpoint-2"
+    assert resume(tmp_path).newest() == (whole if passes else None)
+    assert resume(tmp_path).newest() == whole
 
 
 def test_files_then_folder_then_rename_then_parent_are_flushed(tmp_path):

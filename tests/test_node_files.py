@@ -1,5 +1,6 @@
 """Files that other nodes cannot see, or that only their own node can use. With light ranks."""
 
+import socket
 from pathlib import Path
 
 import light
@@ -7,6 +8,7 @@ import pytest
 from light import PER_NODE, LightJob, own_files
 
 from launch_safe.checkpoint import disk
+from launch_safe.coordination.store import Store
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
@@ -57,3 +59,14 @@ def test_offload_files_are_never_paired_with_another_ranks_shard(
     assert not any(run("01"))
     assert run("10") == [int(by_local_rank)] * 4
     assert ("the nodes are in another order" in capfd.readouterr().err) == by_local_rank
+
+
+def test_a_list_of_files_may_be_longer_than_the_store_takes_in_one_request():
+    shard = "global_step8/zero_pp_rank_{}_mp_rank_00_optim_states.pt"
+    files = [shard.format(rank) for rank in range(160_000)]  # 10 MB
+    server = socket.create_server(("127.0.0.1", 0))
+    port, host = server.getsockname()[1], Store.host(server)
+    store = Store.connect("127.0.0.1", port)
+    store.set("files", files)
+    assert store.get("files") == store.fetch("files") == files
+    del host

@@ -37,7 +37,7 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
     is_ours = owner_is_gone or claim.is_own(folder)
     for root in leftovers(folder):
         with _warning_of_errors(folder):
-            if intent := Staging(root).intent():
+            if intent := disk.retried(Staging(root).intent, root):
                 _settle(Staging(root), intent, committed)
             elif claim.has_ended(root) or (is_ours and not (root / claim.FILE).exists()):
                 Staging(root).discard()

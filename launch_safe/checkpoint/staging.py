@@ -67,12 +67,15 @@ class Staging:
             raise OSError(f"another process removed {self.root} while it was being written")
 
     def intent(self) -> Intent | None:
+        """An I/O error that may pass is raised, since a staging without an intent is deleted."""
         try:
             intent = Intent(**json.loads(textfile.head(self.root / _INTENT, manifest.MAX_BYTES)))
             manifest.checked_name(intent.name)
             if intent.target != ".":
                 manifest.checked_name(intent.target)
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            if isinstance(error, OSError) and disk.is_transient(error):
+                raise
             return None
         return intent
 
@@ -164,10 +167,10 @@ class Staging:
 
     def abandon(self) -> None:
         """After an error. One that is prepared may be committed elsewhere, so `recover` decides."""
-        if self.intent():
-            claim.release(self.root)
-        else:
-            self.discard()
+        with contextlib.suppress(OSError):
+            if not self.intent():
+                self.discard()
+        claim.release(self.root)
 
 
 def written_for_this_save(target: Path) -> list[str]:
