@@ -6,8 +6,6 @@ import functools
 import os
 from typing import NamedTuple
 
-import psutil
-
 _LOCAL = frozenset(
     "ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs tmpfs ramfs overlay squashfs erofs rootfs apfs hfs "
     "vfat exfat ntfs3 fuseblk fuse.fuse-overlayfs proc sysfs devtmpfs devpts".split()
@@ -31,6 +29,8 @@ class Mount(NamedTuple):
 
 
 def _table() -> dict[str, str]:
+    import psutil  # `launch-safe checkpoints` imports this module, and needs no dependency.
+
     return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
 
