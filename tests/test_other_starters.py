@@ -50,13 +50,23 @@ def test_pods_of_one_plain_process_stay_apart_as_under_accelerate_and_say_so(loc
     assert text.count("PET_NNODES=2 says that this is one of several tasks") == 2
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("launcher", ["accelerate launch", "launch-safe"])
+def test_an_elastic_job_starts_with_fewer_pods_than_the_most(local, launcher):
+    env = "PET_NNODES=1:4 PET_RDZV_ENDPOINT=127.0.0.1:29632"
+    flags = "--multi_gpu --num_processes 2 --rdzv_backend c10d --rdzv_conf last_call_timeout=1"
+    result = local.run(f"{env} {launcher} {flags} $S/report.py")
+    assert [record["env"]["WORLD_SIZE"] for record in local.records()] == ["2", "2"]
+    assert len(result.lines("makes the job elastic")) == (launcher == "launch-safe")
+
+
 def test_a_pods_placement():
     request, located = locate.by_torchrun_variables(POD | {"PET_MASTER_PORT": "1"}, Request())
     assert (located.outcome.task, located.outcome.tasks, located.note) == (1, 2, None)
     assert (request.merged.main_process_ip, request.merged.main_process_port) == ("job-0", None)
 
 
-def test_an_elastic_job_waits_for_all_its_nodes():
+def test_a_range_under_the_static_backend_waits_for_all_its_nodes():
     env = {"PET_NNODES": "1:4", "PET_RDZV_ENDPOINT": "[fd00::1]:23456"}
     request, located = locate.by_torchrun_variables(env, Request())
     assert (located.outcome.task, located.outcome.tasks) == (None, 4)

@@ -56,6 +56,12 @@ def launch(command: Command) -> int:
     if started and step:
         located = locate.Located(step)
     elif _torchrun_joins(command, request, resolved, env, step):
+        if torchrun.is_elastic(env, request):
+            warn(
+                f"PET_NNODES={env['PET_NNODES']} makes the job elastic, so Accelerate runs it, "
+                "without guarded checkpoints or reports. For those, set one number of nodes."
+            )
+            return _run_stock(command, resolved)
         request, located = locate.by_torchrun_variables(env, request)
     else:
         in_shell = allocation and not step
@@ -117,7 +123,7 @@ def _shell(request: Request, resolved: Resolved, allocation: Allocation) -> loca
 
 
 def _run_stock(command: Command, resolved: Resolved) -> int:
-    """TPU and SageMaker: Accelerate places the processes, and we add the guards."""
+    """TPU, SageMaker and elastic jobs: Accelerate places the processes, and we add the guards."""
     if command.options.dry_run:
         return start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)

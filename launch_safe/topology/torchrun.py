@@ -30,6 +30,12 @@ def describes_job(env: Environment, request: Request) -> bool:
     return node_range(env)[1] > 1
 
 
+def is_elastic(env: Environment, request: Request) -> bool:
+    """Return whether torchrun would start with fewer nodes than the most. `static` does not."""
+    fewest, most = node_range(env)
+    return fewest < most and request.by_arrival
+
+
 def wired(env: Environment, request: Request) -> Request:
     """`request` with PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=job-0.job filled in.
 

@@ -39,7 +39,7 @@ def team_for(world_size: int, title: str) -> Team | None:
     job = rank.member()
     if not job:
         rank.say_once(
-            "warning: checkpoints are not guarded, since the script starts its ranks itself",
+            "warning: checkpoints are not guarded, since launch-safe did not start the ranks",
             topic="own ranks",
         )
         return None
