@@ -27,7 +27,7 @@ def test_one_node_builds_a_dataset_and_a_missed_map_is_reported(site):
 
 @pytest.mark.matrix
 def test_what_is_no_race_and_no_miss_is_left_alone(site):
-    result, got, work = run(site, "alone private failing hashable named sharded")
+    result, got, work = run(site, "alone private failing hashable named sharded overtaken")
     assert not result.lines("launch-safe: warning")
     assert (got["alone"], work["alone"]) == ([None, 100], ["1"])
     assert (got["private"], work["private"]) == ([100] * 2, ["0", "1"])

@@ -91,6 +91,18 @@ def unhashable():
     return mapped(Double("unhashable", handle=(n for n in ())))
 
 
+def overtaken():
+    """Each node's leader fills a cache of its own, and each is first at one of the two calls."""
+    with state.local_main_process_first():
+        cache = os.environ["PRIVATE"]
+        data = datasets.load_dataset("json", data_files="rows.jsonl", cache_dir=cache)["train"]
+        data = data.select(range(10))
+        time.sleep(RANK)
+        data.filter(lambda row: row["x"] > 5)
+        time.sleep(3 * (1 - RANK))
+        return len(data.filter(lambda row: row["x"] > 6))
+
+
 found = {}
 for scenario in sys.argv[1:]:
     dist.barrier()

@@ -8,11 +8,14 @@ differ between them.
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from launch_safe.guards import rank
 from launch_safe.guards.ordering import blocks
 from launch_safe.guards.patching import Wrapper, wraps
+
+_calls: Counter[str] = Counter()  # by the fingerprint of the dataset that they start from
 
 
 def report_misses(module: Any) -> None:
@@ -21,8 +24,12 @@ def report_misses(module: Any) -> None:
         job = rank.member() if blocks.in_body() else None
         if job and dataset.cache_files and module.is_caching_enabled():
             results = job.rounds.under(f"results of dataset/{dataset._fingerprint}")
-            first = results.propose("first", job.rank)
-            if results.propose(f"of/{fingerprint}", job.rank) == job.rank != first:
+            is_new = results.propose(f"of/{fingerprint}", job.rank) == job.rank
+            # The nodes' leaders may run side by side, so any of them may be first at each call.
+            _calls[dataset._fingerprint] += 1
+            call = f"call/{_calls[dataset._fingerprint]}"
+            first, theirs = results.propose(call, [job.rank, fingerprint])
+            if is_new and theirs != fingerprint:
                 rank.say_once(
                     f"warning: {job.describe([job.rank])} missed the datasets cache that "
                     f"{job.describe([first])} filled in main_process_first, and does the work "
