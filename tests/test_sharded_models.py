@@ -108,6 +108,7 @@ def test_hybrid_fsdp1_resumes_its_optimizer(local):
     runs = Runs(local, job, "sharded", **resumed("out", fsdp=1, hybrid=True))
     assert runs.agreed("out", "strategy") == "ShardingStrategy.HYBRID_SHARD"
     assert runs.outcome("out_again") == (2, runs.agreed("out", "weights"))
+    assert not runs.result.lines("launch-safe: warning")
 
 
 @pytest.mark.matrix
@@ -116,6 +117,13 @@ def test_a_model_that_fsdp_has_not_split_yet_is_saved(local):
     runs = Runs(local, LOCAL, "sharded", **given)
     for name in given:
         assert digest_of(local.folder / name / "final") == runs.agreed(name, "weights")
+
+
+@pytest.mark.matrix
+def test_a_callback_that_saves_on_one_rank_does_not_stall_the_training(local):
+    runs = Runs(local, LOCAL, "sharded", a={"out": "out", "fsdp": 2, "final": "callback"})
+    (warning,) = runs.result.lines("launch-safe: warning")
+    assert "save_model wrote no model" in warning and not runs.result.lines("still waiting")
 
 
 @pytest.mark.matrix

@@ -41,7 +41,7 @@ _NEEDS = {
     "checkpoints.fsdp_loads:load_optimizer": """
         load_fsdp_optimizer(fsdp_plugin,accelerator,optimizer,model,input_dir,optimizer_index)""",
     "checkpoints.sharded_model:save_whole": f"""
-        {_FLAG} {_ENGINES} Trainer.save_model(output_dir,_internal_call)""",
+        {_FLAG} {_ENGINES} Trainer.is_in_train Trainer.save_model(output_dir,_internal_call)""",
     "checkpoints.trainer_jit:agree_on_step": """
         CheckpointManager.is_checkpoint_requested CheckpointManager.trainer
         JITCheckpointCallback.jit_manager""",

@@ -35,6 +35,15 @@ class Stop(TrainerCallback):
             time.sleep(0.5)
 
 
+class SavesOnRank0(TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_save(self, args, state, control, **kwargs):
+        if RANK == 0:
+            self.trainer.save_model(f"{args.output_dir}/final")
+
+
 class SavesOneFile(Trainer):
     def _save_checkpoint(self, model, trial):
         folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
@@ -109,6 +118,8 @@ def run(
         model=model, args=args, train_dataset=data, eval_dataset=data, callbacks=callbacks
     )
     trainer.best = best
+    if final == "callback":
+        trainer.add_callback(SavesOnRank0(trainer))
     if trains:
         trainer.train(resume_from_checkpoint=resume and os.path.expandvars(resume))
     result = {

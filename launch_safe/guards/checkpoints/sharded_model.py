@@ -23,6 +23,8 @@ from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 
 _TITLE = "save_model"
 _PATIENCE = 600.0  # for ranks that have neither come nor gone on to another collective
+# In a callback, the others may be waiting for this rank in a guard, which is no collective.
+_PATIENCE_IN_TRAINING = 10.0
 _FIX = "every rank must call it: take it out of `if trainer.is_world_process_zero()`."
 
 
@@ -59,7 +61,8 @@ def _team(trainer: Any, skipped: bool) -> Team | None:
         return saving.team_for(trainer.args.world_size, _TITLE)
     blocks.carry_on()
     if skipped:
-        if not (team := attendance.optional(job, _TITLE, _PATIENCE)):
+        patience = _PATIENCE_IN_TRAINING if trainer.is_in_train else _PATIENCE
+        if not (team := attendance.optional(job, _TITLE, patience)):
             rank.say_once(f"warning: save_model wrote no model. With FSDP, {_FIX}")
         return team
     if (absent := attendance.absentee(job, _TITLE)) is not None:
