@@ -109,8 +109,8 @@ def test_one_mounted_folder_and_a_read_only_home(site, wheel):
     result = site.run(f"{start} srun -N2 -w n[1-2] --setup setup -- job.py")
     assert site.layout() == "n1:0/0 n2:0/1" and not result.lines("warning")
     assert_ran_from(site.folder / "opt", site, ranks=2)
-    (run,) = (site.folder / ".launch-safe").iterdir()
-    assert run.name in site.run(f"{start} report").text
+    (record,) = site.folder.glob(".launch-safe/*/events.jsonl")
+    assert record.parent.name in site.run(f"{start} report").text
 
 
 def test_without_any_dependency_the_light_commands_work(local, wheel):
