@@ -42,7 +42,8 @@ def test_renamed_weights_come_back_and_a_lost_weight_is_told(local):
     ours = runs.agreed("lost", "ours")
     assert ours["from"] is None and f"lost/ours/checkpoint-2: it {missed}" in ours["error"]
     assert runs.agreed("lost", "named")["from"] == 2
-    best, named = runs.result.lines("launch-safe: warning")
+    at_save, best, named = runs.result.lines("launch-safe: warning")
+    assert "the checkpoints lack 1 trainable weight (base_model.model.model.norm.weight)" in at_save
     assert f"lost/unbroken/checkpoint-2, the best model, {missed}" in best
     assert f"lost/unbroken/checkpoint-2 {missed}" in named
 

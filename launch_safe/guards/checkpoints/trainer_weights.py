@@ -8,14 +8,15 @@ value that it had, with a line in the log at most.
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.guards import rank
-from launch_safe.guards.checkpoints import trainer_rerun, weight_names
-from launch_safe.guards.patching import Wrapper, shadowed, wraps
+from launch_safe.guards.checkpoints import saving, trainer_rerun, weight_names
+from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.messages import counted, listed
 
 _COMPILED = "_orig_mod"
@@ -55,6 +56,18 @@ def load_all_weights(module: Any) -> None:
     for name in _REPORTS:
         wraps(module.Trainer, name)(load)
 
+    @wraps(module.Trainer, "_save")
+    def _save(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(trainer, *args, **kwargs)
+        has_own_load = (
+            type(trainer)._load_from_checkpoint is not module.Trainer._load_from_checkpoint
+        )
+        if saving.current() and not has_own_load and not trainer.is_deepspeed_enabled:
+            _check_adapter(
+                trainer, bind(original, trainer, *args, **kwargs).arguments["output_dir"]
+            )
+        return result
+
     @wraps(module.Trainer, "train")
     def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         shadows = {
@@ -63,6 +76,32 @@ def load_all_weights(module: Any) -> None:
         }
         with shadowed(trainer, **shadows):
             return original(trainer, *args, **kwargs)
+
+
+def _check_adapter(trainer: Any, folder: str | None) -> None:
+    """Warn at the first save, and not days later at the resume, of weights that PEFT leaves out."""
+    model = getattr(trainer.model, _COMPILED, trainer.model)
+    path, adapters = (
+        Path(folder or "", "adapter_model.safetensors"),
+        getattr(model, "peft_config", ()),
+    )
+    if not adapters or trainer.is_fsdp_enabled or not path.is_file():
+        return
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            saved = set(file.keys())
+    except (OSError, SafetensorError):  # The commit reports a damaged file.
+        return
+    # An adapter's own weights have its name in theirs, and are always saved.
+    lost = [n for n in _marks(model) if n not in saved and set(adapters).isdisjoint(n.split("."))]
+    if lost:
+        rank.say_once(
+            f"warning: the checkpoints lack {counted(len(lost), 'trainable weight')} "
+            f"({listed(lost, limit=3)}), so a restart or a requeue cannot go on from them. "
+            "List them in PEFT's modules_to_save."
+        )
 
 
 def _load_converted(trainer: Any, model: Any, upstream: Wrapper) -> Any:
