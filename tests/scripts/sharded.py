@@ -41,7 +41,11 @@ class SavesOnRank0(TrainerCallback):
 
     def on_save(self, args, state, control, **kwargs):
         if RANK == 0:
+            began = time.monotonic()
             self.trainer.save_model(f"{args.output_dir}/final")
+            assert time.monotonic() - began < 8
+
+    on_step_end = on_save
 
 
 class SavesOneFile(Trainer):

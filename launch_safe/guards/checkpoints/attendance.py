@@ -1,7 +1,8 @@
 """Finds out whether all ranks are making a call that upstream also allows on one.
 
 A rank that has started a collective which the caller has not joined is past the call, and will
-not come. Each rank publishes its count of collectives whenever that stands still for a moment.
+not come. So is one that has passed a point of Trainer's loop, after which a guard makes it wait.
+Each rank publishes its counts of both whenever they stand still for a moment.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import hashlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from launch_safe.coordination.job import EXITED, Job
 from launch_safe.coordination.store import Store
@@ -23,6 +25,29 @@ _INTERVAL = 0.25
 _REQUESTS_PER_LOOK = 12
 _calls: Counter[str] = Counter()
 
+STEP_END, SAVE_BEGIN, SAVE_END = "step end", "save begin", "save end"
+_passed: dict[int, dict[str, int]] = {}  # by the number of each running `train()` call
+
+
+@contextlib.contextmanager
+def counting(call: int) -> Iterator[None]:
+    """Count the points that one `train()` call passes. A failed one may leave uneven counts."""
+    _passed[call] = dict.fromkeys((STEP_END, SAVE_BEGIN, SAVE_END), 0)
+    try:
+        yield
+    finally:
+        _passed.pop(call, None)
+
+
+def pass_point(point: str) -> None:
+    if _passed:
+        _passed[next(reversed(_passed))][point] += 1
+
+
+def _counts() -> dict[str, int]:
+    points = {f"{p} {call}": n for call, counts in list(_passed.items()) for p, n in counts.items()}
+    return collectives.in_world_groups() | points
+
 
 @functools.cache
 def start(job: Job) -> None:
@@ -34,7 +59,7 @@ def start(job: Job) -> None:
     def publish() -> None:
         nonlocal before, published
         with contextlib.suppress(ValueError, AttributeError):  # There is no group just now.
-            now = collectives.in_world_groups()
+            now = _counts()
             if now == before != published:
                 connect().set(f"collectives/{job.rank}", now)
                 published = now
@@ -43,10 +68,11 @@ def start(job: Job) -> None:
     repeat(publish, _INTERVAL)
 
 
-def _gone_ahead(job: Job, keys: Store, own: dict[str, int]) -> int | None:
+def _gone_ahead(job: Job, keys: Store) -> int | None:
     """A rank that is not here and cannot come."""
     if (exited := job.store.get(EXITED)) is not None:
         return exited
+    own = _counts()  # Read each time, since another thread may make collectives too.
     # One witness is enough, so a few ranks spread over the job are asked, not all.
     others = {0, *range(1, job.world_size, max(job.world_size // 8, 1)), job.world_size - 1}
     for rank in sorted(others - {job.rank}):
@@ -61,7 +87,7 @@ def _meet(
     job: Job, keys: Store, title: str, patience: float | None, certainty: float
 ) -> int | None:
     """None if all have come. Else a rank that has not, once that has held for `certainty` s."""
-    own, start_time = collectives.in_world_groups(), time.monotonic()
+    start_time = time.monotonic()
     since: float | None = None
     interval = max(_INTERVAL, longest_pause(_REQUESTS_PER_LOOK * job.crowd))
     next_look = start_time + interval
@@ -82,7 +108,7 @@ def _meet(
             return None
         next_look = now + interval
         job.check_alive(title)
-        witness = _gone_ahead(job, keys, own)
+        witness = _gone_ahead(job, keys)
         since = None if witness is None else since or now
         if since and now - since >= certainty:
             return keys.propose("outcome", [witness])

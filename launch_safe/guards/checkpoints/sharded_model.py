@@ -23,7 +23,7 @@ from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 
 _TITLE = "save_model"
 _PATIENCE = 600.0  # for ranks that have neither come nor gone on to another collective
-# In a callback, the others may be waiting for this rank in a guard, which is no collective.
+# In a callback, the others may be waiting for this rank in a guard that `attendance` cannot see.
 _PATIENCE_IN_TRAINING = 10.0
 _FIX = "every rank must call it: take it out of `if trainer.is_world_process_zero()`."
 

@@ -18,8 +18,10 @@ from typing import Any
 
 from launch_safe.checkpoint import claim, disk, names, places, rotation, staging, survey
 from launch_safe.checkpoint.commit import Save
+from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.coordination.job import Job
 from launch_safe.guards import sharding
-from launch_safe.guards.checkpoints import saving
+from launch_safe.guards.checkpoints import attendance, saving
 from launch_safe.guards.flag import node_flag
 from launch_safe.guards.patching import Wrapper, bind, replace, shadowed, wraps
 from launch_safe.messages import warn
@@ -73,6 +75,8 @@ def commit_checkpoints(module: Any) -> None:
         team = saving.team_for(trainer.args.world_size, f"save {name}")
         if not team:
             return original(trainer, *args, **kwargs)
+        if team.job:
+            _await_all(team.job, name)
         trial = bind(original, trainer, *args, **kwargs).arguments["trial"]
         training, run_dir = _training(trainer), trainer._get_output_dir(trial=trial)
         in_search = trainer.hp_search_backend is not None
@@ -114,7 +118,7 @@ def commit_checkpoints(module: Any) -> None:
         earlier = set(disk.listing(Path(trainer.args.output_dir)))
         training = _trainings[trainer] = _Training(0, earlier, running=True)
         try:
-            with saving.numbered(trainer) as training.call:
+            with saving.numbered(trainer) as training.call, attendance.counting(training.call):
                 result = original(trainer, *args, **kwargs)
             _finish(trainer)
             return result
@@ -124,6 +128,16 @@ def commit_checkpoints(module: Any) -> None:
                 claim.release(folder)
 
     _guard_final_clean_up(module)
+
+
+def _await_all(job: Job, name: str) -> None:
+    attendance.pass_point(attendance.SAVE_BEGIN)
+    if (absent := attendance.absentee(job, f"save {name}")) is not None:
+        raise CheckpointError(
+            f"{job.describe([job.rank])} began to save {name}, and {job.describe([absent])} went "
+            "on without it. All ranks must save at the same step: a callback that sets "
+            "`control.should_save` must set it on every rank."
+        )
 
 
 @contextlib.contextmanager
@@ -182,6 +196,7 @@ def _finish(trainer: Any) -> None:
     if not save or not training.unfinished:
         return
     training.unfinished = False
+    attendance.pass_point(attendance.SAVE_END)
     save.team.exchange("finish on_save")
     if save.place.writes:
         try:

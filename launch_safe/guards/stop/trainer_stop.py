@@ -20,7 +20,7 @@ from launch_safe.coordination import board, brief, reports
 from launch_safe.coordination.lease import Lease
 from launch_safe.coordination.team import Team
 from launch_safe.guards import sharding
-from launch_safe.guards.checkpoints import saving, trainer_save
+from launch_safe.guards.checkpoints import attendance, saving, trainer_save
 from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
 from launch_safe.guards.stop import stop_signals, stopping
 from launch_safe.messages import EXIT_STOPPED, say, warn
@@ -108,6 +108,7 @@ class _Watch:
                 took = time.monotonic() - began
                 self._pace.longest_evaluation = max(self._pace.longest_evaluation, took)
             self._evaluating = False
+        attendance.pass_point(attendance.STEP_END)
         control = self.trainer.control
         # A resume would skip what upstream does at the end of an epoch, so that comes first.
         epoch_ends = is_new and (control.should_epoch_stop or (state.epoch or 0) % 1 == 0)
