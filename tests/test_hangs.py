@@ -7,6 +7,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from harness import until
 from torch.distributed import TCPStore
 
 from launch_safe.checkpoint import storage
@@ -71,6 +72,28 @@ def test_ranks_that_disagree_on_a_save(local):
     assert "this is a deadlock" in report
     assert re.search(r"after step 2: .*rank 0 waits .* while saving", report)
     assert re.search(r"after step 2: .*rank 1 waits ", report)
+
+
+@pytest.mark.matrix
+def test_ranks_that_disagree_on_a_save_are_an_error_without_a_timeout(local):
+    line = f"{JOB} --max_restarts 1 $S/deadlocks.py slow_steps last_rank_saves"
+    text = re.sub(r" \([^)]*\)", "", local.run(line, code=1).text)
+    named = re.findall(r"rank (.) began to save checkpoint-2, and rank (.) went on without", text)
+    assert named == [("0", "1"), ("1", "0")]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("fault", "ending"), [("in_save", "after SIGTERM, no progress"), ("slow_save", "stopped by")]
+)
+def test_sigterm_ends_a_deadlocked_save_and_waits_for_a_slow_one(local, fault, ending):
+    local.env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "3"
+    job = local.start(f"exec {JOB} --max_restarts 1 $S/deadlocks.py {fault}")
+    until(lambda: "rank 0 saves" in job.text)
+    job.process.terminate()
+    result = job.wait(143, timeout=40)
+    assert result.lines(ending) and not result.lines("restart 1")
+    assert (local.folder / fault / "checkpoint-1").exists() == (fault == "slow_save")
 
 
 @pytest.mark.matrix

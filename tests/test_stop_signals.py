@@ -55,3 +55,13 @@ def test_sigterm_to_the_task_of_open_mpis_daemon_reaches_its_launcher(site):
     (remote,) = (record for record in site.await_records(2) if record["host"] == "n2")
     site.run(f"kill -TERM {remote['env']['SLURM_TASK_PID']}")
     until((site.folder / f"saved-{job}-n2").exists, timeout=30)
+
+
+@MATRIX
+@pytest.mark.parametrize("fault", ["", "dies"], ids=["saves", "dies"])
+def test_a_save_that_the_scripts_own_sigterm_handler_asks_for(site, fault):
+    job = site.start(f"srun -N2 launch-safe $S/own_handler.py {fault}")
+    launcher = site.await_records(2)[1]["parent"]
+    site.run(f"kill -TERM {launcher}")
+    job.wait(143, timeout=25)
+    assert (site.folder / "out/checkpoint-1/launch-safe.json").exists() == (not fault)

@@ -19,6 +19,7 @@ from launch_safe.messages import listed, say
 # Keys of one attempt that launchers write and ranks read.
 VERDICT = "verdict"
 EXITED = "exited"  # a rank that has exited with 0; each also has `exited/<rank>`
+DIED = "died"  # a rank has failed or a launcher is lost, before or after the verdict
 _MOST_NAMED = 8
 _REQUESTS_PER_CHECK = 3
 
@@ -113,8 +114,9 @@ class Job:
         return self.rounds.under(f"{name}/{self.rounds.add(f'{name}/round-of/{self.rank}')}")
 
     def check_alive(self, activity: str) -> None:
+        """Raise if the job has failed. A signal alone is no failure: the script may save on it."""
         verdict = self.store.get(VERDICT)
-        if verdict and verdict["failed"]:
+        if verdict and verdict["failed"] and (not verdict.get("signal") or self.store.has(DIED)):
             raise PeerFailed(f"{activity}: {verdict['text']}")
 
     def wait(

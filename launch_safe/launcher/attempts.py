@@ -11,6 +11,7 @@ from launch_safe.coordination.brief import Brief
 from launch_safe.coordination.waiting import repeat
 from launch_safe.launcher import rank_env
 from launch_safe.launcher.forks import Preloader
+from launch_safe.launcher.last_save import signal_grace
 from launch_safe.launcher.liaison import Liaison, Outcome, StoreLiaison, Verdict
 from launch_safe.launcher.output import logs
 from launch_safe.launcher.output.logs import Logs
@@ -20,7 +21,7 @@ from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.specs import Specs, await_lead
 from launch_safe.launcher.steward import Steward
-from launch_safe.launcher.supervisor import Supervisor, signal_grace
+from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.watch import failures, monitor
 from launch_safe.launcher.watch.ranks import Ranks
 from launch_safe.messages import say

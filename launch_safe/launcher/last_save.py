@@ -12,6 +12,17 @@ from launch_safe.messages import EXIT_STOPPED
 
 # After the last save, uploads and trackers get this long, and no longer than the deadline allows.
 _WIND_DOWN, _SHORTEST_WIND_DOWN, _TIME_TO_REQUEUE = 60.0, 5.0, 5.0
+_SIGNAL_GRACE = 30.0  # torchrun's
+
+
+def signal_grace() -> float:
+    setting = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
+    return float(setting) if setting.isdecimal() else _SIGNAL_GRACE
+
+
+def sigterm_patience(longest_step: float) -> float:
+    """Return how long a job may make no progress after SIGTERM, before it ends without a save."""
+    return max(signal_grace(), 3 * longest_step)
 
 
 class LastSave:
@@ -54,8 +65,11 @@ class LastSave:
         own = self._desk.boards.get(rank)
         return bool(own and (own.saved or (own.stop and code == EXIT_STOPPED)))
 
-    def is_not_coming(self, grace: float) -> bool:
-        """After SIGTERM: the training has ended by itself, or stands still."""
+    def is_not_coming(self) -> bool:
+        """After SIGTERM: the training has ended by itself, or stands still.
+
+        Whether a slow save is a deadlock takes all ranks' stacks, so `HangWatch` decides that.
+        """
         boards = self._desk.boards.values()
         if self.reason:
             return False
@@ -66,7 +80,7 @@ class LastSave:
         slow = (board.SAVING, board.EVALUATING) if "SLURM_JOB_ID" in os.environ else (board.SAVING,)
         if beats != self._beats or any(own.phase in slow for own in boards):
             self._beats, self._beat_time = beats, now
-        patience = max(grace, *(3 * own.longest_step for own in boards))
+        patience = sigterm_patience(max(own.longest_step for own in boards))
         return not any(own.holds_sigterm for own in boards) or now - self._beat_time > patience
 
     def has_nobody_to_stop(self) -> bool:

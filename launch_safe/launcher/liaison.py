@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from launch_safe.coordination import board
-from launch_safe.coordination.job import EXITED, VERDICT, attempt_store
+from launch_safe.coordination.job import DIED, EXITED, VERDICT, attempt_store
 from launch_safe.coordination.store import StoreError
 from launch_safe.coordination.waiting import pause
 from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
@@ -88,6 +88,9 @@ class Liaison:
     def rank_exited(self, rank: int) -> None:
         """With code 0."""
 
+    def rank_died(self) -> None:
+        """In any other way, also of a signal that we sent."""
+
     def finished(self, stop: int) -> None:
         """All our ranks have ended well. `stop`: why they did so early, or 0."""
         self.propose(Verdict.of_stop(stop))
@@ -128,6 +131,9 @@ class StoreLiaison(Liaison):
     def rank_exited(self, rank: int) -> None:
         self._errands.put(lambda: self._keys.set(f"{EXITED}/{rank}"))
         self._errands.put(lambda: self._keys.set(EXITED, rank))
+
+    def rank_died(self) -> None:
+        self._errands.put(lambda: self._keys.set(DIED))
 
     def finished(self, stop: int) -> None:
         def count() -> None:
@@ -184,6 +190,7 @@ class StoreLiaison(Liaison):
             say(f"{verdict.text}; the job has ended")
         if self._meeting.index == 0 and name != _STORE:
             self.propose(verdict)
+            self.rank_died()
         elif not self.verdict:
             self.verdict = verdict
 

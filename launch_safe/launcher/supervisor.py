@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from dataclasses import asdict, replace
 
 from launch_safe.coordination import board
 from launch_safe.launcher import signals as signal_names
-from launch_safe.launcher.last_save import LastSave
+from launch_safe.launcher.last_save import LastSave, signal_grace
 from launch_safe.launcher.liaison import Liaison, Verdict
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.signals import PASSED_ON, Signals
@@ -26,15 +25,9 @@ _BLAME_DELAY = 5.0
 _EXIT_PATIENCE = 3.0
 # After a failure, ranks get a moment to raise errors of their own, then SIGTERM, then SIGKILL.
 _TERM_AFTER, _KILL_AFTER = 1.0, 6.0
-_SIGNAL_GRACE = 30.0  # torchrun's
 _UNKILLABLE_AFTER = 10.0
 _STUB_DEADLINE = 60.0
 _FIRST_REMINDER = 300.0
-
-
-def signal_grace() -> float:
-    setting = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
-    return float(setting) if setting.isdecimal() else _SIGNAL_GRACE
 
 
 class Supervisor:
@@ -126,7 +119,7 @@ class Supervisor:
                 "the script has not ended in time after its last save, and is killed", "late"
             )
             self._processes.kill()
-        elif last_save.is_not_coming(signal_grace()):
+        elif last_save.is_not_coming():
             self._interrupt(signal.SIGTERM)
 
     def _tick(self) -> None:
@@ -164,6 +157,8 @@ class Supervisor:
             self.account.left_early.append(spec.name)
 
     def _on_failure(self, spec: Spec, code: int) -> None:
+        if not self._failed:
+            self._liaison.rank_died()
         self._failed = True
         if not spec.is_rank and self._ranks and (raised := self._ranks.exceptions):
             # It has only started the ranks, or the script: blame the one that raised first.
@@ -233,7 +228,9 @@ class Supervisor:
             if verdict.failure and verdict.failure["timed_out"]:
                 self.account.signs = [vars(sign) for sign in ranks.signs()]
                 self.account.stacks = list(ranks.stacks().items())
-        if not verdict.signal:
+        # Our handler saves nothing from here on, and does not run in a rank that is stuck.
+        held = ranks and all(own.holds_sigterm for own in ranks.boards)
+        if not verdict.signal or (verdict.signal == signal.SIGTERM and held):
             self._linger(_TERM_AFTER)
             self._send(signal.SIGTERM)
             self._linger(_KILL_AFTER - _TERM_AFTER)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch.distributed as dist
 import transformers.trainer  # noqa: F401  For --preload, which stops at the next line.
@@ -10,11 +11,26 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 ATTEMPT, RANK = int(os.environ["LAUNCH_SAFE_ATTEMPT"]), int(os.environ["RANK"])
 FAULT = sys.argv[1 + ATTEMPT]
+SAVER = {"save": 0, "slow_steps": 0, "last_rank_saves": 1}
 
 
 class Disagree(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
-        control.should_save = (FAULT, RANK, state.global_step) == ("save", 0, 2)
+        control.should_save = (SAVER.get(FAULT), state.global_step) == (RANK, 2)
+        control.should_save |= FAULT in ("in_save", "slow_save")
+        if FAULT == "slow_steps":  # The other rank then waits in the stop guard, after each step.
+            time.sleep(1.1)
+
+
+class OneSided(Trainer):
+    def _save_optimizer_and_scheduler(self, folder):
+        if RANK == 0 and FAULT == "in_save":
+            print("rank 0 saves", flush=True)
+            dist.barrier()
+        if RANK == 0 and FAULT == "slow_save":
+            print("rank 0 saves", flush=True)
+            time.sleep(12)
+        super()._save_optimizer_and_scheduler(folder)
 
 
 more = {}
@@ -29,7 +45,7 @@ if FAULT == "zero3":
 settings = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
 args = TrainingArguments(FAULT, max_steps=4 + ATTEMPT, **settings, **more)
 model, data = model_and_data()
-trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:8], callbacks=[Disagree()])
+trainer = OneSided(model, args, train_dataset=data, eval_dataset=data[:8], callbacks=[Disagree()])
 if FAULT == "block" and RANK == 1:
     with args.main_process_first():
         pass

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import signal
 import time
 from collections.abc import Callable, Sequence
 
+from launch_safe.launcher.last_save import sigterm_patience
 from launch_safe.launcher.liaison import Verdict
 from launch_safe.launcher.settings.options import DEFAULT_HANG_WARNING, Options
 from launch_safe.launcher.watch import diagnosis, failures, likeness, ranks
@@ -39,7 +41,7 @@ class HangWatch:
         self._reset()
 
     def _reset(self) -> None:
-        self.quiet = self._checked = self._said = 0.0
+        self.quiet = self._checked = self._said = self._after_sigterm = 0.0
 
     def check(self, signs: Sequence[Sign]) -> None:
         """Call it once per interval."""
@@ -60,7 +62,11 @@ class HangWatch:
         # A report is repeated at twice the time, and the timeout is checked as soon as it is up.
         reports = self.quiet >= max(self._checked + warning, 2 * self._said)
         times_out = self.quiet // timeout > self._checked // timeout
-        if reports or times_out:
+        self._after_sigterm += self._overview.interval * any(sign.terminated for sign in signs)
+        if self._after_sigterm > sigterm_patience(longest):
+            self._after_sigterm = 0
+            self._judge(signs, True)
+        elif reports or times_out:
             self._checked = self.quiet
             self._judge(signs, self.quiet >= timeout)
 
@@ -108,6 +114,9 @@ class HangWatch:
         say("\n".join([likeness.details(groups), diagnosis.remark(groups), "" if ends else text]))
         self._on_event("hang", seconds=self.quiet, step=step, reason=headline)
         self._said = 0 if ends else self.quiet
-        if ends:
+        if ends and any(sign.terminated for sign in signs):
+            number = signal.SIGTERM
+            self._propose(Verdict(128 + number, f"after SIGTERM, {text}", signal=number))
+        elif ends:
             point = None if step is None else [max(sign.call for sign in live), step, "hang"]
             self._propose(Verdict(EXIT_HUNG, text, restartable=True, point=point))

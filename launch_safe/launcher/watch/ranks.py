@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from launch_safe.coordination import reports, stacks
-from launch_safe.coordination.board import Board, Desk
+from launch_safe.coordination.board import TERMINATED, Board, Desk
 from launch_safe.coordination.stacks import Frame
 from launch_safe.coordination.waiting import poll
 from launch_safe.guards import deaths
@@ -42,6 +42,7 @@ class Sign:
     waiting: float = 0.0
     stalled: bool = False  # it has queued a collective that does not finish
     stalled_in_world: bool = False  # in a group that has all ranks
+    terminated: bool = False  # its launcher has received SIGTERM, and waits for a save
 
 
 class Ranks:
@@ -82,6 +83,7 @@ class Ranks:
                 *(rank, self.host, self._state(rank), board.phase, board.call, board.step),
                 *(board.beats, board.collectives, board.longest_step, round(board.waiting, 3)),
                 *(_is_stalled(board), _is_stalled(board) and board.stalled_in_world),
+                self.desk.orders.stop == TERMINATED,
             )
             for rank, board in self.desk.boards.items()
         ]
