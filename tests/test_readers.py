@@ -59,6 +59,15 @@ def test_only_a_writer_deletes_it_and_only_once_it_is_old(tmp_path):
     assert not root.exists()
 
 
+def test_a_writer_clears_a_staging_whose_job_died_while_it_claimed_it(tmp_path):
+    root = tmp_path / "_launch-safe-staging-x"
+    (root / "checkpoint-1").mkdir(parents=True)
+    (root / claim.FILE).touch()
+    assert get_last_checkpoint(tmp_path) is None and root.exists()
+    save(tmp_path, 1)
+    assert not root.exists()
+
+
 @pytest.mark.parametrize(("attempt", "cleared"), [("0", False), ("1", True)])
 def test_a_later_attempt_clears_its_own_first_save(tmp_path, monkeypatch, attempt, cleared):
     """Transformers' example scripts refuse a folder that is not empty and has no checkpoint."""

@@ -39,7 +39,7 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
         with _warning_of_errors(folder):
             if intent := disk.retried(Staging(root).intent, root):
                 _settle(Staging(root), intent, committed)
-            elif claim.has_ended(root) or (is_ours and not (root / claim.FILE).exists()):
+            elif claim.has_ended(root) or (is_ours and _is_unclaimed(root)):
                 Staging(root).discard()
     # A folder that is only read from may be somebody else's, or on a read-only mount.
     with contextlib.suppress(OSError):
@@ -86,6 +86,11 @@ def _settle(stage: Staging, intent: Intent, committed: Collection[str] | None) -
         say(f"finished the interrupted commit of {absolute(folder / intent.target)}")
     else:
         stage.discard()
+
+
+def _is_unclaimed(root: Path) -> bool:
+    """Whether its claim is missing, or empty because its job died between `open` and `write`."""
+    return not disk.size(root / claim.FILE, strict=True)
 
 
 def _is_old(root: Path) -> bool:
