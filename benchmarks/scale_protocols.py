@@ -232,6 +232,9 @@ class Rank:
             _clock.now += STEP_SECONDS
             scale_meter.own().answers.clear()  # A read is a poll only within one step.
             action = steps.step(int(step >= STEPS // 2), lambda wish, _: wish, step == STEPS - 1)
+            # In place of the step's all-reduce: rank 0 must not finish before another has asked.
+            if step == STEPS // 2 and self.rank < 2:
+                keys.set("asked") if self.rank else keys.fetch("asked")
         assert action
 
     def miss_a_rank(self) -> None:
