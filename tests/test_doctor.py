@@ -66,6 +66,7 @@ def test_planted_faults_are_named(site, old_stack):
     assert site.run("ls -A $PRIVATE", host="n3").text == "fill\n"
 
 
+@pytest.mark.matrix
 def test_drill_passes_on_a_healthy_cluster_and_leaves_all_as_it_was(site):
     site.write("out/checkpoint-4/trainer_state.json", "the user's")
     before = files(site.folder)

@@ -86,6 +86,7 @@ def test_node_cut_from_the_network(site):
     job.wait()
 
 
+@pytest.mark.matrix
 def test_long_phases_are_no_hang_and_a_repeated_failure_ends_the_job(local):
     flags = "--num_processes 2 --hang-timeout 2 --max_restarts 5"
     result = local.run(f"launch-safe {flags} $S/slow_trainer.py 4.5", code=1)

@@ -9,6 +9,7 @@ from test_drop_in import view
 PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 
 
+@pytest.mark.matrix
 def test_same_script_same_weights(local):
     line = "launch-safe --num_processes 2 --max_restarts 1 {} $S/preloaded.py $HOW $(mktemp -dp .)"
     local.run("HOW=pass; " + line.format(""))

@@ -63,6 +63,7 @@ def test_fsdp_layout_on_private_disks(site):
     assert runs.agreed("sharded", "equal")
 
 
+@pytest.mark.matrix
 @pytest.mark.xdist_group("deepspeed")
 def test_deepspeed(site):
     job = f"{JOB} --use_deepspeed --zero_stage 2"

@@ -77,6 +77,7 @@ def test_that_race_breaks_the_job_without_guards(site, old_stack, launcher):
     assert "FileNotFoundError" in site.run(line, "fails").text
 
 
+@pytest.mark.matrix
 def test_one_folder_per_host_stays_a_choice(site):
     line = f"launch-safe $TRAIN {STEPS} --save_on_each_node true --output_dir out-$(hostname)"
     site.run(f"srun -N2 bash -c '{line}'")
