@@ -52,7 +52,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("fault")
 parser.add_argument("--rank", type=int, default=1)
 parser.add_argument("--step", type=int, default=10)
-parser.add_argument("--timeout", type=int, default=600)
+parser.add_argument("--timeout", type=int)
 parser.add_argument("--ddp-timeout", type=int)
 parser.add_argument("--fill-memory", action="store_true")
 options = parser.parse_args()
@@ -61,7 +61,8 @@ fault = globals()[options.fault]
 if options.ddp_timeout:
     from transformers import TrainingArguments
 backend = "nccl" if DEVICE == "cuda" else "gloo"
-dist.init_process_group(backend, timeout=timedelta(seconds=options.timeout))
+# A group with a timeout of its own would keep it, whatever `ddp_timeout` says.
+dist.init_process_group(backend, timeout=options.timeout and timedelta(seconds=options.timeout))
 rank = dist.get_rank()
 if options.ddp_timeout:
     dist.all_reduce(torch.zeros(1, device=DEVICE))
