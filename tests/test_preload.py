@@ -32,7 +32,7 @@ def test_same_script_same_weights(local):
         ("", "import os\nos.environ['X'] = '1'\n", "since torch comes after line 2 of t.py"),
         ("import os\nos.environ.get('LOCAL_RANK')", "import trl\n", "an import reads LOCAL_RANK"),
         (
-            "import threading, time\nthreading.Thread(None, time.sleep, 'mine', (3,), daemon=True).start()",
+            "import threading\nthreading.Thread(None, threading.Event().wait, 'mine', daemon=True).start()",
             "import trl\n",
             "an import has started the thread mine",
         ),

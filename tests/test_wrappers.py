@@ -275,6 +275,8 @@ def test_what_becomes_of_a_stopped_job(site):
     # Longer than the second that Open MPI allows.
     under_mpi = f"exec launch-safe mpirun {STAND_IN} -- 2.5"
     bare = f"srun python {SCRIPTS}/stand_in.py launch-safe 0"
+    warns = "-o warned.log -w n2 -t 5 --signal=B:TERM@290"
+    site.run(f"launch-safe sbatch --dry-run {warns} {STAND_IN} -- 0 > warned.sbatch")
     early = ours("early", "-w n1 --setup setup")
     until((site.folder / "setting-up").exists)
     site.run(f"scancel --full --signal=USR1 {early}")
@@ -283,7 +285,8 @@ def test_what_becomes_of_a_stopped_job(site):
         "shell": ours("shell", "-w n[1-2]"),
         "preempted": ours("preempted", "-p low -w n3", 1),
         "by-slurm": ours("by-slurm", "-p graceless", 1),
-        "warned": ours("warned", "-w n2 -t 5 --signal=B:TERM@290"),
+        # The test sends this job's warning. Slurm's own is delayed, since it could hit a start.
+        "warned": site.submit("sbatch --parsable --signal=B:TERM@1 warned.sbatch"),
         "hydra": theirs("hydra", "-w n[1-2] --open-mode=append", under_mpi, "$HYDRA_PATH"),
     }
     teed = theirs("teed-%N-%6j", "-w n2", f"{bare} 2>&1 | tee tee.log")
