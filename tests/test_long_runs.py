@@ -51,6 +51,7 @@ def test_signal_preemption_and_crash_in_one_job(site):
     ]
 
 
+@pytest.mark.matrix
 def test_own_batch_script_meets_a_real_time_limit(site):
     site.write("job.sbatch", BY_HAND)
     site.run("sbatch job.sbatch")
@@ -99,7 +100,8 @@ def run_cases(local, cases, flags=""):
     return local.records()[0]
 
 
-@pytest.mark.parametrize("stack", ["current", pytest.param("4.36", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("stack", ["current", "4.36"])
 def test_stops_at_awkward_moments(local, stack, request):
     if stack != "current":
         local.use(request.getfixturevalue("old_stack"))

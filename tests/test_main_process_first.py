@@ -9,7 +9,10 @@ def column(site, name):
     return [record[name] for record in site.records()]
 
 
-@pytest.mark.parametrize("api", ["accelerate", "transformers", "transformers-4.36"])
+@pytest.mark.parametrize(
+    "api",
+    ["accelerate", "transformers", pytest.param("transformers-4.36", marks=pytest.mark.matrix)],
+)
 def test_caches_are_built_once_per_disk(site, old_stack, api):
     if api.endswith("4.36"):
         site.use(old_stack)
@@ -35,6 +38,7 @@ def test_without_the_guard_they_are_built_twice(site):
     assert sum(column(site, "private global")) == 3
 
 
+@pytest.mark.matrix
 def test_lagging_disk(site):
     site.run("srun -N2 launch-safe $S/blocks.py accelerate lagging")
     assert [column(site, f"lagging {kind}") for kind in KINDS] == [[True, False]] * 2
@@ -45,6 +49,7 @@ def test_lagging_disk(site):
     assert column(site, "lagging global") == [True, True]
 
 
+@pytest.mark.matrix
 def test_leader_may_outlast_the_process_groups_timeout(site):
     site.run("srun -N2 -n3 launch-safe $S/blocks.py accelerate slow")
     assert [column(site, f"slow {kind}") for kind in KINDS] == [[True, False, True]] * 2

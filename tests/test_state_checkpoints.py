@@ -10,7 +10,7 @@ from launch_safe.checkpoint import manifest
 JOB = "srun -N2 launch-safe"
 
 
-@pytest.mark.parametrize("stack", ["current", "old"])
+@pytest.mark.parametrize("stack", ["current", pytest.param("old", marks=pytest.mark.matrix)])
 def test_kill_in_mid_save_with_a_limit_of_one(site, old_stack, stack):
     if stack == "old":
         site.use(old_stack)
@@ -48,6 +48,7 @@ def test_without_the_guards_that_kill_leaves_nothing(site):
     )
 
 
+@pytest.mark.matrix
 def test_script_that_takes_the_newest_folder_itself(site):
     first = {"out": "$PRIVATE/step_2", "named": True, "steps": 2}
     later = {"out": "$PRIVATE/step_4", "named": True, "steps": 4, "load": "newest folder"}

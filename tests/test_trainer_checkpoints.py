@@ -26,7 +26,7 @@ def same_tensors(one, other):
     )
 
 
-@pytest.mark.parametrize("stack", ["current", "old"])
+@pytest.mark.parametrize("stack", ["current", pytest.param("old", marks=pytest.mark.matrix)])
 def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
     if stack == "old":
         site.use(old_stack)
@@ -88,6 +88,7 @@ def test_one_ranks_error_is_every_ranks_error(site):
     assert not list(site.folder.glob("out/_*"))
 
 
+@pytest.mark.matrix
 def test_without_the_guards_the_same_kill_loses_the_job(site):
     run = {"out": "out", "resume": "last"}
     Runs(site, "launch-safe --no-guard all", "trainer", "fails", a={**run, "fault": [0, 4, "kill"]})
@@ -172,6 +173,7 @@ def test_without_the_guards_private_disks_end_on_different_models(site):
 
 
 @pytest.mark.xdist_group("deepspeed")
+@pytest.mark.matrix
 def test_zero_on_private_disks(site):
     runs = {}
     for stage in (2, 3):

@@ -18,6 +18,7 @@ def weights(result, ranks=4):
     return found
 
 
+@pytest.mark.matrix
 def test_ddp_ends_on_the_weights_of_a_hand_wired_launch(site):
     expected = weights(site.run(by_hand() + f"$TRAIN {STEPS} --output_dir stock'"))
     for name, starter in (("srun", "srun -N2"), ("mpi", "$MPIRUN -H n1,n2")):
@@ -67,10 +68,8 @@ def test_the_reported_race_of_transformers_4_36(site, old_stack):
     assert not list(site.folder.glob("out/tmp-*"))
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [pytest.param("accelerate launch", marks=pytest.mark.matrix), "launch-safe --no-guard all"],
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("launcher", ["accelerate launch", "launch-safe --no-guard all"])
 def test_that_race_breaks_the_job_without_guards(site, old_stack, launcher):
     site.use(old_stack)
     line = by_hand(2, launcher) + f"{RACE} out --max_steps 2000'"
