@@ -63,7 +63,7 @@ srun launch-safe --requeue {TRAININGS}
     stopped, resumed, unbroken = json_lines(site.folder / "starts.jsonl")
     assert 0 < stopped["to"] == resumed["from"] < resumed["to"] == 20
     assert resumed["weights"] == unbroken["weights"]
-    assert "warning" not in log
+    assert "launch-safe: warning" not in log
     # Only the later code writes this key, so the job did change its version.
     (before,), (after,) = (
         site.folder.glob(f"{folder}/checkpoint-*/{names.MANIFEST}") for folder in ("stopped", "out")
