@@ -63,3 +63,4 @@ if arguments.process_index == 0:
     steps = (later - earlier for earlier, later in zip(clock.steps[100:], clock.steps[101:]))
     unbroken = [seconds for seconds in steps if seconds < 0.4]  # The job was stopped in the others.
     print("result", statistics.median(clock.saves) if SAVES else statistics.mean(unbroken))
+time.sleep(1)  # Without launch-safe's `teardown` guard, a gloo thread could abort the exit.
