@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed
 
-_DISK_CALLS = "stat lstat open mkdir replace fsync unlink rmdir utime".split()
+_DISK_CALLS = "stat lstat open mkdir link replace fsync unlink rmdir utime".split()
 _TCPStore = torch.distributed.TCPStore
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import hashlib
@@ -103,6 +104,19 @@ def _open_and_close(path: Path) -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOENT, errno.ESTALE)
     return True
+
+
+def refresh_names(path: Path) -> None:
+    """Make NFS ask the server what each part of `path` names now.
+
+    `refresh` is not enough on NFS 3, which keeps a folder's names while its change time is the
+    same, as after two changes in one tick of the server's clock. Linux looks up a name that is to
+    be created whatever it has cached, and a hard link to a folder always fails after that.
+    """
+    for part in (*reversed(path.parents), path)[1:]:
+        refresh(part.parent)
+        with contextlib.suppress(OSError):
+            os.link("/", part)
 
 
 def has_size(path: Path, expected: int) -> bool:

@@ -117,8 +117,7 @@ def _next_request(storage: Store, number: int) -> list[str]:
 
 
 def _measure(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> None:
-    for folder in reversed(path.parents):  # Another node may have made or replaced one of them.
-        disk.refresh(folder)
+    disk.refresh_names(path)  # Another node may have made or replaced one of its folders.
     # The folder may be new, and still hidden on some nodes. So all nodes also use the ancestor
     # that the least informed of them sees, as long as it is on the same disk.
     nearest = next(p for p in (path, *path.parents) if os.path.isdir(p))

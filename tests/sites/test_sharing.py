@@ -28,6 +28,21 @@ def test_a_shared_mount_is_recognised_at_once_whatever_the_nodes_have_cached(fs)
         assert kind == "shared" and seconds < 5, f"{name} is {kind} after {seconds:.1f} s"
 
 
+@on("nfs3-cached")
+def test_a_folder_replaced_within_one_tick_of_the_servers_clock_is_shared(fs):
+    def replace_unnoticed(runs):
+        (fs.views[0] / runs / "out").mkdir(parents=True)
+        os.listdir(fs.views[1] / runs / "out")
+        cached = (fs.views[1] / runs).stat().st_ctime_ns
+        (fs.views[0] / runs / "out").rename(fs.views[0] / runs / "old")
+        (fs.views[0] / runs / "out").mkdir()
+        return (fs.server / runs).stat().st_ctime_ns == cached
+
+    runs = next(filter(replace_unnoticed, map(str, range(1000))))
+    kind, seconds = measure(fs, fs.path / runs / "out")
+    assert kind == "shared" and seconds < 5, f"it is {kind} after {seconds:.1f} s"
+
+
 @on("sshfs")
 def test_private_disks_are_recognised_at_once_also_below_a_shared_mount(fs):
     (fs.server / "own").mkdir()
