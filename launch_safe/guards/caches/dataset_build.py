@@ -108,8 +108,7 @@ def _await_files(folder: Path) -> None:
     """In vain on a node that does not share the builder's disk. It then builds its own."""
 
     def visible() -> bool:
-        for parent in reversed(folder.parents):
-            disk.refresh(parent)
+        disk.refresh_names(folder)
         return os.path.exists(folder / _INFO)
 
     poll(visible, timeout=disk.LONGEST_LAG)
