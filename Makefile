@@ -25,7 +25,7 @@ quick: .venv/.ready
 	"$(BIN)/pytest" -q -m "not slow" $(ARGS)
 
 crashes: .venv/.ready packages
-	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" --matrix tests/test_crashes.py
+	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" --matrix tests/protocol/test_crashes.py
 
 # `make test` runs the two ends. This runs the versions between, and the slower tests.
 matrix: environments packages .venv/wandb $(foreach v,torch-2.1 4.37 4.38 4.39 4.57,.venv-$(v)/.ready)

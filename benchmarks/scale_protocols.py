@@ -16,27 +16,34 @@ from typing import Any, cast
 
 import scale_meter
 
-from launch_safe.checkpoint import claim, names, places, storage
-from launch_safe.checkpoint.commit import Label, Save
-from launch_safe.checkpoint.resume import Needs, Resume
-from launch_safe.coordination import board, lease
-from launch_safe.coordination.job import Job, Ticket
-from launch_safe.coordination.leader_first import LeaderFirst
-from launch_safe.coordination.stacks import Frame
-from launch_safe.coordination.store import Store
-from launch_safe.coordination.team import JobTeam
-from launch_safe.launcher.liaison import Outcome, StoreLiaison, Verdict
-from launch_safe.launcher.rendezvous import network
-from launch_safe.launcher.rendezvous.meet import meet
-from launch_safe.launcher.rendezvous.meeting import Invitation
-from launch_safe.launcher.watch import failures, monitor
-from launch_safe.launcher.watch.ranks import RUNS, Ranks, Sign
-from launch_safe.topology.plan import make_plan
-from launch_safe.topology.records import Placement, Request, Task, Wiring
+from launch_safe.checkpoint import dir_lock, layouts, storage_groups
+from launch_safe.checkpoint.resume import LoadRequirements, Resume
+from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.distributed import step_consensus
+from launch_safe.distributed.group import StoreGroup
+from launch_safe.distributed.job import Job
+from launch_safe.distributed.leader_first import LeaderFirst
+from launch_safe.distributed.store import Store
+from launch_safe.launcher.control import ControlClient
+from launch_safe.launcher.monitor import failure_report, heartbeat
+from launch_safe.launcher.monitor.heartbeat import LocalRanks
+from launch_safe.launcher.rendezvous import join
+from launch_safe.launcher.rendezvous.params import RendezvousParams
+from launch_safe.protocol import attempt
+from launch_safe.protocol.attempt import RUNS, AttemptResult, RankStatus, RestartDecision
+from launch_safe.protocol.codec import Key
+from launch_safe.protocol.config import JobConfig
+from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Task
+from launch_safe.protocol.ranks import STEPS as STEPS_KEYS
+from launch_safe.protocol.shm import Phase
+from launch_safe.topology.planner import make_plan
+from launch_safe.util import network
+from launch_safe.util.stacks import Frame
 
 STEPS, STEP_SECONDS = 300, 0.01
 _STACK = [Frame(f"/site-packages/module_{n}.py", str(n), "function") for n in range(20)]
 _TRACEBACK = "".join(f"  {frame}\n" for frame in _STACK)
+_ASKED = Key[bool]("asked")
 _clock = threading.local()
 
 
@@ -62,19 +69,19 @@ class Setup:
 
 def patch(setup: Setup) -> None:
     """What one machine cannot give: a disk for each node, and steps that keep their pace."""
-    measure = storage._measure
+    measure = storage_groups._probe
 
     def on_own_disk(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> None:
         kind, _, *rest = path.relative_to(setup.root).parts
         measure(probe, setup.folder(kind, node).joinpath(*rest), prefix, node, nodes)
 
-    vars(storage)["_measure"] = on_own_disk
-    vars(lease)["time"] = SimpleNamespace(monotonic=lambda: _clock.now, time=time.time)
-    vars(failures).update(say=_nothing, show=_nothing)
-    claim._beating = True  # Its heartbeat would add calls by the second.
+    vars(storage_groups)["_probe"] = on_own_disk
+    vars(step_consensus)["time"] = SimpleNamespace(monotonic=lambda: _clock.now, time=time.time)
+    vars(failure_report).update(say=_nothing, show=_nothing)
+    dir_lock._beating = True  # Its heartbeat would add calls by the second.
 
 
-class OnePort(Invitation):
+class OnePort(RendezvousParams):
     @property
     def ports(self) -> list[int]:
         """The derived ones might belong to other programs."""
@@ -92,46 +99,46 @@ class Launcher:
         placement = Placement(
             "scale", "slurm", self.node, setup.nodes, str(setup.root), one_node=True
         )
-        task = Task(self.host, self.host, Request(Wiring(num_processes=setup.size)))
+        task = Task(self.host, self.host, Request(DistributedFlags(num_processes=setup.size)))
         invitation = OnePort(placement, task, None, setup.port, "digest", 600)
-        self.meeting = meet(invitation, partial(make_plan, placement))
+        self.meeting = join(invitation, partial(make_plan, placement))
         part = self.meeting.part
         assert (part.nodes, part.share.ranks) == (setup.nodes, self.ranks)
         client = Store.connect(part.address, part.port)
 
         def serve() -> None:
             with contextlib.suppress(RuntimeError):  # The store has closed.
-                storage.serve(client, self.node, part.nodes)
+                storage_groups.serve(client, self.node, part.nodes)
 
         threading.Thread(target=serve, daemon=True).start()
 
-    def signs(self) -> list[Sign]:
-        return [Sign(rank, self.host, RUNS, board.TRAINING, 1, STEPS) for rank in self.ranks]
+    def signs(self) -> list[RankStatus]:
+        return [RankStatus(rank, self.host, RUNS, Phase.TRAINING, 1, STEPS) for rank in self.ranks]
 
     def stacks(self) -> dict[int, list[Frame]]:
         return dict.fromkeys(self.ranks, _STACK)
 
     def watch(self) -> None:
         """One round of pulses, and one survey of all stacks."""
-        store, nodes, ranks = self.meeting.store, self.setup.nodes, cast(Ranks, self)
+        store, nodes, ranks = self.meeting.store, self.setup.nodes, cast(LocalRanks, self)
         if self.node:
             store.fetch("survey")  # In place of the pulses up to the one that finds it.
-            monitor.Reporter(store, self.node, ranks).pulse()
+            heartbeat.HeartbeatSender(store, self.node, ranks).pulse()
             return
-        overview = monitor.Overview(store, nodes, ranks)
+        overview = heartbeat.HeartbeatReceiver(store, nodes, ranks)
         overview.look()
         assert len(overview.stacks()) == len(overview.look()) == self.setup.size
 
     def report_exit(self) -> None:
         if self.node == self.setup.nodes - 1:
-            liaison = StoreLiaison(self.meeting, 0, lambda: None)
+            liaison = ControlClient(self.meeting, 0, lambda: None)
             liaison.rank_exited(self.ranks[-1])
             liaison.close()
 
     def fail(self) -> None:
         """The last rank fails, and every other one then loses its connection."""
         news, last = threading.Event(), self.setup.size - 1
-        liaison = StoreLiaison(self.meeting, 0, news.set)
+        liaison = ControlClient(self.meeting, 0, news.set)
 
         def until(done: Callable[[], object]) -> None:
             while not done():
@@ -140,22 +147,22 @@ class Launcher:
 
         common: dict[str, Any] = {"code": 1, "how": "failed", "traceback": _TRACEBACK}
         own = [
-            failures.Failure(rank, self.host, f"rank {rank}", collateral=rank != last, **common)
+            attempt.Failure(rank, self.host, f"rank {rank}", collateral=rank != last, **common)
             for rank in self.ranks
         ]
         if last in self.ranks:
-            liaison.propose(Verdict.of(own[-1]))
+            liaison.propose(AttemptResult.of(own[-1]))
         until(lambda: liaison.verdict)
-        liaison.stopped(asdict(failures.Account([asdict(failure) for failure in own])))
+        liaison.stopped(asdict(attempt.NodeReport([asdict(failure) for failure in own])))
         if self.node:
             until(lambda: liaison.outcome)
         else:
             until(lambda: liaison.all_stopped)
-            accounts = [failures.Account(**data) for data in liaison.accounts()]
+            accounts = [attempt.NodeReport(**data) for data in liaison.accounts()]
             assert len(accounts) == self.setup.nodes
             assert liaison.verdict and liaison.verdict.failure
-            failures.report(failures.Failure(**liaison.verdict.failure), accounts)
-            liaison.conclude(Outcome(1))
+            failure_report.report(attempt.Failure(**liaison.verdict.failure), accounts)
+            liaison.conclude(RestartDecision(1))
         liaison.close()
 
 
@@ -164,7 +171,7 @@ class QuietHost:
 
     def barrier(self) -> None: ...
 
-    def when_carrying_on(self, callback: Callable[[], None]) -> None: ...
+    def when_caught(self, callback: Callable[[], None]) -> None: ...
 
     def await_writes(self, written: dict[str, int]) -> None: ...
 
@@ -190,26 +197,26 @@ class Rank:
 
     def connect(self) -> None:
         setup, leader = self.setup, self.node * self.setup.per_node
-        ticket = Ticket(
+        ticket = JobConfig(
             network.LOOPBACK, setup.port, 0, setup.size, self.node, setup.nodes, leader, setup.nodes
         )
         self.job = Job(ticket, self.rank)
 
     def probe(self, kind: str) -> None:
-        groups = storage.ask(self.job, self.setup.folder(kind, 0) / "out")
+        groups = storage_groups.measure(self.job, self.setup.folder(kind, 0) / "out")
         assert groups and groups.of_node[self.node] == self.setup.disk(kind, self.node)
 
     def go_in_order(self) -> None:
         with LeaderFirst(self.job, QuietHost(), True, self.job.leads_node).block():
             pass
 
-    def _place(self, team: JobTeam, kind: str) -> places.Place:
-        return places.agree(team, self.setup.folder(kind, self.node) / "out", quiet=True)
+    def _place(self, team: StoreGroup, kind: str) -> storage_groups.Location:
+        return storage_groups.locate(team, self.setup.folder(kind, self.node) / "out", quiet=True)
 
     def commit(self, kind: str, step: int = 1, own_name: str = "") -> None:
         """The files of a ZeRO-2 Trainer: two for each rank, and a few from rank 0."""
-        team, rank = JobTeam(self.job, "save"), self.rank
-        label = Label(names.TRAINER, step, team.size, "run")
+        team, rank = StoreGroup(self.job, "save"), self.rank
+        label = SaveMetadata(layouts.TRAINER, step, team.size, "run")
         files = [f"rng_state_{rank}.pth", f"step/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"]
         files += [] if rank else ["pytorch_model.bin", "scheduler.pt", "trainer_state.json"]
         files += [own_name.format(rank)] if own_name else []
@@ -220,28 +227,28 @@ class Rank:
                 (folder / name).write_bytes(b"{}" if name.endswith(".json") else _torch_file())
 
     def resume(self, kind: str) -> None:
-        team = JobTeam(self.job, "resume")
-        needs = Needs(names.TRAINER, team.size, "run", zero=True, deepspeed=True)
+        team = StoreGroup(self.job, "resume")
+        needs = LoadRequirements(layouts.TRAINER, team.size, "run", zero=True, deepspeed=True)
         assert Resume(team, self._place(team, kind), needs).newest()
 
     def train(self) -> None:
         """Half-way, every rank gets a signal."""
-        _clock.now, keys = 0.0, self.job.rounds.under("steps")
-        steps = lease.Lease(keys, self.rank, "a step")
+        _clock.now, keys = 0.0, self.job.rounds.under(STEPS_KEYS)
+        steps = step_consensus.StepConsensus(keys, self.rank, "a step")
         for step in range(STEPS):
             _clock.now += STEP_SECONDS
             scale_meter.own().answers.clear()  # A read is a poll only within one step.
             action = steps.step(int(step >= STEPS // 2), lambda wish, _: wish, step == STEPS - 1)
             # In place of the step's all-reduce: rank 0 must not finish before another has asked.
             if step == STEPS // 2 and self.rank < 2:
-                keys.set("asked") if self.rank else keys.fetch("asked")
+                keys.set(_ASKED, True) if self.rank else keys.fetch(_ASKED)
         assert action
 
     def miss_a_rank(self) -> None:
         """The last rank exits with 0 while the others wait for it."""
         if self.rank < self.setup.size - 1:
             with contextlib.suppress(RuntimeError):
-                JobTeam(self.job, "save").exchange("write")
+                StoreGroup(self.job, "save").barrier("write")
                 raise AssertionError("the wait ended well")
 
 

@@ -18,19 +18,20 @@ from typing import Any, cast
 import scale_meter
 from scale_protocols import QuietHost
 
-from launch_safe.checkpoint import storage
-from launch_safe.coordination import waiting
-from launch_safe.coordination.job import VERDICT, Job, Ticket, attempt_store
-from launch_safe.coordination.leader_first import LeaderFirst
-from launch_safe.coordination.lease import POLLERS, Lease
-from launch_safe.coordination.store import Store
-from launch_safe.coordination.team import JobTeam
-from launch_safe.guards.checkpoints import attendance
-from launch_safe.launcher import liaison, specs
-from launch_safe.launcher.rendezvous import network
+from launch_safe.checkpoint import storage_groups
+from launch_safe.distributed.group import StoreGroup
+from launch_safe.distributed.job import Job, attempt_store
+from launch_safe.distributed.leader_first import LeaderFirst
+from launch_safe.distributed.step_consensus import POLLERS, StepConsensus
+from launch_safe.distributed.store import Store
+from launch_safe.launcher import control
 from launch_safe.launcher.rendezvous.follower import Follower
-from launch_safe.launcher.rendezvous.meeting import Invitation
-from launch_safe.topology.records import Placement, Task
+from launch_safe.launcher.rendezvous.params import RendezvousParams
+from launch_safe.protocol.attempt import RESULT, AttemptResult
+from launch_safe.protocol.config import JobConfig
+from launch_safe.protocol.plan import Placement, Task
+from launch_safe.runtime import optional_barrier
+from launch_safe.util import network, polling
 
 _EARLY, _LATE, _END = 1.0, 60.0, 300.0
 
@@ -56,7 +57,7 @@ class _Clock:
             raise _Over
 
 
-class _IdleLiaison(liaison.StoreLiaison):
+class _IdleLiaison(control.ControlClient):
     """Its thread ends at once, and its loop then runs on the caller's."""
 
     def _run(self) -> None: ...
@@ -67,7 +68,7 @@ class _IdleLiaison(liaison.StoreLiaison):
             raise queue.Empty
 
         if stopped:
-            attempt_store(self._meeting.store, 1).set(VERDICT, {"failed": True, "code": 1})
+            attempt_store(self._meeting.store, 1).set(RESULT, AttemptResult(1))
             self.stopped(None)
         self._errands = cast(Any, SimpleNamespace(get=get))
         super()._run()
@@ -76,33 +77,33 @@ class _IdleLiaison(liaison.StoreLiaison):
 def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Callable[[], object]]]:
     """Each wait, with the number of processes that are in it together."""
     size = nodes * per_node
-    job = Job(Ticket(network.LOOPBACK, port, 0, size, 1, nodes, per_node, nodes), per_node + 1)
+    job = Job(JobConfig(network.LOOPBACK, port, 0, size, 1, nodes, per_node, nodes), per_node + 1)
     block = LeaderFirst(job, QuietHost(), True, False).block()
-    yield "rank: storage probe", size, partial(storage.ask, job, "/out")
+    yield "rank: storage probe", size, partial(storage_groups.measure, job, "/out")
     yield "rank: leader-first", size, block.__enter__
-    yield "rank: commit or resume", size, partial(JobTeam(job, "save").exchange, "write")
-    yield "rank: `save_state`", size, partial(attendance.absentee, job, "save")
+    yield "rank: commit or resume", size, partial(StoreGroup(job, "save").barrier, "write")
+    yield "rank: `save_state`", size, partial(optional_barrier.absent_rank, job, "save")
     yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
     placement = Placement("scale", "slurm", 1, nodes)
-    invitation = Invitation(placement, Task("", ""), None, port, "", 0)
+    invitation = RendezvousParams(placement, Task("", ""), None, port, "", 0)
     peer: Any = SimpleNamespace(
         store=job.root, index=1, closed=[], part=SimpleNamespace(tasks=nodes)
     )
     yield "launcher: plan", nodes, partial(Follower(invitation, peer, [])._await_plan, 1, peer)
-    yield "launcher: run name", nodes, partial(specs.from_lead, peer, "run", str)
+    yield "launcher: run name", nodes, partial(control.from_lead, peer, "run", str)
     yield "launcher: verdict", nodes, partial(_IdleLiaison(peer, 0, lambda: None).wait, False)
     yield "launcher: outcome", nodes, partial(_IdleLiaison(peer, 1, lambda: None).wait, True)
 
 
-def _lease(job: Job) -> Lease:
-    return Lease(job.rounds, job.rank, "a step")
+def _lease(job: Job) -> StepConsensus:
+    return StepConsensus(job.rounds, job.rank, "a step")
 
 
 def rates(nodes: int, per_node: int) -> dict[str, dict[str, float]]:
     """Requests a second from one waiter: in the first second, and after the first minute."""
-    vars(waiting)["_FIRST_REMINDER"] = math.inf
-    vars(attendance)["collectives"] = SimpleNamespace(in_world_groups=dict)
+    vars(polling)["_FIRST_REMINDER"] = math.inf
+    vars(optional_barrier)["collectives"] = SimpleNamespace(in_world_groups=dict)
     listener = network.listen([0], loopback=True)
     assert listener
     port = listener.getsockname()[1]

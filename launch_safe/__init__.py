@@ -10,6 +10,6 @@ def should_stop() -> bool:
     Call it once per step on every rank: all get the same answer. It turns true on SIGUSR1, on
     SIGTERM and, under launch-safe, shortly before the job's time limit.
     """
-    from launch_safe.guards.stop import own_loop
+    from launch_safe.runtime import stop
 
-    return own_loop.should_stop()
+    return stop.should_stop()

@@ -6,6 +6,8 @@ from cluster import Cluster, unavailable
 from harness import ROOT, ClusterSite, Site, need
 from hypothesis import HealthCheck, settings
 
+from launch_safe.util import messages
+
 # The machine may be busy, and a failure must come again on the next run.
 settings.register_profile(
     "steady", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
@@ -50,6 +52,11 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    messages._said.clear()
 
 
 @pytest.fixture(scope="session")

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch.distributed  # noqa: F401  Its memory is not the transfer's.
 
-from launch_safe.checkpoint import disk, transfer
-from launch_safe.coordination import job
-from launch_safe.coordination.team import JobTeam
+from launch_safe.checkpoint import transfer
+from launch_safe.distributed.group import StoreGroup
+from launch_safe.distributed.job import current_job
+from launch_safe.util import fs
 
 BLOCK = os.urandom(1 << 20)
 BLOCKS = int(float(sys.argv[1]) * 1000)
@@ -46,9 +47,9 @@ def peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-ours = job.current()
+ours = current_job()
 assert ours
-team, home = JobTeam(ours, "fetch"), Path(f"disk-{ours.rank}")
+team, home = StoreGroup(ours, "fetch"), Path(f"disk-{ours.rank}")
 home.mkdir()
 if team.rank == 0:
     write(home / "file")
@@ -56,7 +57,7 @@ team.exchange("write")
 orders = transfer.orders([transfer.Transfer(0, 1, {"file": BLOCKS * len(BLOCK)})], [0, 1])
 memory, start = peak_memory(), time.perf_counter()
 transfer.carry_out(team, team.rank, orders[team.rank], home, home, announce=False)
-disk.flush_all(home, ["file"])
+fs.fsync_all(home, ["file"])
 seconds = time.perf_counter() - start
 extra = team.exchange("fetch", peak_memory() - memory, lambda given: max(given.values()))
 if team.rank == 1:

@@ -5,13 +5,18 @@ docs/checkpoints.md gives the format. A manifest is read as untrusted input.
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import disk, names
+from launch_safe.checkpoint import files, layouts
+from launch_safe.util import fs
+from launch_safe.util.messages import warn
+from launch_safe.util.polling import poll
 
 VERSION = 1
 MAX_BYTES = 32 << 20
@@ -59,14 +64,14 @@ class Manifest:
 
     def among_elsewhere(self, found: Iterable[str]) -> list[str]:
         """Those of these names whose files, in this save, are on other disks."""
-        folders = {name.partition("/")[0] for name in self.files if names.is_zero_shard(name)}
+        folders = {name.partition("/")[0] for name in self.files if layouts.is_zero_shard(name)}
 
         def is_elsewhere(name: str) -> bool:
             if name in self.files:
                 return self.files[name].elsewhere
-            if names.is_zero_shard(name):
+            if layouts.is_zero_shard(name):
                 return bool(self.unlisted_shards) and name.partition("/")[0] in folders
-            return bool(self.unlisted_random_states) and names.is_rng(name)
+            return bool(self.unlisted_random_states) and layouts.is_rng(name)
 
         return list(filter(is_elsewhere, found))
 
@@ -124,8 +129,8 @@ def checked_name(name: str) -> str:
 
 def read(checkpoint: Path) -> Manifest | None:
     """None if it has none. An I/O error that may pass is raised as it is."""
-    path = checkpoint / names.MANIFEST
-    size = disk.size(path, strict=True)
+    path = checkpoint / files.MANIFEST
+    size = fs.size(path, strict=True)
     if size is None:
         if path.is_symlink() or path.exists():
             raise Damaged("is not a regular file")
@@ -135,7 +140,7 @@ def read(checkpoint: Path) -> Manifest | None:
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:
-        if disk.is_transient(error):
+        if fs.is_transient(error):
             raise
         raise Damaged(f"cannot be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -146,10 +151,43 @@ def read(checkpoint: Path) -> Manifest | None:
 def peek(checkpoint: Path) -> Manifest | None:
     """None also if it cannot be read."""
     try:
-        return disk.retried(lambda: read(checkpoint), checkpoint)
+        return fs.retried(lambda: read(checkpoint), checkpoint)
     except (ValueError, OSError):
         return None
 
 
 def write(path: Path, manifest: Manifest) -> None:
-    disk.write(path, json.dumps(manifest.to_json(), indent=1) + "\n")
+    fs.write(path, json.dumps(manifest.to_json(), indent=1) + "\n")
+
+
+_HEAD, _END = 256, b"\n}\n"  # A manifest as we write it has its id early on, and ends so.
+
+
+def await_visible(checkpoint: Path, save_id: str | None, sizes: Mapping[str, int]) -> None:
+    """On a node that did not write it: return once this node sees the checkpoint as it is."""
+
+    def current() -> bool:
+        fs.refresh(checkpoint.parent)
+        fs.refresh(checkpoint)
+        if save_id is None:
+            return checkpoint.is_dir()
+        if not _shows_manifest(checkpoint, save_id) or (checkpoint / files.INCOMPLETE).exists():
+            return False
+        return all(fs.has_size(checkpoint / name, size) for name, size in sizes.items())
+
+    if not poll(current, timeout=fs.LONGEST_LAG):
+        warn(f"{os.uname().nodename} does not see {checkpoint} after {fs.LONGEST_LAG:.0f} s")
+
+
+def _shows_manifest(checkpoint: Path, save_id: str) -> bool:
+    """It names every rank's files, so its two ends are tried before the whole."""
+    path = checkpoint / files.MANIFEST
+    fs.refresh(path)
+    if size := fs.size(path):
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+            head = file.read(_HEAD)
+            file.seek(size - len(_END))
+            if f'\n "id": "{save_id}",'.encode() in head and file.read() == _END:
+                return True
+    record = peek(checkpoint)
+    return record is not None and record.id == save_id

@@ -13,17 +13,18 @@ import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from launch_safe.checkpoint import claim, disk, mounts, names, staging
-from launch_safe.checkpoint.staging import Intent, Staging
-from launch_safe.messages import say, warn
-from launch_safe.paths import absolute
+from launch_safe.checkpoint import dir_lock, files, staging
+from launch_safe.checkpoint.staging import PrepareRecord, Staging
+from launch_safe.util import fs
+from launch_safe.util.messages import say, warn
+from launch_safe.util.paths import absolute
 
 OLD = 15 * 60.0
 
 
 def leftovers(folder: Path, purpose: str = staging.PURPOSE) -> list[Path]:
-    prefix = f"{names.OURS}{purpose}-"
-    found = [folder / name for name in disk.listing(folder) if name.startswith(prefix)]
+    prefix = f"{files.OURS}{purpose}-"
+    found = [folder / name for name in fs.listing(folder) if name.startswith(prefix)]
     return [path for path in found if not path.is_symlink()]
 
 
@@ -33,53 +34,55 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
     `committed`: the ids of the saves that some disk has committed. Without it, a staging that is
     whole here but undecided is left for a caller that has asked the other disks.
     """
-    owner_is_gone = claim.has_ended(folder)
-    is_ours = owner_is_gone or claim.is_own(folder)
+    owner_is_gone = dir_lock.has_ended(folder)
+    is_ours = owner_is_gone or dir_lock.is_own(folder)
     for root in leftovers(folder):
         with _warning_of_errors(folder):
-            if intent := disk.retried(Staging(root).intent, root):
+            if intent := fs.retried(Staging(root).intent, root):
                 _settle(Staging(root), intent, committed)
-            elif claim.has_ended(root) or (is_ours and _is_unclaimed(root)):
+            elif dir_lock.has_ended(root) or (is_ours and _is_unclaimed(root)):
                 Staging(root).discard()
     # A folder that is only read from may be somebody else's, or on a read-only mount.
     with contextlib.suppress(OSError):
         if is_ours:
             _empty_trash(folder)
-        if owner_is_gone and claim.has_ended(folder):
-            (folder / claim.FILE).unlink()
+        if owner_is_gone and dir_lock.has_ended(folder):
+            (folder / dir_lock.FILE).unlink()
 
 
 def clear_old(folder: Path) -> None:
     """Delete the unfinished saves, and the claim, that have not changed for `OLD` seconds."""
     with _warning_of_errors(folder):
         old = [root for root in leftovers(folder) if not Staging(root).intent() and _is_old(root)]
-        if _idle_time([folder / claim.FILE]) > OLD:
+        if _idle_time([folder / dir_lock.FILE]) > OLD:
             old.append(folder)
-        living = claim.alive(old)  # The clocks may differ by more than that.
+        living = dir_lock.alive(old)  # The clocks may differ by more than that.
         for path in old:
             if path == folder and path not in living:
                 _empty_trash(folder)
-                (folder / claim.FILE).unlink(missing_ok=True)
+                (folder / dir_lock.FILE).unlink(missing_ok=True)
             elif path not in living:
                 Staging(path).discard()
 
 
-def _settle(stage: Staging, intent: Intent, committed: Collection[str] | None) -> None:
+def _settle(stage: Staging, intent: PrepareRecord, committed: Collection[str] | None) -> None:
     """A staging that is whole on this disk. A live owner is only waiting, and shows its beat."""
     folder = stage.root.parent
     finishes = stage.decided or intent.id in (committed or ()) or stage.can_commit_alone(intent)
     if not finishes and intent.id and committed is None:
         return
     # A FUSE mount may hide the beat for as long as it caches a file. NFS asks at each `open`.
-    file, watch = stage.root / claim.FILE, 0.0
-    may_hide = mounts.holding(str(folder)).may_hide_files
-    if may_hide and file.exists() and not claim.has_ended(stage.root):
-        watch = disk.LONGEST_LAG - max(_idle_time([file]), 0)
-    if watch > claim.WATCH:
+    file, watch = stage.root / dir_lock.FILE, 0.0
+    may_hide = fs.mount_of(str(folder)).may_hide_files
+    if may_hide and file.exists() and not dir_lock.has_ended(stage.root):
+        watch = fs.LONGEST_LAG - max(_idle_time([file]), 0)
+    if watch > dir_lock.WATCH:
         say(f"{stage.root} is being committed: waiting up to {watch:.0f} s for a sign of its job")
     # Another job that has claimed the folder does this itself.
-    owners = [stage.root] if claim.is_own(folder) or committed is not None else [stage.root, folder]
-    if claim.alive(owners, watch) or not stage.intent():
+    owners = (
+        [stage.root] if dir_lock.is_own(folder) or committed is not None else [stage.root, folder]
+    )
+    if dir_lock.alive(owners, watch) or not stage.intent():
         return
     if finishes:
         stage.commit(intent)
@@ -90,7 +93,7 @@ def _settle(stage: Staging, intent: Intent, committed: Collection[str] | None) -
 
 def _is_unclaimed(root: Path) -> bool:
     """Whether its claim is missing, or empty because its job died between `open` and `write`."""
-    return not disk.size(root / claim.FILE, strict=True)
+    return not fs.size(root / dir_lock.FILE, strict=True)
 
 
 def _is_old(root: Path) -> bool:
@@ -103,13 +106,13 @@ def _idle_time(paths: list[Path]) -> float:
     times = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
-            disk.refresh(path)
+            fs.refresh(path)
             times.append(path.lstat().st_mtime)
     return time.time() - max(times) if times else 0
 
 
 def _empty_trash(folder: Path) -> None:
-    for path in leftovers(folder, disk.TRASH):
+    for path in leftovers(folder, files.TRASH):
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 

@@ -12,27 +12,28 @@ from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 from launch_safe.checkpoint import (
-    disk,
+    errors,
+    files,
+    layouts,
     manifest,
-    names,
+    placement,
     recovery,
-    spread,
     staging,
-    survey,
-    together,
     transfer,
+    validate,
 )
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.manifest import Entry, Manifest
-from launch_safe.checkpoint.places import Place
-from launch_safe.checkpoint.staging import Intent, Staging
-from launch_safe.checkpoint.survey import Finding, Holding
-from launch_safe.coordination.team import PerNode, Team
-from launch_safe.messages import counted
+from launch_safe.checkpoint.staging import PrepareRecord, Staging
+from launch_safe.checkpoint.storage_groups import Location
+from launch_safe.checkpoint.validate import LocalCopy, Validation
+from launch_safe.distributed.group import Group, PerNode
+from launch_safe.util import fs
+from launch_safe.util.messages import counted
 
 
 @dataclass(frozen=True)
-class Needs:
+class LoadRequirements:
     """What the job that resumes is like."""
 
     kind: str
@@ -55,7 +56,7 @@ class Origin(NamedTuple):
 Choose = Callable[[dict[str, Optional[Origin]]], list[str]]
 
 
-def passing_over(path: Path, finding: Finding) -> str:
+def skip_warning(path: Path, finding: Validation) -> str:
     return f"warning: passing over {path}: {finding.reason}"
 
 
@@ -74,7 +75,9 @@ def _union(lists: dict[int, Any]) -> list[str]:
 class Resume:
     """All ranks make one, and call the same methods."""
 
-    def __init__(self, team: Team, place: Place, needs: Needs, within: str = ".") -> None:
+    def __init__(
+        self, team: Group, place: Location, needs: LoadRequirements, within: str = "."
+    ) -> None:
         """`within`: where in the place's folder the checkpoints are."""
         self.team, self.place, self.needs, self._within = team, place, needs, within
         self.folder = place.folder / within
@@ -89,12 +92,12 @@ class Resume:
             found = self._recover(None)
             for name in self._chosen(found, choose) if choose else found:
                 finding = self._gather(name, named=False)
-                if finding.state != survey.TORN:
+                if finding.state != validate.TORN:
                     return self.folder / name
                 if not finding.stub:
                     reasons[name] = finding.reason
                 if self.team.rank == 0:
-                    self.team.say_once(passing_over(self.folder / name, finding))
+                    self.team.say_once(skip_warning(self.folder / name, finding))
             self._on_rank_0(none_usable(self.folder, reasons) if reasons else None)
             return None
 
@@ -106,10 +109,10 @@ class Resume:
                 finding = self._gather(name, named=True)
                 fix = "Name another checkpoint, or restore this one."
                 speaks = self.team.rank == 0 and not finding.loadable
-                if speaks and (other := survey.latest_whole(self.folder)):
+                if speaks and (other := validate.latest_whole(self.folder)):
                     fix = f"{other.name} is whole: name it, or move this one away."
-                if names.MANIFEST in (finding.reason or ""):
-                    fix = f"If the rest is sound, delete {names.MANIFEST} to load it unverified."
+                if files.MANIFEST in (finding.reason or ""):
+                    fix = f"If the rest is sound, delete {files.MANIFEST} to load it unverified."
                 broken = CheckpointError(f"cannot resume from {path}: {finding.reason}. {fix}")
                 self._on_rank_0(None if finding.loadable else broken)
         return path
@@ -120,7 +123,9 @@ class Resume:
             return self._gather(name, named=True, to_resume=False).loadable
 
     def _one_error(self) -> Any:
-        return together.one_error(self.team, f"cannot resume from {self.folder}", self.place.folder)
+        return errors.collective_errors(
+            self.team, f"cannot resume from {self.folder}", self.place.folder
+        )
 
     def _on_rank_0(self, error: CheckpointError | None) -> None:
         if error and self.team.rank == 0:
@@ -133,11 +138,11 @@ class Resume:
 
         def present() -> list[str]:
             if only is None:
-                return survey.candidates(self.folder, kind)
+                return validate.candidates(self.folder, kind)
             return [only] if (self.folder / only).is_dir() else []
 
         def recover(committed: list[str] | None) -> None:
-            disk.refresh(self.folder)
+            fs.refresh(self.folder)
             recovery.recover(self.place.folder, committed)
             if only:
                 recovery.recover(self.folder / only, committed)
@@ -153,7 +158,7 @@ class Resume:
             if self.place.writes:
                 recover(committed)
         found = team.exchange("list", present() if self.place.writes else None, _union)
-        return sorted(found, key=lambda name: -(names.step_of(name, kind) or 0))
+        return sorted(found, key=lambda name: -(layouts.step_of(name, kind) or 0))
 
     def _chosen(self, found: list[str], choose: Choose) -> list[str]:
         def origin(record: Manifest) -> Origin:
@@ -168,33 +173,35 @@ class Resume:
         origins = {name: origin(record) for name, record in records.items() if record}
         return self.team.exchange("choose", origins or None, decide)
 
-    def _gather(self, name: str, named: bool, to_resume: bool = True) -> Finding:
+    def _gather(self, name: str, named: bool, to_resume: bool = True) -> Validation:
         team, path = self.team, self.folder / name
-        own = survey.examine(path, self.needs.verify) if self.place.writes else None
+        own = validate.scan(path, self.needs.verify) if self.place.writes else None
         decision = team.exchange(
             f"check {name}",
             own and own.to_json(),
             lambda held: self._decide(path, held, named, to_resume),
         )
-        finding = Finding(**decision["finding"])
+        finding = Validation(**decision["finding"])
         if decision["taken"]:
             if own:
                 self._fetch(name, own, decision)
             team.exchange(f"fetch {name}")
             if team.leads_node and not own:
-                together.await_view(path, decision["id"], decision["view"])
+                manifest.await_visible(path, decision["id"], decision["view"])
             team.exchange(f"see {name}")
         return finding
 
     def _decide(self, path: Path, given: dict[int, Any], named: bool, to_resume: bool) -> PerNode:
         team, site_of = self.team, self.place.of_node
         sites = [team.node_of(rank) for rank in sorted(given)]
-        holdings = survey.matching([Holding.from_json(given[rank]) for rank in sorted(given)])
+        holdings = validate.matching([LocalCopy.from_json(given[rank]) for rank in sorted(given)])
         # One rank on its own cannot speak for the other nodes' disks.
-        finding = survey.judge(holdings, self.needs.kind, all_disks=team.size == self.needs.ranks)
-        taken = finding.loadable if named else finding.state != survey.TORN
-        record = survey.fullest(holdings)
-        unchanged = record and finding.state == survey.WHOLE
+        finding = validate.validate_copies(
+            holdings, self.needs.kind, all_disks=team.size == self.needs.ranks
+        )
+        taken = finding.loadable if named else finding.state != validate.TORN
+        record = validate.fullest(holdings)
+        unchanged = record and finding.state == validate.WHOLE
         common = {
             "finding": vars(finding),
             "taken": taken,
@@ -209,7 +216,7 @@ class Resume:
             self._check_fit(path, files, record, finding)
         known = {site: dict(holding.good) for site, holding in zip(sites, holdings)}
         held = {site: {n: entry.size for n, entry in good.items()} for site, good in known.items()}
-        copies = spread.Copies(team, site_of, held)
+        copies = placement.Copies(team, site_of, held)
         self._check_offload(path, holdings, copies.transfers)
         for moved in copies.transfers:
             known[moved.target].update({name: known[moved.source][name] for name in moved.files})
@@ -220,12 +227,12 @@ class Resume:
                 away = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
                 copy = replace(record, files={**away, **known[site]}, **unlisted).to_json()
             decisions[site] = {**common, "transfers": orders, "manifest": copy}
-        for node, view in spread.views(team, site_of, held).items():
+        for node, view in placement.views(team, site_of, held).items():
             decisions[node] = {**common, "view": view}
         return PerNode(decisions)
 
     def _check_fit(
-        self, path: Path, files: set[str], record: Manifest | None, finding: Finding
+        self, path: Path, files: set[str], record: Manifest | None, finding: Validation
     ) -> None:
         """Refuse what upstream cannot load on this many ranks, and say what it loses in silence."""
         needs, say = self.needs, self.team.say_once
@@ -233,10 +240,10 @@ class Resume:
             files = files | {name for name, entry in record.files.items() if entry.elsewhere}
         ways_out = (
             (
-                names.zero_partitions(files) if needs.zero else None,
+                layouts.zero_partitions(files) if needs.zero else None,
                 "convert it with DeepSpeed's ds_to_universal.py and set checkpoint.load_universal",
             ),
-            (names.fsdp_partitions(files), "save it again there as a SHARDED_STATE_DICT"),
+            (layouts.fsdp_partitions(files), "save it again there as a SHARDED_STATE_DICT"),
         )
         for shards, way_out in ways_out:
             # A name that was saved again on fewer ranks may still hold the earlier save's shards.
@@ -250,14 +257,14 @@ class Resume:
             say(f"warning: {path} is not as it was saved: {finding.reason}. Loading it anyway.")
         by_deepspeed = needs.deepspeed and any(name.endswith("_states.pt") for name in files)
         has_optimizer = by_deepspeed or (
-            any(map(names.is_optimizer, files)) and "scheduler.pt" in files
+            any(map(layouts.is_optimizer, files)) and "scheduler.pt" in files
         )
-        if needs.kind == names.TRAINER and not has_optimizer:
+        if needs.kind == layouts.TRAINER and not has_optimizer:
             say(
                 f"warning: {path} has no optimizer state for this job, so the optimizer and "
                 "the schedule start afresh."
             )
-        seeded = len({names.rank_of(name) for name in files if names.is_rng(name)})
+        seeded = len({layouts.rank_of(name) for name in files if layouts.is_rng(name)})
         if record and record.ranks != needs.ranks:
             say(
                 f"warning: {path} was saved by {counted(record.ranks, 'rank')} and is resumed "
@@ -270,14 +277,14 @@ class Resume:
             )
 
     def _check_offload(
-        self, path: Path, holdings: list[Holding], transfers: list[transfer.Transfer]
+        self, path: Path, holdings: list[LocalCopy], transfers: list[transfer.Transfer]
     ) -> None:
         """With node-local storage, DeepSpeed names its NVMe offload files by local rank.
 
         They have the same names on every node, and so cannot follow a shard to another one.
         """
-        offloading = names.offloading_ranks({name for held in holdings for name in held.good})
-        moved = next((t for t in transfers if any(map(names.is_zero_shard, t.files))), None)
+        offloading = layouts.offloading_ranks({name for held in holdings for name in held.good})
+        moved = next((t for t in transfers if any(map(layouts.is_zero_shard, t.files))), None)
         if moved and 0 < offloading < self.needs.ranks:
             source, target = self.team.host_of(moved.source), self.team.host_of(moved.target)
             raise CheckpointError(
@@ -286,26 +293,26 @@ class Resume:
                 "in their earlier order, or move each node's copy to the node that has its ranks."
             )
 
-    def _fetch(self, name: str, own: Holding, decision: dict[str, Any]) -> None:
+    def _fetch(self, name: str, own: LocalCopy, decision: dict[str, Any]) -> None:
         site, path, orders = self.place.site, self.folder / name, decision["transfers"]
         incoming = [n for _, fields in orders if fields["target"] == site for n in fields["files"]]
-        stage = Staging(self.place.folder / disk.scratch_name(staging.PURPOSE))
+        stage = Staging(self.place.folder / files.scratch_name(staging.PURPOSE))
         inbox = stage.root / name
         try:
             if incoming:
                 stage.create(name, self.needs.run)
             transfer.carry_out(self.team, site, orders, path, inbox, announce=True)
             if incoming:
-                disk.flush_all(inbox, incoming)
+                fs.fsync_all(inbox, incoming)
                 record = decision["manifest"] and Manifest.from_json(decision["manifest"])
                 if record:
-                    manifest.write(inbox / names.MANIFEST, record)
+                    manifest.write(inbox / files.MANIFEST, record)
                 same_save = not record or (own.manifest and own.manifest.id == record.id)
                 # A folder of `save_state` may hold other things, and is never moved.
-                movable = names.step_of(name, self.needs.kind) is not None
+                movable = layouts.step_of(name, self.needs.kind) is not None
                 mode = staging.ASIDE if movable and not same_save else staging.MERGE
                 target = str(Path(self._within, name))
-                intent = Intent(record.id if record else "", name, target, mode)
+                intent = PrepareRecord(record.id if record else "", name, target, mode)
                 stage.prepare(intent)
                 stage.commit(intent)
         except BaseException:

@@ -23,14 +23,14 @@ from pathlib import Path
 
 import psutil
 
-from launch_safe import textfile
-from launch_safe.checkpoint import claim, disk, manifest, names
+from launch_safe.checkpoint import dir_lock, files, layouts, manifest
 from launch_safe.checkpoint.manifest import Manifest
-from launch_safe.messages import say
-from launch_safe.paths import absolute
+from launch_safe.util import fs
+from launch_safe.util.messages import say
+from launch_safe.util.paths import absolute
 
 PURPOSE = "staging"
-_INTENT, _GO, _OLD = (names.OURS + name for name in ("intent", "go", "old"))
+_INTENT, _GO, _OLD = (files.OURS + name for name in ("intent", "go", "old"))
 
 # What to do when the name is taken.
 MERGE = "merge"  # replace files one by one: the folder may hold other things, and stays put
@@ -39,7 +39,7 @@ ASIDE = "aside"  # the old one is broken: keep it under another name
 
 
 @dataclass(frozen=True)
-class Intent:
+class PrepareRecord:
     id: str
     name: str  # of the staged folder
     target: str  # relative to the folder that holds the staging
@@ -54,27 +54,29 @@ class Staging:
 
     def create(self, name: str, run: str) -> None:
         (self.root / name).mkdir(parents=True, exist_ok=True)
-        claim.take(self.root, run)
+        dir_lock.acquire(self.root, run)
 
-    def prepare(self, intent: Intent) -> None:
-        disk.write(self.root / _INTENT, json.dumps(asdict(intent)))
-        disk.flush(self.root)
-        disk.flush(self.root.parent)
+    def prepare(self, intent: PrepareRecord) -> None:
+        fs.write(self.root / _INTENT, json.dumps(asdict(intent)))
+        fs.fsync(self.root)
+        fs.fsync(self.root.parent)
         # A job that took this one for dead has deleted files, and upstream may have made the
         # folder again. Its claim is the first thing to go.
-        if not (self.root / claim.FILE).exists():
+        if not (self.root / dir_lock.FILE).exists():
             (self.root / _INTENT).unlink()
             raise OSError(f"another process removed {self.root} while it was being written")
 
-    def intent(self) -> Intent | None:
+    def intent(self) -> PrepareRecord | None:
         """An I/O error that may pass is raised, since a staging without an intent is deleted."""
         try:
-            intent = Intent(**json.loads(textfile.head(self.root / _INTENT, manifest.MAX_BYTES)))
+            intent = PrepareRecord(
+                **json.loads(fs.read_head(self.root / _INTENT, manifest.MAX_BYTES))
+            )
             manifest.checked_name(intent.name)
             if intent.target != ".":
                 manifest.checked_name(intent.target)
         except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-            if isinstance(error, OSError) and disk.is_transient(error):
+            if isinstance(error, OSError) and fs.is_transient(error):
                 raise
             return None
         return intent
@@ -83,18 +85,18 @@ class Staging:
     def decided(self) -> bool:
         return (self.root / _GO).exists()
 
-    def commit(self, intent: Intent) -> None:
+    def commit(self, intent: PrepareRecord) -> None:
         begun = self.decided
         if not begun:
-            disk.write(self.root / _GO, "")
-        disk.flush(self.root)
+            fs.write(self.root / _GO, "")
+        fs.fsync(self.root)
         staged, target = self.root / intent.name, self.root.parent / intent.target
         if begun and intent.id:
             self._finish_moving(staged, target, intent)
         elif not begun or staged.exists():
             self._put_in_place(staged, target, intent.mode)
         _drop_outdated(target, intent)
-        (target / names.INCOMPLETE).unlink(missing_ok=True)
+        (target / files.INCOMPLETE).unlink(missing_ok=True)
         if intent.mode == SWAP:
             # After an exchange, the folder that had the name is where the staged one was.
             for replaced in filter(Path.exists, [*self._old_folders(), staged]):
@@ -102,12 +104,12 @@ class Staging:
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
         parent = Path(absolute(target)).parent
-        if not all(map(names.is_ours, disk.listing(self.root))):
-            disk.move_contents(self.root, parent, overwrite=True, skip=staged.__eq__)
-        disk.flush(target if intent.target == "." else parent)
+        if not all(map(files.is_ours, fs.listing(self.root))):
+            files.move_contents(self.root, parent, overwrite=True, skip=staged.__eq__)
+        fs.fsync(target if intent.target == "." else parent)
         self.discard()
 
-    def _finish_moving(self, staged: Path, target: Path, intent: Intent) -> None:
+    def _finish_moving(self, staged: Path, target: Path, intent: PrepareRecord) -> None:
         """Go on with an interrupted commit. Return only once all its files are in place.
 
         s3fs renames a folder file by file, so any of them may be on either side, the manifest too.
@@ -119,16 +121,16 @@ class Staging:
                 self._put_in_place(staged, target, intent.mode)
         elif record := _record(target, intent):
             left_behind = any((staged / name).exists() for name in _lacking(target, record))
-            if left_behind and not (staged / names.MANIFEST).exists():
+            if left_behind and not (staged / files.MANIFEST).exists():
                 _merge(staged, target)
-        lacking = _lacking(target, record) if record else [names.MANIFEST]
-        if lacking and any(disk.walk(staged)):
+        lacking = _lacking(target, record) if record else [files.MANIFEST]
+        if lacking and any(files.walk(staged)):
             raise OSError(f"{target} lacks {lacking[0]}, so {self.root} is kept")
 
     def _old_folders(self) -> list[Path]:
-        return [self.root / name for name in disk.listing(self.root) if name.startswith(_OLD)]
+        return [self.root / name for name in fs.listing(self.root) if name.startswith(_OLD)]
 
-    def can_commit_alone(self, intent: Intent) -> bool:
+    def can_commit_alone(self, intent: PrepareRecord) -> bool:
         """It is whole without the other disks, and would replace nothing."""
         record = manifest.peek(self.root / intent.name)
         if not record or os.path.lexists(self.root.parent / intent.target):
@@ -141,7 +143,7 @@ class Staging:
             free = True
         elif mode == MERGE or target.is_symlink() or os.path.ismount(target):
             free = False
-        elif mode == SWAP and disk.try_exchange(staged, target):
+        elif mode == SWAP and fs.try_exchange(staged, target):
             return
         else:
             free = self._vacate(target, mode)
@@ -150,9 +152,9 @@ class Staging:
 
     def _vacate(self, target: Path, mode: str) -> bool:
         if mode == SWAP:
-            return disk.try_rename(target, self.root / disk.scratch_name("old"))
+            return fs.try_rename(target, self.root / files.scratch_name("old"))
         aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
-        moved = disk.try_rename(target, aside)
+        moved = fs.try_rename(target, aside)
         if moved:
             say(f"the old {target} was not usable, and is kept as {aside.name}")
         return moved
@@ -160,9 +162,9 @@ class Staging:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             (self.root / _INTENT).unlink()
-        claim.release(self.root)
+        dir_lock.release(self.root)
         with contextlib.suppress(OSError):
-            (self.root / claim.FILE).unlink()
+            (self.root / dir_lock.FILE).unlink()
         shutil.rmtree(self.root, ignore_errors=True)
 
     def abandon(self) -> None:
@@ -170,20 +172,20 @@ class Staging:
         with contextlib.suppress(OSError):
             if not self.intent():
                 self.discard()
-        claim.release(self.root)
+        dir_lock.release(self.root)
 
 
 def written_for_this_save(target: Path) -> list[str]:
     """The files in `target` that a resume reads, and that are not an earlier save's."""
-    files = [name for name in disk.walk(target, True) if names.is_essential(name)]
-    marks = [target / names.MANIFEST, target / "trainer_state.json"]  # Each is written last.
+    found = [name for name in files.walk(target, True) if layouts.is_essential(name)]
+    marks = [target / files.MANIFEST, target / "trainer_state.json"]  # Each is written last.
     if not (mark := next(filter(Path.exists, marks), None)):
-        return files
+        return found
     since = max(mark.stat().st_mtime, psutil.Process().create_time())
-    return [name for name in files if (target / name).lstat().st_mtime > since]
+    return [name for name in found if (target / name).lstat().st_mtime > since]
 
 
-def _record(folder: Path, intent: Intent) -> Manifest | None:
+def _record(folder: Path, intent: PrepareRecord) -> Manifest | None:
     """The folder's manifest, if it is this save's."""
     record = manifest.peek(folder) if intent.id else None
     return record if record and record.id == intent.id else None
@@ -191,39 +193,39 @@ def _record(folder: Path, intent: Intent) -> Manifest | None:
 
 def _lacking(folder: Path, record: Manifest) -> list[str]:
     own = (name for name, entry in record.files.items() if not entry.elsewhere)
-    return [name for name in own if disk.size(folder / name, strict=True) is None]
+    return [name for name in own if fs.size(folder / name, strict=True) is None]
 
 
-def _is_outdated(name: str, intent: Intent) -> bool:
+def _is_outdated(name: str, intent: PrepareRecord) -> bool:
     """Whether a file that only the old folder has would mix an earlier save into this one."""
-    return name == names.JIT_SENTINEL or (names.is_essential(name) and name not in intent.kept)
+    return name == layouts.JIT_SENTINEL or (layouts.is_essential(name) and name not in intent.kept)
 
 
-def _carry_over(replaced: Path, target: Path, intent: Intent) -> None:
+def _carry_over(replaced: Path, target: Path, intent: PrepareRecord) -> None:
     def skip(path: Path) -> bool:
         return not path.is_dir() and _is_outdated(path.relative_to(replaced).as_posix(), intent)
 
-    disk.move_contents(replaced, target, overwrite=False, skip=skip)
+    files.move_contents(replaced, target, overwrite=False, skip=skip)
 
 
-def _drop_outdated(target: Path, intent: Intent) -> None:
+def _drop_outdated(target: Path, intent: PrepareRecord) -> None:
     """Where files were replaced one by one, an earlier save's others would pass for new."""
     record = _record(target, intent)
-    merged = intent.mode == SWAP and (target / names.INCOMPLETE).exists()
+    merged = intent.mode == SWAP and (target / files.INCOMPLETE).exists()
     if not record or not (merged or record.is_partial):
         return
-    found = list(disk.walk(target))
+    found = list(files.walk(target))
     outdated = set(record.among_elsewhere(found))
     if merged:
         outdated.update(n for n in found if n not in record.files and _is_outdated(n, intent))
     for name in outdated:
         (target / name).unlink()
-        disk.flush((target / name).parent)
+        fs.fsync((target / name).parent)
 
 
 def _rename_folder(staged: Path, target: Path) -> bool:
     try:
-        return disk.try_rename(staged, target)
+        return fs.try_rename(staged, target)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):  # Another rank has just made it.
             return False
@@ -233,11 +235,11 @@ def _rename_folder(staged: Path, target: Path) -> bool:
 def _merge(staged: Path, target: Path) -> None:
     """File by file. The manifest, moved last, marks the commit."""
     target.mkdir(exist_ok=True)
-    has_manifest = (staged / names.MANIFEST).exists()
+    has_manifest = (staged / files.MANIFEST).exists()
     if has_manifest:
-        disk.write(target / names.INCOMPLETE, "")
-        disk.flush(target)
-    disk.move_contents(staged, target, overwrite=True)
+        fs.write(target / files.INCOMPLETE, "")
+        fs.fsync(target)
+    files.move_contents(staged, target, overwrite=True)
     if has_manifest:
-        disk.move_file(staged / names.MANIFEST, target / names.MANIFEST)
-        disk.flush(target)
+        fs.move_file(staged / files.MANIFEST, target / files.MANIFEST)
+        fs.fsync(target)

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import disk, manifest
+from launch_safe.checkpoint import manifest
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.coordination.link import Link
-from launch_safe.coordination.team import Team
-from launch_safe.messages import counted, say
+from launch_safe.distributed.connections import FileChannel
+from launch_safe.distributed.group import Group
+from launch_safe.util import fs
+from launch_safe.util.messages import byte_size, counted, say
 
 _PROGRESS_INTERVAL = 10.0
 
@@ -94,14 +95,14 @@ def orders(transfers: list[Transfer], sites: list[int]) -> dict[int, list[Any]]:
 
 
 def carry_out(
-    team: Team, site: int, own_orders: list[Any], home: Path, inbox: Path, announce: bool
+    team: Group, site: int, own_orders: list[Any], home: Path, inbox: Path, announce: bool
 ) -> None:
     """A writer's part. It reads from `inbox` or else `home`, and writes to `inbox`."""
     for number, fields in own_orders:
         transfer = Transfer(**fields)
         sending = transfer.source == site
         progress = _Progress(team, transfer, home, announce and not sending)
-        with contextlib.closing(team.link(f"transfer {number}", sending)) as link:
+        with contextlib.closing(team.channel(number, sending)) as link:
             for name, size in transfer.files.items():
                 path = inbox / manifest.checked_name(name)
                 if sending:
@@ -111,12 +112,12 @@ def carry_out(
 
 
 def _chunks(size: int) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(min(size, disk.CHUNK)))
-    for offset in range(0, size, disk.CHUNK):
-        yield buffer[: min(disk.CHUNK, size - offset)]
+    buffer = memoryview(bytearray(min(size, fs.CHUNK)))
+    for offset in range(0, size, fs.CHUNK):
+        yield buffer[: min(fs.CHUNK, size - offset)]
 
 
-def _send(link: Link, path: Path, size: int) -> None:
+def _send(link: FileChannel, path: Path, size: int) -> None:
     with path.open("rb") as file:
         for chunk in _chunks(size):
             if file.readinto(chunk) != len(chunk):
@@ -124,7 +125,7 @@ def _send(link: Link, path: Path, size: int) -> None:
             link.send(chunk)
 
 
-def _receive(link: Link, path: Path, size: int, progress: _Progress) -> None:
+def _receive(link: FileChannel, path: Path, size: int, progress: _Progress) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         for chunk in _chunks(size):
@@ -134,7 +135,7 @@ def _receive(link: Link, path: Path, size: int, progress: _Progress) -> None:
 
 
 class _Progress:
-    def __init__(self, team: Team, transfer: Transfer, home: Path, at_once: bool) -> None:
+    def __init__(self, team: Group, transfer: Transfer, home: Path, at_once: bool) -> None:
         self._total, self._done = sum(transfer.files.values()), 0
         self._due = time.monotonic() + _PROGRESS_INTERVAL
         self._title = (
@@ -142,10 +143,10 @@ class _Progress:
             f"from {team.host_of(transfer.source)}"
         )
         if at_once:
-            say(f"{self._title} ({disk.amount(self._total)})")
+            say(f"{self._title} ({byte_size(self._total)})")
 
     def advance(self, count: int) -> None:
         self._done += count
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _PROGRESS_INTERVAL
-            say(f"{self._title}: {disk.amount(self._done)} of {disk.amount(self._total)}")
+            say(f"{self._title}: {byte_size(self._done)} of {byte_size(self._total)}")

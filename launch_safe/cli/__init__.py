@@ -7,12 +7,22 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from launch_safe.messages import LaunchError, say
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.util.messages import say
 
 WRAPPERS = ("srun", "mpirun", "sbatch")
 SUBCOMMANDS = (*WRAPPERS, "template", "checkpoints", "doctor", "status", "report", "completion")
+_MODULES = dict.fromkeys((*WRAPPERS, "template"), "wrappers") | {"status": "runs", "report": "runs"}
+
+
+def entry_point(name: str, function: str) -> Any:
+    """Import a subcommand's `run` or `make_parser`."""
+    module = import_module(f"launch_safe.cli.{_MODULES.get(name, name)}")
+    if name in _MODULES:
+        function = f"run_{name}" if function == "run" else f"{name}_parser"
+    return getattr(module, function)
 
 
 def main() -> NoReturn:
@@ -28,7 +38,7 @@ def run_subcommand(name: str, argv: list[str]) -> NoReturn:
     # Hydra hands its tasks the mask with which `launch-safe mpirun` shields it.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
-        code = import_module(f"launch_safe.cli.{name}").run(argv)
+        code = entry_point(name, "run")(argv)
     except LaunchError as error:
         if str(error):
             say(f"error: {error}")

@@ -9,9 +9,11 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from launch_safe.checkpoint import disk, names, survey
-from launch_safe.messages import LaunchError, say, table
-from launch_safe.paths import absolute
+from launch_safe.checkpoint import files, layouts, validate
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.util import fs
+from launch_safe.util.messages import byte_size, say, table
+from launch_safe.util.paths import absolute
 
 JSON_VERSION = 1
 EXIT_NONE = 1
@@ -53,7 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _looks_like_one(folder: Path) -> bool:
     try:
         return bool(
-            {names.MANIFEST, names.INCOMPLETE, "random_states_0.pkl"} & set(disk.listing(folder))
+            {files.MANIFEST, files.INCOMPLETE, "random_states_0.pkl"} & set(fs.listing(folder))
         )
     except OSError:
         return False
@@ -64,28 +66,28 @@ def _find(folder: Path) -> list[tuple[Path, str]]:
     numbered = [
         (home / name, kind)
         for home, kind in (
-            (folder, names.TRAINER),
-            (folder, names.STATE),
-            (folder / "checkpoints", names.STATE),
+            (folder, layouts.TRAINER),
+            (folder, layouts.STATE),
+            (folder / "checkpoints", layouts.STATE),
         )
-        for name in survey.candidates(home, kind)
+        for name in validate.candidates(home, kind)
     ]
-    others = [folder / name for name in disk.listing(folder) if not name.startswith("_")]
+    others = [folder / name for name in fs.listing(folder) if not name.startswith("_")]
     named = [path for path in others if path not in dict(numbered) and _looks_like_one(path)]
-    is_trainers = names.step_of(os.path.basename(absolute(folder)), names.TRAINER) is not None
+    is_trainers = layouts.step_of(os.path.basename(absolute(folder)), layouts.TRAINER) is not None
     if not numbered and not named and (is_trainers or _looks_like_one(folder)):
-        return [(folder, names.TRAINER if is_trainers else names.STATE)]
-    named.sort(key=lambda path: -_describe(path, names.STATE, False).time)
-    return numbered + [(path, names.STATE) for path in named]
+        return [(folder, layouts.TRAINER if is_trainers else layouts.STATE)]
+    named.sort(key=lambda path: -_describe(path, layouts.STATE, False).time)
+    return numbered + [(path, layouts.STATE) for path in named]
 
 
 def _describe(path: Path, kind: str, verify: bool) -> Row:
-    holding = survey.examine(path, verify)
-    finding, record = survey.judge([holding], kind), holding.manifest
+    holding = validate.scan(path, verify)
+    finding, record = validate.validate_copies([holding], kind), holding.manifest
     name = os.path.basename(absolute(path))
-    step = names.step_of(name, kind)
+    step = layouts.step_of(name, kind)
     entries = record.files.values() if record else ()
-    seeded = sum(map(names.is_rng, holding.good))
+    seeded = sum(map(layouts.is_rng, holding.good))
     return Row(
         name=name,
         path=str(path),
@@ -102,7 +104,7 @@ def _describe(path: Path, kind: str, verify: bool) -> Row:
 
 def _size(path: Path) -> int:
     try:
-        return sum(disk.size(path / name) or 0 for name in disk.walk(path))
+        return sum(fs.size(path / name) or 0 for name in files.walk(path))
     except OSError:
         return 0
 
@@ -116,13 +118,13 @@ def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
     cells = [["", "NAME", "STEP", "SIZE", "AGE", "RANKS", "STATE"]]
     for row in reversed(rows):
         state = f"{row.state}: {row.reason}" if row.reason else row.state
-        if verify and row.state == survey.WHOLE:
+        if verify and row.state == validate.WHOLE:
             state += ", checksums match" if row.checksums else ", saved without --checksums"
         if row.shards_elsewhere:
             state += f" ({row.shards_elsewhere} of its shards are on other nodes)"
         step, ranks = ("-" if number is None else str(number) for number in (row.step, row.ranks))
         mark = "*" if row is chosen else ""
-        cells.append([mark, row.name, step, disk.amount(row.size), _age(row.time), ranks, state])
+        cells.append([mark, row.name, step, byte_size(row.size), _age(row.time), ranks, state])
     # Names come from the disk and from manifests: keep their control characters off the terminal.
     cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in cells]
     footer = "* a resume takes this one" if chosen else "none is usable"
@@ -139,8 +141,10 @@ def run(argv: list[str]) -> int:
         rows = [_describe(path, kind, args.verify) for path, kind in _find(folder)]
     except OSError as error:
         raise LaunchError(f"cannot read {error.filename or folder}: {error.strerror}.") from error
-    chosen = next((row for row in rows if row.state != survey.TORN), None)
-    torn = any(r.state == survey.TORN or (r.checksums and r.state != survey.WHOLE) for r in rows)
+    chosen = next((row for row in rows if row.state != validate.TORN), None)
+    torn = any(
+        r.state == validate.TORN or (r.checksums and r.state != validate.WHOLE) for r in rows
+    )
     if args.json:
         listing = [asdict(row) for row in reversed(rows)]
         print(

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from importlib import import_module
 
-from launch_safe.cli import SUBCOMMANDS, WRAPPERS, flags
+from launch_safe.cli import SUBCOMMANDS, WRAPPERS, entry_point, flags
 from launch_safe.guards import GUARDS
-from launch_safe.messages import LaunchError
-from launch_safe.submit import templates
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.submit import sbatch
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -29,10 +28,10 @@ def _wrapper_parser() -> argparse.ArgumentParser:
 
 def _whole_command() -> argparse.ArgumentParser:
     """All of the command line as one parser, which only describes it."""
-    from launch_safe.launcher.settings import bridge
+    from launch_safe.launcher import accelerate_cli
 
     whole = argparse.ArgumentParser("launch-safe")
-    for action in bridge.parser()._actions:
+    for action in accelerate_cli.parser()._actions:
         if action.option_strings and action.dest != "help":
             whole._add_action(action)
     flags.add_to(whole)
@@ -42,10 +41,9 @@ def _whole_command() -> argparse.ArgumentParser:
             whole._option_string_actions[flag.spelling].choices = choices
     commands = whole.add_subparsers()
     for name in SUBCOMMANDS:
-        module = import_module(f"launch_safe.cli.{name}")
-        parser = _wrapper_parser() if name in WRAPPERS else module.make_parser()
+        parser = _wrapper_parser() if name in WRAPPERS else entry_point(name, "make_parser")()
         if name == "template":
-            parser._actions[-1].choices = templates.names()
+            parser._actions[-1].choices = sbatch.template_names()
         commands.add_parser(name, parents=[parser], add_help=False, help=name)
     return whole
 

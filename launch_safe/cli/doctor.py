@@ -6,14 +6,13 @@ import argparse
 import os
 import re
 
-from launch_safe import variables
+from launch_safe import cluster
 from launch_safe.cli import launch
 from launch_safe.cli.flags import above_zero
-from launch_safe.doctor import notes, report
-from launch_safe.doctor.findings import PROBLEM, Finding
-from launch_safe.doctor.settings import Settings
-from launch_safe.messages import EXIT_REFUSED, LaunchError
-from launch_safe.topology import locate
+from launch_safe.doctor import report, result_file
+from launch_safe.doctor.findings import PROBLEM, Finding, Settings
+from launch_safe.protocol import variables
+from launch_safe.protocol.exit_codes import EXIT_REFUSED, LaunchError
 
 _USAGE = "launch-safe doctor [flags below] [flags of launch-safe, such as --num_processes]"
 _DESCRIPTION = """Check the ranks, network, disks and libraries of a job before it trains.
@@ -82,7 +81,7 @@ def _launch(flags: list[str], settings: Settings) -> int:
 
 
 def _report_failed_launch(settings: Settings, code: int) -> None:
-    step = locate.detect(os.environ)
+    step = cluster.detect(os.environ)
     if not step or not step.task:
         text = f"the job ended with code {code} before the checks did"
         fix = (
@@ -96,7 +95,7 @@ def run(argv: list[str]) -> int:
     args, rest = make_parser().parse_known_args(argv)
     settings, flags = Settings(**vars(args)), _launch_flags(rest)
     failure = None
-    with notes.expected() as left:
+    with result_file.expected() as left:
         try:
             code = _launch(flags, settings)
         except LaunchError as error:

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from launch_safe import variables
 from launch_safe.guards import GUARDS
-from launch_safe.launcher.settings.options import (
+from launch_safe.launcher.command import (
     DEFAULT_HANG_WARNING,
     DEFAULT_JOIN_TIMEOUT,
     DEFAULT_MAX_REQUEUES,
     Options,
 )
-from launch_safe.messages import LaunchError
+from launch_safe.protocol import variables
+from launch_safe.protocol.exit_codes import LaunchError
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False

@@ -7,11 +7,12 @@ import os
 import signal
 from typing import NoReturn
 
-from launch_safe import __version__, imports
+from launch_safe import __version__
 from launch_safe.cli import flags
 from launch_safe.launcher import signals
-from launch_safe.messages import LaunchError
-from launch_safe.submit import shield
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.submit import block_sigterm
+from launch_safe.util import imports
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
        launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
@@ -52,16 +53,17 @@ def run(argv: list[str]) -> int:
         own.parse_args(argv[:1])
     signals.hold_early()
     if "OMPI_COMM_WORLD_RANK" in os.environ:
-        signal.signal(shield.FORWARDED_SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        signal.signal(
+            block_sigterm.FORWARDED_SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        )
     with imports.without_collecting():
         _import_torch_quietly()
         signal.signal(signal.SIGTERM, _terminated)
 
-        from launch_safe.launcher import main
-        from launch_safe.launcher.settings import bridge
-        from launch_safe.launcher.settings.command import Command
+        from launch_safe.launcher import accelerate_cli, main
+        from launch_safe.launcher.command import Command
 
-        parser = bridge.parser()
+        parser = accelerate_cli.parser()
     flags.add_to(parser)
     vars(parser).update(error=_refuse, print_help=own.print_help)
     args = parser.parse_args(argv)

@@ -18,12 +18,12 @@ def _terminated(number: int, _: object) -> NoReturn:
 
 
 def _visit() -> int:
-    from launch_safe.coordination.job import PeerFailed
-    from launch_safe.doctor import checks, notes, report
-    from launch_safe.doctor.crew import Crew, Silent
-    from launch_safe.doctor.findings import PROBLEM, Facts, Finding, has_problem
-    from launch_safe.doctor.settings import Settings
-    from launch_safe.messages import say
+    from launch_safe.distributed.group import BarrierTimeout
+    from launch_safe.distributed.job import PeerFailed
+    from launch_safe.doctor import checks, report, result_file
+    from launch_safe.doctor.crew import Crew
+    from launch_safe.doctor.findings import PROBLEM, Facts, Finding, Settings, has_problem
+    from launch_safe.util.messages import say
 
     settings = Settings(**json.loads(sys.argv[1]))
     crew = Crew(settings.timeout)
@@ -33,9 +33,9 @@ def _visit() -> int:
     silence = []
     try:
         checks.measure(crew, settings, facts)
-    except (Silent, PeerFailed) as error:
+    except (BarrierTimeout, PeerFailed) as error:
         if crew.rank:
-            if isinstance(error, Silent):
+            if isinstance(error, BarrierTimeout):
                 say(f"error: {error}")
             return report.EXIT_PROBLEM
         fix = "Look there for a stopped or killed process, a stuck disk or a lack of memory."
@@ -46,13 +46,13 @@ def _visit() -> int:
         findings = silence + report.judge(facts, settings)
         print(report.render(facts, findings, settings.json), file=_stdout, flush=True)
         code = report.EXIT_PROBLEM if has_problem(findings) else 0
-        notes.leave(code=code)
+        result_file.leave(code=code)
         if crew.memory:
             crew.memory.set("reported")
     if silence:  # A silent rank ends only if the launcher sees the job fail.
         return code
     code = crew.agree("report", None, lambda _: code)
-    return 0 if notes.leave(code=code) else code
+    return 0 if result_file.leave(code=code) else code
 
 
 # Libraries print to stdout, which must hold the report alone.

@@ -6,17 +6,16 @@ import os
 import secrets
 import socket
 
-from launch_safe.doctor import disks, drill, exercise, faults, hosts, speed, versions
+from launch_safe.doctor import benchmarks, disks, drill, hosts, libraries, speed
 from launch_safe.doctor.crew import Crew
-from launch_safe.doctor.disk_probe import Probe
-from launch_safe.doctor.findings import Facts, has_problem
+from launch_safe.doctor.disks import Probe
+from launch_safe.doctor.findings import Facts, Settings, has_problem
 from launch_safe.doctor.report import judge
-from launch_safe.doctor.settings import Settings
 
 
 def measure(crew: Crew, settings: Settings, facts: Facts) -> None:
     """Fills in rank 0's `facts` as it goes, so that they outlast a rank that falls silent."""
-    installed = versions.installed()
+    installed = libraries.installed()
     if drill.is_under_way(crew):
         assert crew.memory
         facts.update(crew.memory.fetch("facts") if crew.rank == 0 else {})
@@ -33,17 +32,17 @@ def measure(crew: Crew, settings: Settings, facts: Facts) -> None:
     facts["drill"] = drill.run(crew, settings.output_dir, bool(installed["transformers"]))
 
 
-def _libraries(crew: Crew, installed: versions.Versions, facts: Facts) -> None:
-    own = socket.gethostname(), installed, faults.defences()
+def _libraries(crew: Crew, installed: libraries.Versions, facts: Facts) -> None:
+    own = socket.gethostname(), installed, libraries.defences()
     ranks = crew.collect("list the libraries", own)
-    facts["versions"] = versions.summarise([(host, found) for host, found, _ in ranks])
-    facts["faults"] = faults.summarise(ranks)
+    facts["versions"] = libraries.summarise_versions([(host, found) for host, found, _ in ranks])
+    facts["faults"] = libraries.summarise_faults(ranks)
 
 
 def _ranks(crew: Crew, facts: Facts) -> None:
     facts["ranks"] = crew.collect("describe the rank", hosts.describe_rank(crew))
     facts["network"] = crew.collect("reach the lead", hosts.describe_route(crew))
-    results = crew.together("the all-reduce", lambda: exercise.run(crew.timeout), crew.timeout)
+    results = crew.together("the all-reduce", lambda: benchmarks.run(crew.timeout), crew.timeout)
     for rank, result in zip(facts["ranks"], results):
         rank.update({key: result.get(key) for key in ("device", "device_name", "flops")})
     if results:

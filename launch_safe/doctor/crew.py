@@ -2,53 +2,39 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
-from launch_safe.coordination import job as jobs
-from launch_safe.coordination.store import Store
-from launch_safe.coordination.team import JobTeam, PerNode, Team
-from launch_safe.doctor.apart import Child, Work
+from launch_safe.distributed.group import Group, PerNode, StoreGroup
+from launch_safe.distributed.job import current_job
+from launch_safe.distributed.store import Store
 from launch_safe.doctor.findings import Facts, hosts_by
-from launch_safe.messages import listed
+from launch_safe.doctor.isolate import Child, Work
+from launch_safe.protocol.codec import Name
+from launch_safe.util.messages import listed
 
 # Beyond the time that a step itself may take. The others get twice that, so rank 0 speaks first.
 _SLACK = 20.0
 
 
-class Silent(Exception):
-    """A rank has stopped answering."""
-
-
-class _HurriedTeam(JobTeam):
-    deadline = 0.0
-
-    def wait(self, step: str, done: Callable[[], bool]) -> None:
-        def in_time() -> bool:
-            if time.monotonic() > self.deadline and not done():
-                raise Silent(f"{self.job.describe(self.missing() or [0])} did not {step} in time")
-            return done()
-
-        super().wait(step, in_time)
-
-
 class Crew:
     def __init__(self, timeout: float) -> None:
-        self.job, self.timeout = jobs.current(), timeout
+        self.job, self.timeout = current_job(), timeout
         job = self.job
-        self.team = _HurriedTeam(job, "doctor", job.rounds.under("doctor")) if job else Team()
+        self.team = StoreGroup(job, "doctor", job.rounds.under(Name("doctor"))) if job else Group()
         self.rank, self.size = self.team.rank, self.team.size
         self.node, self.leads_node = self.team.node, self.team.leads_node
-        self.memory: Store | None = job.root.under("doctor") if job else None  # outlasts a restart
+        self.memory: Store | None = (
+            job.root.under(Name("doctor")) if job else None
+        )  # outlasts a restart
 
     def agree(
         self, step: str, value: Any, decide: Callable[[list[Any]], Any], seconds: float = 0
     ) -> Any:
         """Rank 0 decides from the values that are not None, in the order of the ranks."""
-        if isinstance(self.team, _HurriedTeam):
+        if self.job:
             slack = 2 * _SLACK if self.rank else _SLACK
-            self.team.deadline = time.monotonic() + (seconds or self.timeout) + slack
+            self.team.timeout = (seconds or self.timeout) + slack
         return self.team.exchange(step, value, lambda got: decide([got[r] for r in sorted(got)]))
 
     def collect(self, step: str, value: Any = None, seconds: float = 0) -> list[Any]:
@@ -67,7 +53,7 @@ class Crew:
 
     def watch(self, child: Child, name: str, seconds: float) -> Facts:
         """Wait for this rank's child, or until any rank's has failed."""
-        keys = self.job.rounds.under("doctor/failed") if self.job else None
+        keys = self.job.rounds.under(Name("doctor/failed")) if self.job else None
         facts = child.watch(seconds, lambda: bool(keys and keys.has(name)), self.rank == 0)
         if keys and "done" not in facts:
             keys.set(name)

@@ -14,15 +14,16 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 
-from launch_safe.checkpoint import names, survey
-from launch_safe.coordination import job as jobs
-from launch_safe.doctor import disk_probe, notes, training
-from launch_safe.doctor.apart import Child
+from launch_safe.checkpoint import layouts, validate
+from launch_safe.distributed.job import current_job
+from launch_safe.doctor import disks, result_file, training
 from launch_safe.doctor.crew import Crew, failure
 from launch_safe.doctor.findings import Facts
-from launch_safe.doctor.scratch import Scratch
-from launch_safe.messages import say
-from launch_safe.paths import absolute
+from launch_safe.doctor.isolate import Child
+from launch_safe.doctor.result_file import Scratch
+from launch_safe.protocol.codec import Name
+from launch_safe.util.messages import say
+from launch_safe.util.paths import absolute
 
 _KILLED = "killed"
 # Of --timeout. Importing transformers from a cold shared disk can take minutes.
@@ -37,9 +38,9 @@ def is_under_way(crew: Crew) -> bool:
 
 def run(crew: Crew, output_dir: str, has_transformers: bool) -> Facts:
     """Rank 0 gets the outcome. In a job of several ranks, it comes only after the restart."""
-    kind = names.TRAINER if has_transformers else names.STATE
+    kind = layouts.TRAINER if has_transformers else layouts.STATE
     seconds, scratch = _PATIENCE * crew.timeout, _scratch(crew, absolute(output_dir))
-    noted = crew.leads_node and notes.leave(scratch=astuple(scratch))
+    noted = crew.leads_node and result_file.leave(scratch=astuple(scratch))
     keep = False
     try:
         error = None
@@ -57,14 +58,14 @@ def run(crew: Crew, output_dir: str, has_transformers: bool) -> Facts:
         if crew.leads_node and not (keep and is_under_way(crew)):
             scratch.remove()
             if noted:
-                notes.leave(scratch=None)
+                result_file.leave(scratch=None)
     return summarise(kind, results, error or failure(results, seconds))
 
 
 def _scratch(crew: Crew, output_dir: str) -> Scratch:
     """The same before and after the restart."""
     token = secrets.token_hex(8)
-    made = len(Path(output_dir).parts) - len(disk_probe.nearest(output_dir).parts)
+    made = len(Path(output_dir).parts) - len(disks.nearest(output_dir).parts)
     if crew.memory:
         token = crew.memory.propose("token", token)
         made = crew.memory.propose(f"made/{crew.node}", made)
@@ -78,8 +79,8 @@ def _kill_in_mid_save(crew: Crew, kind: str, folder: Path, seconds: float) -> st
 
     def die() -> None:
         say(f"drill: killing rank 0 on purpose, in its save of step {training.FATAL_SAVE}")
-        if job := jobs.current():
-            job.root.under("doctor").set(_KILLED)
+        if job := current_job():
+            job.root.under(Name("doctor")).set(_KILLED)
             job.root.has("doctor")  # Its answer shows that the store has the key.
             os.kill(rank_pid, signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -104,7 +105,7 @@ def _kill_in_mid_save(crew: Crew, kind: str, folder: Path, seconds: float) -> st
 def summarise(kind: str, results: list[Facts], error: str | None) -> Facts:
     ended = [result for result in results if "difference" in result]
     return {
-        "api": "Trainer" if kind == names.TRAINER else "Accelerator",
+        "api": "Trainer" if kind == layouts.TRAINER else "Accelerator",
         "killed_at": training.FATAL_SAVE,
         "resumed_from": ended[0]["resumed_from"] if ended else None,
         "difference": max((result["difference"] for result in ended), default=None),
@@ -123,6 +124,6 @@ def _mismatch(results: list[Facts]) -> str | None:
         if result["weights"] != results[0]["weights"]:
             return f"{who} ended with other weights than rank 0"
         for name, state in result["checkpoints"].items():
-            if state != survey.WHOLE:
+            if state != validate.WHOLE:
                 return f"{name} was not committed whole: it is {state}"
     return None

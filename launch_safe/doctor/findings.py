@@ -1,9 +1,13 @@
-"""What a check concludes from its measurements."""
+"""What a check concludes from its measurements.
+
+The doctor's flags, as they travel to its ranks.
+"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -36,3 +40,15 @@ def hosts_by(pairs: Iterable[tuple[T, str]]) -> dict[T, list[str]]:
     for value, host in pairs:
         found.setdefault(value, {})[host] = None
     return {value: list(found[value]) for value in sorted(found, key=lambda v: -len(found[v]))}
+
+
+@dataclass(frozen=True)
+class Settings:
+    output_dir: str = "."
+    drill: bool = False
+    json: bool = False
+    min_free: float = 1.0  # GB
+    timeout: float = 60.0
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))

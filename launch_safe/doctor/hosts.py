@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from launch_safe.doctor.crew import Crew
 from launch_safe.doctor.findings import PROBLEM, WARNING, Facts, Finding, hosts_by, hosts_of
 from launch_safe.launcher import machine
-from launch_safe.launcher.rendezvous import network
-from launch_safe.messages import listed
+from launch_safe.util import network
+from launch_safe.util.messages import listed
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _ROUND_TRIPS = 20
@@ -36,7 +36,7 @@ def describe_route(crew: Crew) -> Facts | None:
     """That a rank runs shows that its node reaches the lead. This says how."""
     if not crew.job or not crew.leads_node:
         return None
-    ticket, times = crew.job.ticket, []
+    ticket, times = crew.job.config, []
     for _ in range(_ROUND_TRIPS):
         start = time.perf_counter()
         crew.job.root.has("doctor")

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from launch_safe.checkpoint.disk import amount
-from launch_safe.doctor import disks, faults, hosts, speed, versions
+from launch_safe.doctor import disks, hosts, libraries, speed
 from launch_safe.doctor.findings import (
     NOTE,
     PROBLEM,
@@ -16,10 +15,10 @@ from launch_safe.doctor.findings import (
     WARNING,
     Facts,
     Finding,
+    Settings,
     has_problem,
 )
-from launch_safe.doctor.settings import Settings
-from launch_safe.messages import counted, listed, table
+from launch_safe.util.messages import byte_size, counted, listed, table
 
 JSON_VERSION = 1
 EXIT_PROBLEM = 1
@@ -33,8 +32,8 @@ def judge(facts: Facts, settings: Settings) -> list[Finding]:
         *(speed.judge_all_reduce(all_reduce) if all_reduce else ()),
         *speed.judge_devices(ranks),
         *(f for disk in facts.get("disks", []) for f in disks.judge(disk, settings.min_free)),
-        *versions.judge(facts.get("versions", {})),
-        *faults.judge(facts.get("faults", [])),
+        *libraries.judge_versions(facts.get("versions", {})),
+        *libraries.judge_faults(facts.get("faults", [])),
     ]
     if settings.drill and "drill" not in facts:
         text, fix = "the drill has not run", "Solve the problems, and run it again."
@@ -83,12 +82,12 @@ def _all_reduce(facts: Facts) -> Iterator[str]:
     line = f"{facts['backend'] or 'no backend'}: {'failed' if facts['error'] else 'sums correct'}"
     if facts["seconds"]:
         line += (
-            f"; {amount(facts['bytes'])} in {facts['seconds'] * 1e3:.1f} ms, a bus speed of "
-            f"{amount(facts['bus_speed'])}/s; latency {facts['latency'] * 1e3:.2f} ms"
+            f"; {byte_size(facts['bytes'])} in {facts['seconds'] * 1e3:.1f} ms, a bus speed of "
+            f"{byte_size(facts['bus_speed'])}/s; latency {facts['latency'] * 1e3:.2f} ms"
         )
     yield line
     if links := sorted(facts["links"], key=lambda link: link["speed"]):
-        speeds = (f"{' to '.join(link['hosts'])} {amount(link['speed'])}/s" for link in links)
+        speeds = (f"{' to '.join(link['hosts'])} {byte_size(link['speed'])}/s" for link in links)
         yield f"links, the slowest first: {listed(speeds)}"
 
 
@@ -104,7 +103,7 @@ def _disks(measured: list[Facts]) -> Iterator[str]:
             [
                 node["host"],
                 None if node["group"] is None else f"{disk['nodes'][node['group']]['host']}'s",
-                None if node["free"] is None else amount(node["free"]),
+                None if node["free"] is None else byte_size(node["free"]),
                 node["error"] or "yes",
                 _lag(node),
                 node["locks"],
@@ -114,10 +113,10 @@ def _disks(measured: list[Facts]) -> Iterator[str]:
         yield from (f"  {line}" for line in _table("HOST DISK FREE WRITES LAG LOCKS", rows))
 
 
-def _versions(libraries: Facts) -> Iterator[str]:
+def _versions(found: Facts) -> Iterator[str]:
     rows: list[list[object]] = [
-        [name, versions.spell_out(variants) if variants[1:] else variants[0]["version"]]
-        for name, variants in libraries.items()
+        [name, libraries.spell_out(variants) if variants[1:] else variants[0]["version"]]
+        for name, variants in found.items()
     ]
     return _table("LIBRARY VERSION", rows)
 

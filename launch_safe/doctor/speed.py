@@ -5,10 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
-from launch_safe.checkpoint.disk import amount
 from launch_safe.doctor.crew import failure
 from launch_safe.doctor.findings import PROBLEM, WARNING, Facts, Finding, hosts_of
-from launch_safe.messages import listed
+from launch_safe.util.messages import byte_size, listed
 
 # How many times slower than the median is slow.
 _SLOW_LINK, _SLOW_GPU, _SLOW_CPU = 4, 1.5, 4
@@ -50,11 +49,11 @@ def judge_all_reduce(facts: Facts) -> Iterator[Finding]:
         best.update({host: max(best.get(host, 0), link["speed"]) for host in link["hosts"]})
     usual = statistics.median_high(best.values()) if best else 0
     if slow := [host for host, speed in best.items() if speed * _SLOW_LINK < usual]:
-        speeds = listed(f"{host} ({amount(best[host])}/s)" for host in slow)
+        speeds = listed(f"{host} ({byte_size(best[host])}/s)" for host in slow)
         yield Finding(
             WARNING,
             "all_reduce",
-            f"the network is slow on {speeds}; the other nodes reach {amount(usual)}/s",
+            f"the network is slow on {speeds}; the other nodes reach {byte_size(usual)}/s",
             f"Every step waits for it. Leave it out with --exclude={','.join(slow)}, and have its "
             "cable and interface checked.",
             slow,

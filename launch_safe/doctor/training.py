@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from launch_safe.checkpoint import names, survey
-from launch_safe.coordination import job as jobs
-from launch_safe.doctor.exercise import own_device
+from launch_safe.checkpoint import layouts, validate
+from launch_safe.distributed.job import current_job
+from launch_safe.doctor.benchmarks import own_device
 from launch_safe.doctor.findings import Facts
 
 STEPS, SAVE_STEPS = 6, 2
@@ -55,7 +55,7 @@ class _Optimizer(torch.optim.SGD):  # type: ignore[misc]
 
 class _Run:
     def __init__(self, folder: Path, saves: bool, fatal: Callable[[], None] | None = None) -> None:
-        job = jobs.current()
+        job = current_job()
         self.folder, self.saves, self.ranks = folder, saves, job.world_size if job else 1
         self.on_cpu = own_device().type == "cpu"
         torch.manual_seed(0)
@@ -67,7 +67,7 @@ class _Run:
 
     def train(self, kind: str, resume: bool) -> Any:
         """Returns the weights."""
-        (self._with_trainer if kind == names.TRAINER else self._with_accelerate)(resume)
+        (self._with_trainer if kind == layouts.TRAINER else self._with_accelerate)(resume)
         return torch.cat([p.detach().cpu().flatten() for p in self.model.parameters()])
 
     def _check_ranks(self, seen: int) -> None:
@@ -146,11 +146,11 @@ def resume_and_compare(kind: str, folder: Path) -> Iterator[Facts]:
     resumed = run.train(kind, resume=True)
     yield {"resumed_from": STEPS - run.optimizer.steps, "stage": "training without a break"}
     unbroken = _Run(folder / "unbroken", saves=False).train(kind, resume=False)
-    home = run.folder if kind == names.TRAINER else run.folder / "checkpoints"
-    job = jobs.current()
-    saved = [] if job and job.rank else survey.candidates(home, kind)
+    home = run.folder if kind == layouts.TRAINER else run.folder / "checkpoints"
+    job = current_job()
+    saved = [] if job and job.rank else validate.candidates(home, kind)
     yield {
         "difference": float((resumed - unbroken).abs().nan_to_num(1.0).max()),
         "weights": hashlib.sha256(repr(resumed.tolist()).encode()).hexdigest(),
-        "checkpoints": {name: survey.judge_folder(home / name, kind).state for name in saved},
+        "checkpoints": {name: validate.validate_folder(home / name, kind).state for name in saved},
     }

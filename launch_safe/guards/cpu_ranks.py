@@ -10,14 +10,14 @@ import functools
 import os
 from typing import Any
 
-from launch_safe import variables
 from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.protocol import config
 
 _AFTER_TORCHS_OWN = 997  # The priority of a way to load a storage. No two may be equal.
 
 
 def join_cpu_ranks(module: Any) -> None:
-    if variables.JOB not in os.environ:
+    if not config.current().job:
         return
     _load_to_numbered_cpu(module.torch)
 

@@ -14,7 +14,7 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-from launch_safe.guards import rank
+from launch_safe.distributed.job import say_once
 from launch_safe.guards.patching import Wrapper, wraps
 
 # Users write "never" as a huge number, which would overflow gloo's clock and expire at once.
@@ -105,7 +105,7 @@ def _spread(timeout: timedelta) -> None:
         if not entry or _timeouts(group) != last:  # Destroyed, or set by the script since.
             continue
         if not all([_set(backend, timeout) for backend in _backends(group)]):
-            rank.say_once(
+            say_once(
                 "warning: ddp_timeout does not reach a process group that already exists, since "
                 "torch cannot change this one's timeout. Build TrainingArguments before the group."
             )

@@ -1,30 +1,42 @@
 """The `progress` guard: each rank keeps its step and phase on its board.
 
 No upstream version says anything when a job stands still, until a collective times out.
+
+Part of the `progress` guard: serves a process group that the script puts on a port of its own.
+
+Under torchrun's variables, torch 2.1 to 2.13 assume that the launcher hosts the store, wherever
+the script says it is. With `tcp://host:port` or a changed MASTER_PORT nobody does, and all ranks
+wait in `init_process_group`. Without a launcher rank 0 would host it, so here it does.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import socket
 import sys
 import threading
 import time
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from launch_safe.coordination import board, stacks
-from launch_safe.coordination.waiting import repeat
-from launch_safe.guards import flight_recorder
 from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.protocol import config, shm
+from launch_safe.protocol.shm import Phase
+from launch_safe.runtime import collectives
+from launch_safe.util import stacks
+from launch_safe.util.polling import poll
+from launch_safe.util.threads import repeat
 
 _INTERVAL = 0.2
 _SMOOTHING = 0.02
 
 
-def _as_phase(owner: Any, phase: str, *methods: str) -> None:
+def _as_phase(owner: Any, phase: Phase, *methods: str) -> None:
     def in_phase(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        with board.phase(phase):
+        with shm.phase(phase):
             return original(*args, **kwargs)
 
     for method in methods:
@@ -33,39 +45,39 @@ def _as_phase(owner: Any, phase: str, *methods: str) -> None:
 
 
 def follow_accelerator(module: Any) -> None:
-    _as_phase(module.Accelerator, board.SAVING, "save_state", "save_model")
-    _as_phase(module.Accelerator, board.LOADING, "load_state")
+    _as_phase(module.Accelerator, Phase.SAVING, "save_state", "save_model")
+    _as_phase(module.Accelerator, Phase.LOADING, "load_state")
 
 
 def follow_trainer(module: Any) -> None:
     trainer_class, handler_class = module.Trainer, module.CallbackHandler
-    _as_phase(trainer_class, board.EVALUATING, "evaluate", "predict", "_evaluate")
-    _as_phase(trainer_class, board.SAVING, "_save_checkpoint", "save_model", "push_to_hub")
-    _as_phase(trainer_class, board.SAVING, "_finish_current_push")
-    _as_phase(trainer_class, board.LOADING, "_load_best_model")
-    _as_phase(handler_class, board.SAVING, "on_save")
-    _as_phase(handler_class, board.EVALUATING, "on_evaluate")
-    _as_phase(handler_class, board.RUNNING, "on_train_end")
+    _as_phase(trainer_class, Phase.EVALUATING, "evaluate", "predict", "_evaluate")
+    _as_phase(trainer_class, Phase.SAVING, "_save_checkpoint", "save_model", "push_to_hub")
+    _as_phase(trainer_class, Phase.SAVING, "_finish_current_push")
+    _as_phase(trainer_class, Phase.LOADING, "_load_best_model")
+    _as_phase(handler_class, Phase.SAVING, "on_save")
+    _as_phase(handler_class, Phase.EVALUATING, "on_evaluate")
+    _as_phase(handler_class, Phase.RUNNING, "on_train_end")
 
     @wraps(trainer_class, "train")
     def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         resumes = bind(original, trainer, *args, **kwargs).arguments["resume_from_checkpoint"]
-        with board.phase(board.LOADING if resumes else board.RUNNING):
+        with shm.phase(Phase.LOADING if resumes else Phase.RUNNING):
             return original(trainer, *args, **kwargs)
 
     @wraps(handler_class, "call_event")
     def _event(
         original: Wrapper, handler: Any, event: str, args: Any, state: Any, *rest: Any, **more: Any
     ) -> Any:
-        own = board.own()
-        own.beats += 1
+        own = shm.own()
+        own.progress_count += 1
         if event == "on_step_end":
             own.step = state.global_step
         elif event == "on_step_begin":
-            own.enter(board.TRAINING)
+            own.enter(Phase.TRAINING)
         elif event == "on_train_begin":
             own.step = state.global_step
-            own.enter(board.REPLAYING if state.global_step else board.TRAINING)
+            own.enter(Phase.REPLAYING if state.global_step else Phase.TRAINING)
         return original(handler, event, args, state, *rest, **more)
 
 
@@ -82,19 +94,18 @@ def follow_collectives(module: Any) -> None:
 
 @functools.cache
 def _start_sampling() -> None:
-    repeat(_Sampler().sample, _INTERVAL)
+    repeat("collectives.sampler", _Sampler().sample, _INTERVAL)
 
 
 class _Sampler:
     """Copies the state of this rank's collectives to its board."""
 
     def __init__(self) -> None:
-        from launch_safe.guards import collectives
 
         self._collectives, self._torch = collectives, sys.modules["torch"]
-        self._board, self._main = board.own(), threading.main_thread().ident or 0
-        self._nccl = flight_recorder.of_nccl(self._torch)
-        self._recorders = self._nccl, flight_recorder.of_gloo(self._torch)
+        self._board, self._main = shm.own(), threading.main_thread().ident or 0
+        self._nccl = collectives.of_nccl(self._torch)
+        self._recorders = self._nccl, collectives.of_gloo(self._torch)
         self._count: tuple[int, int] | None = None
 
     def sample(self) -> None:
@@ -105,7 +116,7 @@ class _Sampler:
             in_world, count = collectives.last_in_world_groups(), collectives.count()
             moved, self._count = moved or count != self._count, count
         if moved:
-            own.beats += 1
+            own.progress_count += 1
         stalled = [recorder for recorder in self._recorders if recorder.stalled_for()]
         own.stalled_for = max((recorder.stalled_for() for recorder in stalled), default=0)
         own.stalled_in_world = any(in_world.intersection(each.unfinished) for each in stalled)
@@ -125,3 +136,76 @@ def _frames(frame: FrameType | None) -> list[stacks.Frame]:
         frames.append(stacks.Frame(frame.f_code.co_filename, "", frame.f_code.co_name))
         frame = frame.f_back
     return frames[::-1]
+
+
+_CONNECT_TIMEOUT = 3.0
+
+
+def _is_free_here(host: str, port: int) -> bool:
+    """Return whether `host` is this machine, and nothing on it listens on `port`."""
+    try:
+        socket.create_server(("", port)).close()
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError:
+        return False
+    for family, _, _, _, address in addresses:
+        with contextlib.suppress(OSError), socket.create_server(address, family=family):
+            return True
+    return False
+
+
+def _refuses(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), _CONNECT_TIMEOUT).close()
+    except OSError as error:  # Any other error is left to torch.
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+def _await_server(host: str, port: int, timeout: timedelta) -> None:
+    """The signal that asks for a stack breaks torch's own wait, and in 2.1 that ends the rank."""
+    if not poll(lambda: not _refuses(host, port), timeout=timeout.total_seconds()):
+        raise RuntimeError(
+            f"Timed out waiting for {host} to listen on port {port}, where the script puts its "
+            "process group. Rank 0 must run on that host, and make the same call."
+        )
+
+
+def _serve(module: Any, host: str, port: int, world_size: int, timeout: timedelta) -> Any:
+    """Returns when all ranks have connected."""
+    return module.TCPStore(host, port, world_size, True, timeout, multi_tenant=True)
+
+
+def host_store(module: Any) -> None:
+    """Patches `torch.distributed.rendezvous`."""
+
+    @wraps(module, "_create_c10d_store")
+    def _create(
+        original: Wrapper,
+        hostname: str,
+        port: int,
+        rank: int,
+        world_size: int,
+        timeout: timedelta,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        def create() -> Any:
+            return original(hostname, port, rank, world_size, timeout, *args, **kwargs)
+
+        expects_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if not expects_launcher or not 0 < port < 1 << 16:
+            return create()
+        if rank != 0 or not _is_free_here(hostname, port):
+            job = config.current().job
+            if not job or port != job.port:  # The launcher serves that one.
+                _await_server(hostname, port, timeout)
+            return create()
+        # The server stands in for rank 0's client, so that it closes with the group. A later group
+        # on this port would otherwise find the keys of this one.
+        server, store_class = _serve(module, hostname, port, world_size, timeout), module.TCPStore
+        module.TCPStore = lambda *_, **__: server
+        try:
+            return create()
+        finally:
+            module.TCPStore = store_class

@@ -8,6 +8,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from launch_safe.checkpoint.resume import LoadRequirements
+from launch_safe.runtime.session import checksums, run_id
+
 
 def by_arguments(args: Any) -> bool:
     fsdp = getattr(args, "fsdp", None) or os.environ.get("ACCELERATE_USE_FSDP") == "true"
@@ -67,3 +70,15 @@ def _fsdp1_strategy(model: Any) -> str | None:
 def _by_plugin(plugin: Any) -> bool:
     config = plugin.hf_ds_config
     return config.is_zero3() or config.get_value("tensor_parallel.autotp_size", 0) > 1
+
+
+def load_requirements(
+    kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True
+) -> LoadRequirements:
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    config = plugin.deepspeed_config if plugin else {}
+    zero = config.get("zero_optimization", {})
+    resizes = config.get("checkpoint", {}).get("load_universal") or zero.get("elastic_checkpoint")
+    split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
+    fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
+    return LoadRequirements(kind, ranks, run_id(), fixed, bool(plugin), checksums())

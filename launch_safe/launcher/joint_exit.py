@@ -17,13 +17,13 @@ import socket
 import struct
 import sys
 
-from launch_safe.launcher.rendezvous import network
-from launch_safe.launcher.rendezvous.meeting import FAREWELL, Meeting
-from launch_safe.launcher.specs import await_lead
+from launch_safe.launcher.control import await_lead
+from launch_safe.launcher.rendezvous.params import SHUTDOWN_GRACE, RendezvousResult
+from launch_safe.util import network
 
 
 class JointExit:
-    def __init__(self, meeting: Meeting, one_node: bool) -> None:
+    def __init__(self, meeting: RendezvousResult, one_node: bool) -> None:
         """Called by every launcher, before its ranks start."""
         self._address = meeting.part.address
         # Nothing is accepted: the connections wait in the backlog, and take none of our files.
@@ -41,7 +41,7 @@ class JointExit:
             if not (connection := network.connect(self._address, self._port)):
                 return
             connection.setblocking(True)
-            limit = struct.pack("ll", int(2 * FAREWELL), 0)
+            limit = struct.pack("ll", int(2 * SHUTDOWN_GRACE), 0)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             os.dup2(connection.fileno(), 0)
             line = f"read _ 2>/dev/null; {line}"

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
-from launch_safe.topology import hydra
+from launch_safe.cluster import mpi
+from launch_safe.protocol.plan import Gpus
 from launch_safe.topology.devices import CUDA, HIP, OTHER_MAKES, ROCR
-from launch_safe.topology.records import Gpus
 
 _SHELLS = frozenset("bash sh zsh csh tcsh ksh fish dash".split())
 _STARTERS = frozenset("srun ssh pdsh mpirun mpiexec orterun prterun clush".split())
@@ -134,7 +134,7 @@ def scheduler_environment(env: Mapping[str, str]) -> dict[str, str]:
     if "PMI_RANK" in env:
         for _, argv in _ancestors():
             if "--control-port" in argv[:-1]:
-                result[hydra.CONTROL_PORT] = argv[argv.index("--control-port") + 1]
+                result[mpi.CONTROL_PORT] = argv[argv.index("--control-port") + 1]
                 break
     # A batch script inherits the step variables of the task that submitted it.
     in_batch_script = any(

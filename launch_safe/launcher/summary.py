@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from launch_safe.launcher.rendezvous.meeting import Part
-from launch_safe.launcher.settings.options import Options
-from launch_safe.messages import counted, listed
-from launch_safe.topology.records import Placement, Plan, Share
+from launch_safe.launcher.command import Options
+from launch_safe.launcher.rendezvous.params import LocalPlan
+from launch_safe.protocol.plan import Placement, Plan, TaskAssignment
+from launch_safe.util.messages import counted, listed
 
 JSON_VERSION = 1
 
 
-def _by_node(plan: Plan) -> list[list[Share]]:
-    nodes: list[list[Share]] = [[] for _ in range(plan.nodes)]
+def _by_node(plan: Plan) -> list[list[TaskAssignment]]:
+    nodes: list[list[TaskAssignment]] = [[] for _ in range(plan.nodes)]
     for share in plan.shares:
         nodes[share.node].append(share)
     return nodes
 
 
-def _node(shares: list[Share]) -> str:
+def _node(shares: list[TaskAssignment]) -> str:
     ranks = [rank for share in shares for rank in share.ranks]
     run = len(ranks) > 1 and ranks[-1] - ranks[0] == len(ranks) - 1
     text = f"{ranks[0]}-{ranks[-1]}" if run else ",".join(map(str, ranks))
@@ -27,7 +27,7 @@ def _node(shares: list[Share]) -> str:
     return f"{shares[0].host} [{text}{f' on GPU {gpus}' if gpus else ''}]"
 
 
-def as_text(placement: Placement, plan: Plan, part: Part, options: Options) -> str:
+def as_text(placement: Placement, plan: Plan, part: LocalPlan, options: Options) -> str:
     lines = [
         f"{counted(plan.world_size, 'rank')} on {counted(plan.nodes, 'node')}: "
         + listed(map(_node, _by_node(plan))),
@@ -42,7 +42,7 @@ def as_text(placement: Placement, plan: Plan, part: Part, options: Options) -> s
 
 
 def as_json(
-    placement: Placement, plan: Plan, part: Part, options: Options, command: list[str]
+    placement: Placement, plan: Plan, part: LocalPlan, options: Options, command: list[str]
 ) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,

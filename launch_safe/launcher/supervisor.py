@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
-from launch_safe.coordination import board
-from launch_safe.launcher import signals as signal_names
-from launch_safe.launcher.last_save import LastSave, signal_grace
-from launch_safe.launcher.liaison import Liaison, Verdict
+from launch_safe.launcher import signals
+from launch_safe.launcher.control import LocalControl
+from launch_safe.launcher.graceful_stop import GracefulStop, signal_grace
+from launch_safe.launcher.monitor import failure_report
+from launch_safe.launcher.monitor.heartbeat import LocalRanks
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.signals import PASSED_ON, Signals
-from launch_safe.launcher.watch import failures
-from launch_safe.launcher.watch.failures import Account, Failure
-from launch_safe.launcher.watch.ranks import Ranks
-from launch_safe.messages import listed, say
+from launch_safe.protocol.attempt import AttemptResult, Failure, NodeReport
+from launch_safe.protocol.shm import Phase
+from launch_safe.util.messages import listed, say
 
 _TICK = 0.25
 # A rank that died of a lost connection is blamed only if no other failure shows up this soon.
@@ -34,10 +34,10 @@ class Supervisor:
     def __init__(
         self,
         processes: Processes,
-        liaison: Liaison,
+        liaison: LocalControl,
         signals: Signals,
         host: str,
-        ranks: Ranks | None = None,
+        ranks: LocalRanks | None = None,
         on_event: Callable[..., None] = lambda *_, **__: None,
         stderr_tail: Callable[[Spec], str] = lambda _: "",
     ) -> None:
@@ -45,8 +45,8 @@ class Supervisor:
         self._processes, self._liaison, self._signals = processes, liaison, signals
         self._host, self._ranks, self._on_event = host, ranks, on_event
         self._stderr_tail = stderr_tail
-        self._last_save = LastSave(ranks.desk) if ranks else None
-        self._start, self._oom_kills = time.monotonic(), failures.oom_kills()
+        self._last_save = GracefulStop(ranks.desk) if ranks else None
+        self._start, self._oom_kills = time.monotonic(), failure_report.oom_kills()
         self._running: list[Spec] = []
         self._unconfirmed: dict[int, str] = {}
         self._raised_at: dict[int, float] = {}
@@ -54,23 +54,25 @@ class Supervisor:
         self._warned: set[str] = set()
         self._suspect: tuple[float, Failure] | None = None
         self._failed = self._signalled_ranks = False
-        self.account = Account(host=host)
-        self.interrupted: Verdict | None = None
+        self.account = NodeReport(host=host)
+        self.interrupted: AttemptResult | None = None
 
     @property
-    def _verdict(self) -> Verdict | None:
+    def _verdict(self) -> AttemptResult | None:
         return self._liaison.verdict or self.interrupted
 
-    def run(self, specs: Sequence[Spec]) -> Verdict:
+    def run(self, specs: Sequence[Spec]) -> AttemptResult:
         """Returns when this launcher's ranks have ended."""
         self._running = list(specs)
         self._unconfirmed = {spec.rank: spec.name for spec in specs} if self._ranks else {}
         try:
-            if not signal_names.is_ending():
+            if not signals.is_ending():
                 self._processes.start(specs)
         except OSError as error:
             self._failed = True
-            self._liaison.propose(Verdict(126, f"{self._host} cannot start the script: {error}"))
+            self._liaison.propose(
+                AttemptResult(126, f"{self._host} cannot start the script: {error}")
+            )
         self._watch()
         verdict = self._verdict
         assert verdict
@@ -94,7 +96,7 @@ class Supervisor:
         while not self._verdict:
             self._tick()
             if self._suspect and time.monotonic() >= self._suspect[0]:
-                liaison.propose(Verdict.of(self._suspect[1]))
+                liaison.propose(AttemptResult.of(self._suspect[1]))
                 self._suspect = None
             self._attend_last_save()
             if not self._processes and not self._failed:
@@ -150,7 +152,9 @@ class Supervisor:
             self._on_failure(spec, code)
             return
         if code and spec.rank in self._raised_at:  # It has stopped, but its traceback is wanted.
-            self._failures[spec.rank] = failures.of_exit(spec, code, self._host, self._ranks, False)
+            self._failures[spec.rank] = failure_report.of_exit(
+                spec, code, self._host, self._ranks, False
+            )
         self._liaison.rank_exited(spec.rank)
         self._confirm(spec.rank)
         if not self._verdict:
@@ -168,18 +172,18 @@ class Supervisor:
             return
         if self._signalled_ranks and spec.rank not in self._raised_at:
             return  # We ended it.
-        oom = failures.oom_kills() > self._oom_kills
+        oom = failure_report.oom_kills() > self._oom_kills
         code = 1 if self._signalled_ranks else code
         stderr = self._stderr_tail(spec) if code == -signal.SIGABRT else ""
-        failure = failures.of_exit(spec, code, self._host, self._ranks, oom, stderr)
+        failure = failure_report.of_exit(spec, code, self._host, self._ranks, oom, stderr)
         self._failures[spec.rank] = failure
         if not failure.collateral:
-            self._liaison.propose(Verdict.of(failure))
+            self._liaison.propose(AttemptResult.of(failure))
         elif not self._suspect:
             self._suspect = time.monotonic() + _BLAME_DELAY, failure
 
     def _on_signal(self, number: int) -> None:
-        name = signal_names.name(number)
+        name = signals.name(number)
         if name not in self.account.signals:
             self.account.signals.append(name)
             self._on_event("signal", signal=name, host=self._host)
@@ -196,11 +200,11 @@ class Supervisor:
             self._processes.kill()  # The second Ctrl-C.
 
     def _interrupt(self, number: int) -> None:
-        text = f"the launcher on {self._host} received {signal_names.name(number)}"
-        self.interrupted = Verdict(128 + number, text, signal=number)
+        text = f"the launcher on {self._host} received {signals.name(number)}"
+        self.interrupted = AttemptResult(128 + number, text, signal=number)
         self._liaison.propose(self.interrupted)
 
-    def _read_reports(self, ranks: Ranks) -> None:
+    def _read_reports(self, ranks: LocalRanks) -> None:
         for guard, reason in ranks.read_reports(self._on_event):
             self._warn(f"the guard {guard} is off, since {reason}", guard)
         for rank in ranks.pids:
@@ -221,10 +225,10 @@ class Supervisor:
             self._warned.add(topic)
             self._liaison.say_once(f"warning: {text}", topic)
 
-    def _stop(self, verdict: Verdict) -> None:
+    def _stop(self, verdict: AttemptResult) -> None:
         processes, ranks = self._processes, self._ranks
         if ranks:
-            ranks.desk.orders.ending = True
+            ranks.desk.control.ending = True
             if verdict.failure and verdict.failure["timed_out"]:
                 self.account.signs = [vars(sign) for sign in ranks.signs()]
                 self.account.stacks = list(ranks.stacks().items())
@@ -242,7 +246,7 @@ class Supervisor:
         else:
             self._send(verdict.signal)
             self._linger(signal_grace())
-            while processes and ranks and any(b.phase == board.SAVING for b in ranks.boards):
+            while processes and ranks and any(b.phase == Phase.SAVING for b in ranks.boards):
                 self._linger(_TICK)  # The script's own handler has begun a save.
         processes.kill()
         self._linger(_UNKILLABLE_AFTER)

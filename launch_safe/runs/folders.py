@@ -13,10 +13,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from launch_safe import textfile, variables
-from launch_safe.messages import LaunchError, listed
-from launch_safe.paths import absolute
-from launch_safe.runs import events
+from launch_safe.protocol import variables
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.runs import event_file
+from launch_safe.util import fs
+from launch_safe.util.messages import listed
+from launch_safe.util.paths import absolute
 
 # Made by the launch that takes the run up, and followed by the job's count of requeues. It holds
 # the names by which the scheduler knows that job.
@@ -36,7 +38,7 @@ def roots(chosen: str | None) -> list[Path]:
 
 def changed(folder: Path) -> float:
     with contextlib.suppress(OSError):
-        return (folder / events.FILE).stat().st_mtime
+        return (folder / event_file.FILE).stat().st_mtime
     return 0
 
 
@@ -66,7 +68,7 @@ def _listing(folder: Path) -> list[str]:
 def _aliases(folder: Path) -> Iterator[list[str]]:
     for launch in folder.glob(LAUNCH + "*"):
         with contextlib.suppress(OSError, ValueError):
-            yield textfile.head(launch).decode().split()
+            yield fs.read_head(launch).decode().split()
 
 
 def _launches(root: Path) -> Iterator[tuple[float, str, list[str]]]:

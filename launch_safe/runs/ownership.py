@@ -11,24 +11,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from launch_safe.protocol.config import Launch
+
 # What a manifest says of its training. At `UNFINISHED` another save was due, so a training whose
 # latest checkpoint says so has not completed. `UNKNOWN` covers a training that needs no other save.
 ENDED, UNFINISHED, UNKNOWN = "ended", "unfinished", "unknown"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One `launch-safe` command in one start of the batch script. All its ranks are told."""
-
-    id: str = ""
-    job: str = ""  # digest of the job id, cluster, task and script; empty without Slurm
-    requeues: int = 0
-    command: str = ""
-    shape: str = ""  # the command without its time stamps
-    env: str = ""
-    since: float = 0.0  # where the record tells: the run has no checkpoint from before this time
-    # Runs that the record gives to other launches: whether each has our command and environment.
-    others: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

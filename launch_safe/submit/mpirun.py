@@ -6,8 +6,8 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from launch_safe.messages import LaunchError
-from launch_safe.submit import commands, shield
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.submit import block_sigterm, remote
 
 _COUNTS = set(
     "n np c N npernode pernode npersocket ppr map-by rankfile rf rmaps_base_mapping_policy "
@@ -60,7 +60,7 @@ def open_mpi(
     if resident and not said & _AGENTS and _under_srun(said):
         more.update(_shielded_daemons())
     given = {word.partition("=")[0] for before, word in zip(flags, flags[1:]) if before == "-x"}
-    names = commands.carried(env) + [name for name in _JOB if name in env]
+    names = remote.carried(env) + [name for name in _JOB if name in env]
     names = [name for name in names if name not in given]
     # Open MPI refuses -x beside this list. Later entries win.
     if _ENV_LIST in words[:-1]:
@@ -69,18 +69,18 @@ def open_mpi(
     elif _ENV_LIST in said:
         more[f"OMPI_MCA_{_ENV_LIST}"] = ";".join([*names, env[f"OMPI_MCA_{_ENV_LIST}"]])
     else:
-        words += commands.exports(names)
+        words += remote.exports(names)
     return words, more
 
 
 def _under_srun(said: set[str]) -> bool:
     """Whether srun will start Open MPI's daemons, and the shield's path can be passed to it."""
-    return "plm" not in said and " " not in "".join(shield.FOR_DAEMON)
+    return "plm" not in said and " " not in "".join(block_sigterm.FOR_DAEMON)
 
 
 def _shielded_daemons() -> dict[str, str]:
     """The variables of Open MPI 4 and of 5. Where a release reads both, its own wins."""
-    command = " ".join(shield.FOR_DAEMON)
+    command = " ".join(block_sigterm.FOR_DAEMON)
     return {
         "OMPI_MCA_orte_launch_agent": f"{command} orted",
         "PRTE_MCA_prte_launch_agent": f"{command} prted",

@@ -1,15 +1,20 @@
-"""The batch script of `launch-safe sbatch`: the DDP template, with the user's flags and words."""
+"""The batch script of `launch-safe sbatch`: the DDP template, with the user's flags and words.
+
+The job scripts and configs that ship with the package.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from launch_safe.messages import LaunchError
-from launch_safe.submit import chain, slurm_flags, templates
-from launch_safe.submit.request import Request
-from launch_safe.submit.slurm_flags import TASK_COUNTS, Flag
+from launch_safe.cluster.slurm import job
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.submit import srun
+from launch_safe.submit.args import WrapperArgs
+from launch_safe.submit.srun import TASK_COUNTS, SlurmFlag
 
 _SETUP = "# Load your modules and activate your Python environment here.\n"
 _LAUNCH = 'launch-safe srun -- "$@"'
@@ -18,7 +23,7 @@ _REQUEUE = "${LAUNCH_SAFE_REQUEUE:-true}"
 _SUBMISSION = "begin dependency export export-file hold parsable quiet test-only wait".split()
 
 
-def _directive(flag: Flag) -> list[str]:
+def _directive(flag: SlurmFlag) -> list[str]:
     """None for a value that such a line cannot hold. sbatch has it on its command line too."""
     if flag.value is None:
         return [flag.spelling]
@@ -28,11 +33,13 @@ def _directive(flag: Flag) -> list[str]:
     return flag._replace(value=value).words
 
 
-def _directives(request: Request, components: Sequence[Sequence[Flag]], requeue: bool) -> list[str]:
+def _directives(
+    request: WrapperArgs, components: Sequence[Sequence[SlurmFlag]], requeue: bool
+) -> list[str]:
     """sbatch's flags and its SBATCH_* variables both win over these lines."""
     lines = []
     for index, flags in enumerate(components):
-        said = slurm_flags.said(flags)
+        said = srun.values_of(flags)
         lines += ["hetjob"] if index else []
         lines += [line for flag in flags for line in _directive(flag)]
         if not said.keys() & TASK_COUNTS:
@@ -46,8 +53,8 @@ def _directives(request: Request, components: Sequence[Sequence[Flag]], requeue:
     return [f"#SBATCH {line}\n" for line in lines]
 
 
-def render(request: Request, env: Mapping[str, str]) -> str:
-    given = slurm_flags.parse("sbatch", request.flags)
+def render(request: WrapperArgs, env: Mapping[str, str]) -> str:
+    given = srun.parse_flags("sbatch", request.flags)
     names = [flag.name for flags in given for flag in flags]
     if "wrap" in names:
         raise LaunchError("--wrap would replace the batch script. Name your script after `--`.")
@@ -55,11 +62,11 @@ def render(request: Request, env: Mapping[str, str]) -> str:
     requeue = [name for name in choices if name.endswith("requeue")][-1] == "requeue"
     lasting = [[flag for flag in flags if flag.name not in _SUBMISSION] for flags in given]
 
-    shebang, *lines = templates.read("ddp.sbatch").splitlines(keepends=True)
+    shebang, *lines = read_template("ddp.sbatch").splitlines(keepends=True)
     body = "".join(lines[lines.index("\n") :])
     if not requeue:
         body = body.replace(_REQUEUE, _REQUEUE.replace("true", "false"))
-    own = [chain.Link(slurm_flags.words_of(lasting)).line() + "\n"]
+    own = [job.Resubmission(srun.words_of(lasting)).line() + "\n"]
     if {"export", "export-file"} & set(names) or "SBATCH_EXPORT" in env:
         own.append("export SLURM_EXPORT_ENV=ALL  # What the job has, its launchers get.\n")
     if request.setup is not None:
@@ -70,3 +77,32 @@ def render(request: Request, env: Mapping[str, str]) -> str:
     launch = request.again("srun", [])
     head = [shebang, *_directives(request, lasting, requeue)]
     return "".join([*head, before, *own, request.setup_lines(), between, launch, after])
+
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def _folder() -> Path:
+    """Inside the package in a wheel, and beside it in a clone."""
+    inside = _PACKAGE / "templates"
+    return inside if inside.is_dir() else _PACKAGE.parent / "templates"
+
+
+def template_names() -> list[str]:
+    return sorted(path.name for path in _folder().iterdir() if path.name[0].isalpha())
+
+
+def read_template(name: str) -> str:
+    """`name` may lack its ending, if that is `.sbatch` or the only one."""
+    known = template_names()
+    matches = [n for n in known if n in (name, f"{name}.sbatch")]
+    matches = matches or [n for n in known if n.rpartition(".")[0] == name]
+    if len(matches) != 1:
+        raise LaunchError(f"there is no template {name!r}. Use one of {', '.join(known)}.")
+    return (_folder() / matches[0]).read_text(encoding="utf-8")
+
+
+def template_purpose(name: str) -> str:
+    """Its first comment. JSON has none."""
+    comments = (line[2:] for line in read_template(name).splitlines() if line.startswith("# "))
+    return next(comments, "DeepSpeed's own config, for a script's --deepspeed argument.")

@@ -12,8 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from launch_safe.messages import LaunchError, counted
-from launch_safe.topology.records import Task
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.protocol.plan import Task
+from launch_safe.util.messages import counted
 
 # The variables that choose which devices a process sees.
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"

@@ -1,16 +1,21 @@
-"""Decides what one launcher is: a job of its own, a task of a larger one, or its starter."""
+"""Decides what one launcher is: a job of its own, a task of a larger one, or its starter.
+
+torchrun's PET_* variables, with which Kubeflow describes a job to each of its pods.
+
+For one machine, Accelerate leaves the node count, the node's number and the address to torchrun's
+parser, which reads them from these. It still sets the ranks per node, the port and the backend.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
-from launch_safe.messages import LaunchError, counted
-from launch_safe.topology import hydra, openmpi, slurm, torchrun
-from launch_safe.topology.records import Environment, Placement, Request
-from launch_safe.topology.slurm import Allocation
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.protocol.plan import Allocation, Environment, Placement, Request
+from launch_safe.topology.hosts import env_number
+from launch_safe.util.messages import counted
 
-# MPI comes first: inside an allocation its tasks inherit the Slurm variables of its daemons.
-DETECTORS = (openmpi.detect, hydra.detect, slurm.detect)
 LOCAL = Placement("this machine", "local", one_node=True)
 # What starters that we cannot join say: MPI's process managers, Cray's PALS and ALPS, Flux, IBM's
 # jsrun, and Kubernetes operators. Each shows several tasks if it is above this number.
@@ -44,18 +49,6 @@ class Located:
     note: str | None = None
 
 
-def detect(env: Environment) -> Placement | None:
-    for detector in DETECTORS:
-        if step := detector(env):
-            if step.task is not None and step.task >= step.tasks:
-                raise LaunchError(
-                    f"{step.source} says that this is task {step.task} of {step.tasks}. "
-                    "Unset the variables that are left over from another job."
-                )
-            return step
-    return None
-
-
 def locate(
     request: Request, step: Placement | None, allocation: Allocation | None, shell: Shell
 ) -> Located:
@@ -71,11 +64,11 @@ def locate(
 
 def by_torchrun_variables(env: Environment, request: Request) -> tuple[Request, Located]:
     """For a command that Accelerate would hand to torchrun, if `torchrun.describes_job`."""
-    request = torchrun.wired(env, request)
+    request = _with_torchrun_flags(env, request)
     _check_counts(request)
-    fewest, most = torchrun.node_range(env)
+    fewest, most = _node_range(env)
     note = f"PET_NNODES is {fewest}:{most}. The job is not elastic, and waits for {most} nodes."
-    placement = replace(_by_flags(request, None), source=torchrun.SOURCE)
+    placement = replace(_by_flags(request, None), source=_TORCHRUN_SOURCE)
     return request, Located(placement, note if fewest < most else None)
 
 
@@ -200,3 +193,54 @@ def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
         job=f"flags {machines} {job}",
         hosts=allocation.hosts if allocation else (),
     )
+
+
+_TORCHRUN_SOURCE = "torchrun's PET_* variables"
+_C10D_PORT = 29400
+
+
+def _node_range(env: Environment) -> tuple[int, int]:
+    """PET_NNODES=2, or 1:4 for an elastic job."""
+    text = env.get("PET_NNODES") or "1"
+    if not (match := re.fullmatch(r"\s*([0-9]+)(?::([0-9]+))?\s*", text)):
+        raise LaunchError(f"PET_NNODES is {text!r}. Set it to the number of nodes, or unset it.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def torchrun_describes_job(env: Environment, request: Request) -> bool:
+    if (request.merged.num_machines or 1) > 1 or env.get("PET_STANDALONE", "0") != "0":
+        return False
+    return _node_range(env)[1] > 1
+
+
+def is_elastic(env: Environment, request: Request) -> bool:
+    """Return whether torchrun would start with fewer nodes than the most. `static` does not."""
+    fewest, most = _node_range(env)
+    return fewest < most and request.by_arrival
+
+
+def _with_torchrun_flags(env: Environment, request: Request) -> Request:
+    """`request` with PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=job-0.job filled in.
+
+    PET_RDZV_ENDPOINT=job-0.job:29400 takes the place of the address and the port.
+    """
+    address, port = env.get("PET_MASTER_ADDR") or "127.0.0.1", request.merged.main_process_port
+    if match := re.fullmatch(r"\[?(.+?)]?(?::([0-9]+))?", env.get("PET_RDZV_ENDPOINT", "").strip()):
+        address, port = match[1], int(match[2] or _C10D_PORT)
+    nodes = _node_range(env)[1]
+    node = env_number(env, "PET_NODE_RANK") if "PET_NODE_RANK" in env else 0
+    if node >= nodes:
+        raise LaunchError(
+            f"PET_NODE_RANK={node} does not fit PET_NNODES={env['PET_NNODES']}. "
+            f"Number the nodes from 0 to {nodes - 1}."
+        )
+    flags = replace(
+        request.flags,
+        num_machines=nodes,
+        machine_rank=node,
+        main_process_ip=address,
+        main_process_port=port,
+    )
+    # An elastic job gives its nodes an endpoint and no numbers.
+    by_arrival = request.by_arrival or ("PET_NODE_RANK" not in env and match is not None)
+    return replace(request, flags=flags, by_arrival=by_arrival, counts_per_node=True)

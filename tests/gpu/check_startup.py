@@ -16,7 +16,7 @@ import torch.distributed as dist
 dist.init_process_group("{BACKEND}")
 values = torch.ones(1, device="{"cuda" if GPU else "cpu"}")
 dist.all_reduce(values)
-print("sum", int(values.item()), "preloaded", "launch_safe.guards.preload" in sys.modules)
+print("sum", int(values.item()), "preloaded", "launch_safe.runtime.preload" in sys.modules)
 dist.destroy_process_group()
 """
 # A launcher that looks for a CUDA context in itself after its job, and again once it has one.

@@ -9,12 +9,14 @@ from dataclasses import replace
 import light
 from filesystems import NODES
 from harness import Site
-from light import COMMON, LightJob, own_files
+from light import COMMON, LightJob, assignment, own_files
 from sandbox import fork, succeeds
 
-from launch_safe.checkpoint import storage
-from launch_safe.coordination.job import Job, Ticket, publish_layout
-from launch_safe.coordination.store import Store
+from launch_safe.checkpoint import storage_groups
+from launch_safe.distributed.job import Job, publish_layout
+from launch_safe.distributed.store import Store
+from launch_safe.protocol.codec import Key
+from launch_safe.protocol.config import JobConfig
 
 
 def light_job(fs, name="out", **settings):
@@ -59,18 +61,15 @@ def measure(fs, path):
         fs.enter(number)
         if number == 0:
             store = Store.host(listener)
-            shares = [
-                {"host": f"n{n}", "node": n, "first_rank": n, "count": 1, "leader": n}
-                for n in range(NODES)
-            ]
-            publish_layout(store, shares)
+            publish_layout(store, [assignment(node, 1) for node in range(NODES)])
         client = Store.connect("127.0.0.1", port)
-        client.arrive("start", NODES)
-        client.fetch("start")
-        threading.Thread(target=storage.serve, args=[client, number, NODES], daemon=True).start()
-        job = Job(Ticket("127.0.0.1", port, 0, NODES, number, NODES, number, NODES), number)
+        client.barrier(Key[bool]("start"), NODES)
+        threading.Thread(
+            target=storage_groups.serve, args=[client, number, NODES], daemon=True
+        ).start()
+        job = Job(JobConfig("127.0.0.1", port, 0, NODES, number, NODES, number, NODES), number)
         start = time.monotonic()
-        groups = storage.ask(job, path)
+        groups = storage_groups.measure(job, path)
         if number == 0:
             result.write_text(json.dumps([groups and groups.kind, time.monotonic() - start]))
         job.root.arrive("end", NODES)

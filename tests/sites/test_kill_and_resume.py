@@ -6,7 +6,7 @@ from dataclasses import replace
 from jobs import Nodes, light_job, on_server, resumed, run
 from sandbox import on
 
-from launch_safe.checkpoint import names, survey
+from launch_safe.checkpoint import layouts, validate
 
 POINTS = 6
 
@@ -25,7 +25,8 @@ def check_successor(fs, job, renames_file_by_file=False):
     if found and renames_file_by_file and text == "2 b":
         # Half of the one that was being rotated away may stay. It must not pass for a checkpoint.
         assert (
-            survey.judge_folder(job.folders[0] / "checkpoint-1", names.TRAINER).state == survey.TORN
+            validate.validate_folder(job.folders[0] / "checkpoint-1", layouts.TRAINER).state
+            == validate.TORN
         )
         del found["checkpoint-1"]
     assert not found, found

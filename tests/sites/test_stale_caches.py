@@ -12,7 +12,8 @@ from harness import until
 from jobs import light_job, on_server, resumed, run
 from sandbox import fork, on, succeeds
 
-from launch_safe.checkpoint import claim, disk, names, staging, survey
+from launch_safe.checkpoint import dir_lock, layouts, staging, validate
+from launch_safe.util.fs import LONGEST_LAG, refresh
 
 LIMIT = 5.0
 
@@ -67,8 +68,8 @@ def test_saves_and_resumes_wait_out_no_cache(fs):
     assert resumed(job, steps=(2,), tag="b", folders=job.folders[::-1], padding=100) == "2 a"
     check("a step saved again with other sizes, by the other node")
 
-    finding = survey.judge_folder(job.folders[0] / "checkpoint-2", names.TRAINER)
-    assert finding == survey.Finding(survey.WHOLE), finding
+    finding = validate.validate_folder(job.folders[0] / "checkpoint-2", layouts.TRAINER)
+    assert finding == validate.Validation(validate.WHOLE), finding
     assert resumed(job, steps=(3,), tag="c") == "2 b"
     check("a resume on a node that knew the files which were replaced")
     assert on_server(fs, job) == {"checkpoint-3": {"3 c"}}, on_server(fs, job)
@@ -84,18 +85,18 @@ def test_a_claim_shows_within_seconds_whether_its_job_on_another_host_lives(fs):
     socket.sethostname("another")
     time_saves_and_resumes(job)
     assert resumed(job, folders=job.folders[::-1]) == "1 a"
-    assert longest(job) < disk.LONGEST_LAG / 2, f"the resume took {longest(job):.0f} s"
+    assert longest(job) < LONGEST_LAG / 2, f"the resume took {longest(job):.0f} s"
 
     def hold():
         fs.enter(0)
-        claim.take(job.folders[0], "live")
+        dir_lock.acquire(job.folders[0], "live")
         (fs.scratch / "held").touch()
         until((fs.scratch / "seen").exists)
 
     holder = fork(hold)
     until((fs.scratch / "held").exists)
-    disk.refresh(job.folders[1])
+    refresh(job.folders[1])
     look_around(job.folders[1])
-    assert claim.alive([job.folders[1]])
+    assert dir_lock.alive([job.folders[1]])
     (fs.scratch / "seen").touch()
     assert succeeds(holder)

@@ -15,9 +15,9 @@ def _install(stub_folder: str) -> None:
             __import__("launch_safe")
         finally:
             del sys.path[0]
-    from launch_safe.guards import hook
+    from launch_safe.guards import import_hook
 
-    hook.install()
+    import_hook.install()
 
 
 def _start() -> None:
@@ -36,7 +36,7 @@ def _start() -> None:
         finally:
             sys.modules.setdefault(__name__, this)
             if "_LAUNCH_SAFE_PRELOAD" in os.environ:
-                from launch_safe.guards import preload
+                from launch_safe.runtime import preload
 
                 preload.serve()
 

@@ -7,20 +7,22 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from launch_safe.coordination.waiting import poll
-from launch_safe.launcher.rendezvous import network, signpost
-from launch_safe.launcher.rendezvous.lifeline import Lifelines
-from launch_safe.launcher.rendezvous.meeting import (
+from launch_safe.launcher.rendezvous import discovery
+from launch_safe.launcher.rendezvous.discovery import Found, Search
+from launch_safe.launcher.rendezvous.liveness import Liveness
+from launch_safe.launcher.rendezvous.params import (
     WIDEN_AFTER,
-    Invitation,
-    Meeting,
-    Part,
+    LocalPlan,
     Refused,
+    RendezvousParams,
+    RendezvousResult,
     launcher_name,
 )
-from launch_safe.launcher.rendezvous.search import Found, Search
-from launch_safe.messages import EXIT_LOST, LaunchError, listed, say, warn
-from launch_safe.topology.records import Share
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
+from launch_safe.protocol.plan import TaskAssignment
+from launch_safe.util import network
+from launch_safe.util.messages import listed, say, warn
+from launch_safe.util.polling import poll
 
 # How long a slower but better route is waited for: the user's address, or the lead whose
 # script and arguments are ours when one step runs several launches at once.
@@ -28,7 +30,7 @@ _ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
 
 
 class Follower:
-    def __init__(self, invitation: Invitation, lifelines: Lifelines, heard: list[str]) -> None:
+    def __init__(self, invitation: RendezvousParams, lifelines: Liveness, heard: list[str]) -> None:
         self.invitation, self.lifelines, self.heard = invitation, lifelines, heard
         self.search = Search(invitation.identity, invitation.ports, invitation.placement.tasks)
         self.start = time.monotonic()
@@ -36,7 +38,7 @@ class Follower:
         self.next_widening = 0.0
         self.taken = False
 
-    def join(self) -> Meeting:
+    def join(self) -> RendezvousResult:
         invitation, placement = self.invitation, self.invitation.placement
         first = [network.LOOPBACK] if placement.one_node else placement.hosts[:1]
         self.search.add(filter(None, (invitation.address, *first, placement.starter)))
@@ -75,7 +77,7 @@ class Follower:
         if now >= self.next_widening and not invitation.placement.one_node:
             self.next_widening = now + 1
             if now - self.start >= WIDEN_AFTER or not invitation.placement.hosts:
-                self.search.add(signpost.read(invitation.identity))
+                self.search.add(discovery.read_addresses(invitation.identity))
                 self.search.add(invitation.placement.hosts[: 2 * len(self.search.hosts)][:32])
         self.search.add(self.heard)
         self.candidates += [(now + self._grace(found), found) for found in self.search.news()]
@@ -129,7 +131,7 @@ class Follower:
         store.arrive("arrived", invitation.placement.tasks - 1)
         return index
 
-    def _await_plan(self, index: int, found: Found) -> Meeting:
+    def _await_plan(self, index: int, found: Found) -> RendezvousResult:
         store = found.store
 
         def planned() -> dict[str, Any] | None:
@@ -140,9 +142,9 @@ class Follower:
                 raise RuntimeError("the lead is gone")
             return store.get(f"part/{index}")
 
-        data = poll(planned, crowd=2 * self.invitation.placement.tasks) or {}
-        part = Part(**{**data, "share": Share(**data["share"])})
+        data = poll(planned, num_waiters=2 * self.invitation.placement.tasks) or {}
+        part = LocalPlan(**{**data, "share": TaskAssignment(**data["share"])})
         own_address = found.own_address
         if part.share.node == 0 or network.is_loopback(own_address):
             own_address = store.fetch("lead-address")
-        return Meeting(index, part, store, self.lifelines, own_address, None)
+        return RendezvousResult(index, part, store, self.lifelines, own_address, None)

@@ -1,39 +1,49 @@
-"""The lead's side of the rendezvous: it hosts the store, waits for all, and makes the plan."""
+"""The lead's side of the rendezvous: it hosts the store, waits for all, and makes the plan.
+
+Whether the lead's host lets it hold, and take in, all the connections of the job.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import resource
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from launch_safe.coordination.job import publish_layout
-from launch_safe.coordination.waiting import poll
-from launch_safe.launcher.rendezvous import capacity, network, signpost
-from launch_safe.launcher.rendezvous.lifeline import Lifelines
-from launch_safe.launcher.rendezvous.meeting import (
-    FAREWELL,
+from launch_safe.distributed.job import publish_layout
+from launch_safe.launcher.rendezvous import discovery
+from launch_safe.launcher.rendezvous.discovery import HELLO
+from launch_safe.launcher.rendezvous.liveness import Liveness
+from launch_safe.launcher.rendezvous.params import (
+    SHUTDOWN_GRACE,
     WIDEN_AFTER,
-    Invitation,
-    Meeting,
     Refused,
-    part_of,
+    RendezvousParams,
+    RendezvousResult,
+    local_plan,
 )
-from launch_safe.launcher.rendezvous.search import HELLO
 from launch_safe.launcher.rendezvous.store_server import StoreServer
-from launch_safe.messages import EXIT_LOST, LaunchError, listed, say
-from launch_safe.topology.records import Plan, Task
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
+from launch_safe.protocol.plan import Plan, Task
+from launch_safe.util import network
+from launch_safe.util.messages import counted, listed, say
+from launch_safe.util.polling import poll
 
 
 class Lead:
-    def __init__(self, invitation: Invitation, listener: socket.socket, lines: Lifelines) -> None:
+    def __init__(
+        self, invitation: RendezvousParams, listener: socket.socket, lines: Liveness
+    ) -> None:
         self.invitation, self.lifelines = invitation, lines
         self.tasks = invitation.placement.tasks
         self.port: int = listener.getsockname()[1]
-        self.file_limit = capacity.raise_file_limit()
+        self.file_limit = raise_file_limit()
         self.server = StoreServer()
         self.store = self.server.connect(listener)
         hello = {
@@ -47,20 +57,20 @@ class Lead:
         }
         self.store.set(HELLO, hello)
 
-    def gather(self, make_plan: Callable[[Sequence[Task]], Plan]) -> Meeting:
+    def gather(self, make_plan: Callable[[Sequence[Task]], Plan]) -> RendezvousResult:
         host = self.invitation.task.host
         try:
-            capacity.check_launchers(host, self.tasks, self.file_limit)
+            check_launchers(host, self.tasks, self.file_limit)
             guests = self._await_guests() if self.tasks > 1 else []
             plan = make_plan([self.invitation.task, *(Task.from_json(g["task"]) for g in guests)])
         except LaunchError as error:
             say(f"error: {str(error) or 'the lead launcher was told to stop'}")
             self.store.set("refused", error.code)
-            arrived = self.store.add("arrived/count", 0)
-            poll(lambda: self.store.add("left", 0) >= arrived, timeout=FAREWELL)
+            arrived = self.store.arrivals("arrived")
+            poll(lambda: self.store.add("left", 0) >= arrived, timeout=SHUTDOWN_GRACE)
             raise Refused("", error.code) from error
 
-        plan.warnings.extend(capacity.warnings(host, plan, self.file_limit))
+        plan.warnings.extend(capacity_warnings(host, plan, self.file_limit))
         others = [g["task"]["host"] for g in guests if g["digest"] != self.invitation.digest]
         if others:
             plan.warnings.append(
@@ -77,13 +87,18 @@ class Lead:
         own_address = reached[0][0] if reached else network.LOOPBACK
         address = self._address(guests, remote, own_address, plan.warnings)
         common = replace(
-            part_of(plan, 0), address=address, port=self.port, pinned=self._broken_defaults(remote)
+            local_plan(plan, 0),
+            address=address,
+            port=self.port,
+            pinned=self._broken_defaults(remote),
         )
-        publish_layout(self.store, [asdict(share) for share in plan.shares])
+        publish_layout(self.store, plan.shares)
         self.store.set("lead-address", own_address)
         for index, share in enumerate(plan.shares):
             self.store.set(f"part/{index}", asdict(replace(common, share=share)))
-        return Meeting(0, common, self.store, self.lifelines, own_address, plan, self.server)
+        return RendezvousResult(
+            0, common, self.store, self.lifelines, own_address, plan, self.server
+        )
 
     def _await_guests(self) -> list[dict[str, Any]]:
         invitation, store = self.invitation, self.store
@@ -101,7 +116,7 @@ class Lead:
             with contextlib.ExitStack() as stack:
                 if invitation.placement.scheduled and not invitation.placement.one_node:
                     stack.enter_context(
-                        signpost.posted(invitation.identity, network.own_addresses())
+                        discovery.published_addresses(invitation.identity, network.own_addresses())
                     )
                 if not poll(arrived, remind, invitation.timeout - quiet):
                     raise LaunchError(
@@ -144,3 +159,51 @@ class Lead:
             )
             theirs = (guest["unusable"] for guest in remote)
             return tuple(sorted({name for names in (*ours, *theirs) for name in names}))
+
+
+_PER_RANK = 3  # its process group's, its guards', and one from the thread in `attendance`
+_PER_LAUNCHER = 2  # to the store, and its lifeline
+_PER_NODE = 2  # the storage probe's, and one while it copies files
+_OWN = 64
+_BACKLOG_LIMIT = Path("/proc/sys/net/core/somaxconn")
+_FIX = "Raise the hard limit there (`ulimit -Hn`). Under Slurm, jobs inherit slurmd's LimitNOFILE."
+
+
+def files_needed(tasks: int, nodes: int = 0, ranks: int = 0) -> int:
+    return _OWN + _PER_LAUNCHER * tasks + _PER_NODE * nodes + _PER_RANK * ranks
+
+
+def raise_file_limit() -> float:
+    """As far as it goes. Returns the limit that holds."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return math.inf if soft == resource.RLIM_INFINITY else soft
+
+
+def check_launchers(host: str, tasks: int, limit: float) -> None:
+    """Refuse a job whose launchers cannot even meet."""
+    if limit < _PER_LAUNCHER * tasks:
+        raise LaunchError(
+            f"{host} allows the lead launcher {limit} open files. {counted(tasks, 'launcher')} "
+            f"need {files_needed(tasks, tasks)}, and each rank {_PER_RANK} more. {_FIX}"
+        )
+
+
+def capacity_warnings(host: str, plan: Plan, limit: float) -> list[str]:
+    """No refusal, since a script may open fewer connections than it could."""
+    found, tasks = [], len(plan.shares)
+    if limit < (needed := files_needed(tasks, plan.nodes, plan.world_size)):
+        found.append(
+            f"{host} allows the lead launcher {limit} open files, and a job of "
+            f"{counted(plan.world_size, 'rank')} can need {needed}. {_FIX}"
+        )
+    with contextlib.suppress(OSError, ValueError):
+        if (backlog := int(_BACKLOG_LIMIT.read_text())) < tasks:
+            found.append(
+                f"{host} queues {backlog} new connections, and {tasks} launchers connect at once, "
+                f"so the start may be slow or time out. Raise net.core.somaxconn there to "
+                f"{plan.world_size}."
+            )
+    return found

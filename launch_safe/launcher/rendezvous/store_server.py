@@ -14,10 +14,10 @@ import signal
 import socket
 from typing import NoReturn
 
-from launch_safe.coordination.store import Store
-from launch_safe.launcher.rendezvous import network
+from launch_safe.distributed.store import Store
 from launch_safe.launcher.signals import HANDLED
-from launch_safe.messages import EXIT_LOST, LaunchError
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
+from launch_safe.util import network
 
 _SERVING = b"serving"
 

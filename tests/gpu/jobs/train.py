@@ -34,7 +34,7 @@ options = parser.parse_args()
 GPU = torch.cuda.is_available()
 RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ.get("LAUNCH_SAFE_ATTEMPT", 0))
 STOPS = options.stop and ATTEMPT == 1
-seen = {"preloaded": "launch_safe.guards.preload" in sys.modules}
+seen = {"preloaded": "launch_safe.runtime.preload" in sys.modules}
 
 
 def digest():

@@ -1,1 +1,0 @@
-"""What the processes of a job agree on through its store."""

@@ -1,0 +1,1 @@
+"""Lets ranks wait for each other and agree, through the job's store."""

@@ -1,0 +1,90 @@
+"""Applies each guard's patches right after its upstream module has been imported."""
+
+from __future__ import annotations
+
+import sys
+
+from launch_safe.guards import ALWAYS_THERE, GUARDS
+from launch_safe.protocol import reports
+from launch_safe.protocol.variables import guard_is_on
+from launch_safe.runtime import crash_handler
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+class _Finder:
+    def __init__(self, patches: dict[str, dict[str, list[str]]]) -> None:
+        self._patches = patches
+        self._searching: set[str] = set()
+        self._unchecked = {module.rpartition(".")[0] for module in ALWAYS_THERE}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if path and (package := name.rpartition(".")[0]) in self._unchecked:
+            self._unchecked.discard(package)
+            self._report_missing(package, path)
+        if name not in self._patches or name in self._searching:
+            return None
+        self._searching.add(name)  # Another finder may ask all the others, as this one does.
+        try:
+            finders = (f for f in sys.meta_path if hasattr(f, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._searching.discard(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._patches[name])  # type: ignore[assignment]
+        return spec
+
+    def _report_missing(self, package: str, path: Any) -> None:
+        """A module that has moved is never imported, so its patches would be left out unseen."""
+        from importlib.machinery import PathFinder
+
+        for name in ALWAYS_THERE:
+            if name.startswith(f"{package}.") and not PathFinder.find_spec(name, path):
+                for guard in self._patches.get(name, ()):
+                    reports.send(reports.GUARD_OFF + guard, f"{name} is gone")
+
+
+class _Loader:
+    def __init__(self, loader: Any, patches: dict[str, list[str]]) -> None:
+        self._loader, self._patches = loader, patches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for guard, patches in self._patches.items():
+            _apply(guard, patches, module)
+
+
+def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
+    """The guard stays on in other modules, since some ranks may never import this one."""
+    from importlib import import_module
+
+    from launch_safe.guards import patching
+
+    def give_up(error: Exception) -> None:
+        reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")
+
+    with patching.all_or_nothing(give_up):
+        for patch in patches:
+            patching.check_requirements(patch, module)
+            ours, _, function = patch.partition(":")
+            getattr(import_module(f"launch_safe.guards.{ours}"), function)(module)
+
+
+def install() -> None:
+    patches: dict[str, dict[str, list[str]]] = {}  # by module and guard
+    for guard, targets in GUARDS.items():
+        if guard_is_on(guard):
+            for module, patch in targets:
+                patches.setdefault(module, {}).setdefault(guard, []).append(patch)
+    sys.meta_path.insert(0, _Finder(patches))
+    crash_handler.install(guard_is_on("progress"))

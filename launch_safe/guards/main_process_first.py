@@ -1,0 +1,266 @@
+"""The `main_process_first` guard.
+
+The order of a block, for transformers and Accelerate alike.
+
+Upstream, in every version, lets one leader per node go first, so that they collide on a shared
+disk, or one per job, so that all ranks collide on private disks. The others wait in a barrier
+that times out, and transformers releases them onto half-made work when the leader raises.
+
+Lets a node on a lagging disk wait until it sees the files that rank 0 has just written.
+
+A network file system remembers for up to a minute that a file was missing. A script that looked
+for its cache before the block would miss it again inside, and build it a second time.
+
+Warns when a rank in `main_process_first` cannot use what an earlier one cached with datasets.
+
+datasets names the result of `map`, `filter` and the like by a hash of the function and its
+arguments. If they cannot be pickled, or pickle differently in each process, every rank gets another
+name and does the work again. The ranks are not given one name, since the function may really
+differ between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch_safe.checkpoint import storage_groups
+from launch_safe.distributed.job import Job, say_once
+from launch_safe.distributed.leader_first import LeaderFirst
+from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.protocol import ranks, reports, shm
+from launch_safe.protocol.shm import Phase
+from launch_safe.runtime import collectives, context
+from launch_safe.runtime.collectives import _after_raise, carry_on
+from launch_safe.util import fs
+from launch_safe.util.fs import LONGEST_LAG
+from launch_safe.util.paths import absolute
+from launch_safe.util.polling import poll
+
+Upstream = Callable[[], AbstractContextManager[Any]]
+
+# A leader that is still running its script this long after raising has caught the exception.
+_SURVIVAL = 60.0
+
+# The collective count at the start of each body that this rank is in.
+_open_bodies: list[tuple[int, int]] = []
+
+
+def order_in_accelerate(module: Any) -> None:
+    """`Accelerator` and `AcceleratorState` both hand their blocks on to `PartialState`."""
+
+    @wraps(module.PartialState, "main_process_first")
+    def _global(original: Wrapper, state: Any) -> Any:
+        return _ordered(lambda: original(state), state, local=False)
+
+    @wraps(module.PartialState, "local_main_process_first")
+    def _local(original: Wrapper, state: Any) -> Any:
+        return _ordered(lambda: original(state), state, local=True)
+
+
+def order_in_transformers(module: Any) -> None:
+    @wraps(module.TrainingArguments, "main_process_first")
+    def _block(original: Wrapper, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        local = bind(original, args, *rest, **kwargs).arguments["local"]
+        return _ordered(
+            lambda: original(args, *rest, **kwargs), args.distributed_state, bool(local)
+        )
+
+
+class _Torch:
+    def __init__(self, job: Job, upstream: Upstream) -> None:
+        self._job, self._upstream = job, upstream
+
+    def barrier(self) -> None:
+        with self._upstream():  # With an empty body, this is one barrier on every rank.
+            pass
+
+    @contextlib.contextmanager
+    def watch_collectives(self, seen: Callable[[], None]) -> Iterator[None]:
+        watcher = collectives.Watcher(seen)
+        try:
+            yield
+        finally:
+            watcher.stop()
+            if watcher.seen():
+                watcher.fire()
+
+    def when_caught(self, callback: Callable[[], None]) -> None:
+        _after_raise.append(collectives.Watcher(callback, lambda waited: waited > _SURVIVAL))
+
+    def record_writes(self) -> AbstractContextManager[dict[str, int]]:
+        return _record_writes()
+
+    def await_writes(self, paths: dict[str, int]) -> None:
+        _await_visible(self._job, paths)
+
+
+def in_body() -> bool:
+    return bool(_open_bodies)
+
+
+def _count() -> tuple[int, int] | None:
+    if collectives.counted_late():
+        say_once("warning: with TORCH_DISTRIBUTED_DEBUG=DETAIL, main_process_first is upstream's")
+        return None
+    try:
+        return collectives.count()
+    except AttributeError as error:
+        reports.send(reports.GUARD_OFF + "main_process_first", f"torch has changed: {error!r}")
+        return None
+
+
+@contextlib.contextmanager
+def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
+    """`upstream`'s block, in the right order. `state` is Accelerate's `PartialState`."""
+    job = context.joined_job() if state is not None and state.num_processes > 1 else None
+    count = _count() if job else None
+    block: AbstractContextManager[Any]
+    if context.is_worker() or (_open_bodies and _open_bodies[-1] == count):
+        # Nested in a body that still has its turn, the order is already right.
+        block = contextlib.nullcontext()
+    elif not job or count is None or _open_bodies:
+        block = upstream()
+    else:
+        carry_on()
+        first = state.is_local_main_process if local else state.is_main_process
+        block = LeaderFirst(job, _Torch(job, upstream), local, first).block()
+        with shm.phase(Phase.LEADING), block:
+            _open_bodies.append(collectives.count())
+            try:
+                yield
+            finally:
+                _open_bodies.pop()
+        return
+    with contextlib.nullcontext() if context.is_worker() else shm.phase(Phase.LEADING), block:
+        yield
+
+
+_MAX_PATHS = 256
+_WRITING = os.O_WRONLY | os.O_RDWR
+_TARGET_OF = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
+
+# A file, so that forked workers add to it too.
+_journal: int | None = None
+
+
+def _note(path: Any) -> None:
+    if _journal is not None and isinstance(path, (str, bytes, os.PathLike)):
+        with contextlib.suppress(OSError):
+            os.write(_journal, os.fsencode(absolute(os.fsdecode(path))) + b"\0")
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if _journal is None:
+        return
+    if event == "open" and args[2] & _WRITING:
+        _note(args[0])
+    elif event in _TARGET_OF:
+        _note(args[_TARGET_OF[event]])
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_audit)
+
+
+@contextlib.contextmanager
+def _record_writes() -> Iterator[dict[str, int]]:
+    """Fills the map with what was written to disks that may lag: path to size."""
+    global _journal
+    _listen()
+    save = torch.save
+
+    @functools.wraps(save)
+    def noted_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        _note(f)  # torch opens the file in C++, out of the audit hook's sight.
+        return save(obj, f, *args, **kwargs)
+
+    written: dict[str, int] = {}
+    with tempfile.TemporaryFile("a+b", buffering=0) as journal:
+        _journal, torch.save = journal.fileno(), noted_save
+        try:
+            yield written
+        finally:
+            _journal = None
+            if torch.save is noted_save:
+                torch.save = save
+        journal.seek(0)
+        paths = dict.fromkeys(map(os.fsdecode, reversed(journal.read().split(b"\0")[:-1])))
+    for path in paths:
+        if (size := _size(path)) is not None and fs.may_lag(path):
+            written[path] = size
+            if len(written) == _MAX_PATHS:
+                break
+
+
+def _size(path: str) -> int | None:
+    try:
+        return 0 if os.path.isdir(path) else os.path.getsize(path)
+    except OSError:
+        return None
+
+
+def _visible(path: str, size: int) -> bool:
+    seen = _size(path)
+    return seen is not None and seen >= size
+
+
+def _await_visible(job: Job, written: dict[str, int]) -> None:
+    hidden = {path: size for path, size in written.items() if not _visible(path, size)}
+    hidden = {path: size for path, size in hidden.items() if _shared_with_rank_0(job, path)}
+
+    def appeared() -> bool:
+        for folder in {os.path.dirname(path) for path in hidden}:
+            fs.refresh(Path(folder))
+        return all(_visible(path, size) for path, size in hidden.items())
+
+    if not poll(appeared, timeout=LONGEST_LAG):
+        job.say_once(
+            f"warning: {job.describe([job.rank])} still does not see all that rank 0 wrote in "
+            f"{os.path.commonpath(list(hidden))} after {LONGEST_LAG:.0f} s. Going on.",
+            topic="lag",
+        )
+
+
+def _shared_with_rank_0(job: Job, path: str) -> bool:
+    while not os.path.isdir(path := os.path.dirname(path)):
+        pass
+    groups = storage_groups.measure(job, path, warn=False) if fs.may_lag(path) else None
+    return bool(groups and groups.of_node[job.config.node] == 0)
+
+
+_calls: Counter[str] = Counter()  # by the fingerprint of the dataset that they start from
+
+
+def report_misses(module: Any) -> None:
+    @wraps(module.Dataset, "_get_cache_file_path")
+    def _path(original: Wrapper, dataset: Any, fingerprint: str) -> Any:
+        job = context.joined_job() if in_body() else None
+        if job and dataset.cache_files and module.is_caching_enabled():
+            results = job.rounds.under(ranks.DATASET_RESULTS.of(dataset._fingerprint))
+            is_new = results.propose(ranks.RESULT_WRITER.of(fingerprint), job.rank) == job.rank
+            # The nodes' leaders may run side by side, so any of them may be first at each call.
+            _calls[dataset._fingerprint] += 1
+            call = ranks.FIRST_RESULT.of(_calls[dataset._fingerprint])
+            first, theirs = results.propose(call, (job.rank, fingerprint))
+            if is_new and theirs != fingerprint:
+                say_once(
+                    f"warning: {job.describe([job.rank])} missed the datasets cache that "
+                    f"{job.describe([first])} filled in main_process_first, and does the work "
+                    "again: the function given to `map` or `filter`, or an argument, has another "
+                    "hash in each process. Make it picklable and the same on all ranks, or pass "
+                    "`new_fingerprint`.",
+                    topic="datasets cache missed",
+                )
+        return original(dataset, fingerprint)

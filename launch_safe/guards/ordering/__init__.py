@@ -1,1 +1,0 @@
-"""The `main_process_first` guard."""

@@ -1,1 +1,0 @@
-"""The `stop` guard and `should_stop`: a last save before a deadline, or after a signal."""

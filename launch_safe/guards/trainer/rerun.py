@@ -1,0 +1,209 @@
+"""The `resume` guard's part in a restart or a requeue: a `train()` call goes on where it was.
+
+Upstream, in every version, starts again unless the script asks otherwise. Asked to resume a
+training that had ended, it takes one step too many, and it forgets early stopping's count.
+
+Describe a `train()` call, and look it up in the run's record.
+
+Counting calls is not enough: a script may skip the folds or stages that it has finished.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import layouts, validate
+from launch_safe.guards.patching import Wrapper, replace, wraps
+from launch_safe.protocol import config, events, reports
+from launch_safe.runs import ownership
+from launch_safe.runs.ownership import latest_of_each, may_be_of
+from launch_safe.runtime import own_checkpoints, session
+from launch_safe.util.paths import absolute
+
+
+@dataclass(frozen=True)
+class Rerun:
+    path: str
+    is_over: bool  # the call had ended at that checkpoint
+
+
+@dataclass
+class _Call:
+    trainer: Any
+    number: int
+    path: Any
+    rerun: Rerun | None
+    training: dict[str, Any]  # for its manifests; empty in a search trial
+    has_begun: bool = False
+
+
+class _LastStep(int):
+    """Upstream divides the step to count the epochs done. This one says that all are."""
+
+    def __floordiv__(self, _: int) -> int:
+        return sys.maxsize
+
+
+_calls: list[_Call] = []
+
+
+@contextlib.contextmanager
+def recorded(
+    trainer: Any, number: int, path: Any, rerun: Rerun | None, training: dict[str, Any]
+) -> Iterator[None]:
+    _calls.append(_Call(trainer, number, path, rerun, training))
+    if training:
+        session.describers[number] = lambda: {**training, "progress": progress_at_save(trainer)}
+    skips = trainer.args.ignore_data_skip
+    try:
+        yield
+    finally:
+        _calls.pop()
+        session.describers.pop(number, None)
+        if rerun:
+            trainer.args.ignore_data_skip = skips
+    reports.event(events.Trained(number, trainer.state.global_step))
+
+
+def chose_checkpoint() -> bool:
+    """Whether launch-safe, and not the script, chose what the running `train()` resumes from."""
+    return bool(_calls and _calls[-1].rerun)
+
+
+def install(module: Any) -> None:
+    load = module.TrainerState.load_from_json.__func__
+
+    @functools.wraps(load)
+    def _load(*args: Any, **kwargs: Any) -> Any:
+        state = load(*args, **kwargs)
+        if _calls and (call := _calls[-1]).rerun and not call.has_begun:
+            given = call.trainer.args
+            if call.rerun.is_over or 0 < given.max_steps <= state.global_step:
+                state.global_step = _LastStep(state.global_step)
+                given.ignore_data_skip = True  # 4.x would replay each of those epochs.
+        return state
+
+    replace(module.TrainerState, "load_from_json", classmethod(_load))
+
+    @wraps(module.CallbackHandler, "on_train_begin")
+    def _begin(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
+        if _calls and (call := _calls[-1]).trainer.callback_handler is handler:
+            _on_begin(call)
+        return original(handler, *args, **kwargs)
+
+
+def _on_begin(call: _Call) -> None:
+    trainer, state = call.trainer, call.trainer.state
+    state.global_step, call.has_begun = int(state.global_step), True
+    if call.rerun:
+        _restore_callbacks(trainer)
+    if isinstance(call.path, (str, os.PathLike)):
+        path = absolute(call.path)
+        reports.event(events.Resume(path, call.number, state.global_step))
+    folder = absolute(trainer.args.output_dir)
+    about = folder, data_digest(trainer), bool(call.rerun), call.training.get("id")
+    reports.event(events.Train(call.number, state.global_step, state.max_steps, *about))
+
+
+def _restore_callbacks(trainer: Any) -> None:
+    """Their counters alone: the script has just built them with the arguments that it wants."""
+    for name, saved in (getattr(trainer.state, "stateful_callbacks", None) or {}).items():
+        callbacks = [c for c in trainer.callback_handler.callbacks if type(c).__name__ == name]
+        states = saved[-len(callbacks) :] if isinstance(saved, list) else [saved]
+        for callback, data in zip(callbacks, states):
+            vars(callback).update(data.get("attributes", {}))
+
+
+def keep_output(module: Any) -> None:
+    """Turn `overwrite_output_dir` off for a resume: with it, scripts wipe or ignore the folder."""
+
+    @wraps(module.TrainingArguments, "__post_init__")
+    def _post_init(original: Wrapper, args: Any) -> None:
+        original(args)
+        if getattr(args, "overwrite_output_dir", False) and _will_resume(args.output_dir):
+            args.overwrite_output_dir = False
+
+
+def _will_resume(folder: str) -> bool:
+    if config.current().resume:
+        return bool(validate.candidates(Path(folder), layouts.TRAINER))
+    if not config.is_later_attempt():
+        return False
+    launch, latest = own_checkpoints.launch(), latest_of_each(own_checkpoints.saved_in(folder))
+    return any(s.run == session.run_id() or may_be_of(launch, s) for s in latest)
+
+
+_SETTINGS = ("seed", "learning_rate", "max_steps", "num_train_epochs")
+_MORE_SETTINGS = """
+    data_seed weight_decay warmup_steps warmup_ratio lr_scheduler_type optim adam_beta1 adam_beta2
+    max_grad_norm label_smoothing_factor per_device_train_batch_size save_strategy save_steps
+    """.split()
+_MODEL_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers")
+
+
+def _digest(facts: list[Any]) -> str:
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(facts))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def data_digest(trainer: Any) -> str:
+    """Digest the data and main settings. It fetches no sample, which could use random numbers."""
+    data = trainer.train_dataset
+    facts = [getattr(trainer.args, name) for name in _SETTINGS]
+    with contextlib.suppress(Exception):  # A dataset can be anything.
+        facts += [getattr(data, "_fingerprint", None), len(data)]
+        facts.append(data[:2] if type(data) is list else list(getattr(data, "indices", ())[:64]))
+    return _digest(facts)
+
+
+def settings_digest(trainer: Any) -> str:
+    """Digest what is the same in every attempt, even if the dataset's fingerprint is random."""
+    facts = [getattr(trainer.args, name, None) for name in (*_SETTINGS, *_MORE_SETTINGS)]
+    with contextlib.suppress(Exception):  # So can a model's config.
+        facts += [getattr(trainer.model.config, name, None) for name in _MODEL_SETTINGS]
+    with contextlib.suppress(Exception):
+        facts.append(len(trainer.train_dataset))
+    return _digest(facts)
+
+
+def progress_at_save(trainer: Any) -> str:
+    """Say, during a save, whether the training ends with it."""
+    args, state = trainer.args, trainer.state
+    if trainer.control.should_training_stop:
+        # A script's own callback may also stop a training that is to be resumed.
+        stopped_early = any(
+            callback.early_stopping_patience_counter >= callback.early_stopping_patience
+            for callback in trainer.callback_handler.callbacks
+            if isinstance(callback, _upstream().EarlyStoppingCallback)
+        )
+        is_over = stopped_early or state.global_step >= state.max_steps
+        return ownership.ENDED if is_over else ownership.UNKNOWN
+    every = state.save_steps if args.save_strategy == "steps" else 0
+    is_due = every and state.max_steps // every > state.global_step // every
+    if is_due or args.save_strategy == "epoch" or _saves_last_step(trainer):
+        return ownership.UNFINISHED
+    return ownership.UNKNOWN
+
+
+def _upstream() -> Any:
+    return sys.modules["transformers.trainer_callback"]
+
+
+def _saves_last_step(trainer: Any) -> bool:
+    """Ask upstream's own rule, since only later versions save there."""
+    with contextlib.suppress(Exception):  # A script that replaces that rule may not fit it.
+        upstream, state = _upstream(), copy.copy(trainer.state)
+        state.global_step, control = state.max_steps, upstream.TrainerControl()
+        upstream.DefaultFlowCallback().on_step_end(trainer.args, state, control)
+        return bool(control.should_save)
+    return False

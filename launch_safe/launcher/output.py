@@ -1,0 +1,208 @@
+"""The ranks' streams and log files.
+
+Connects the ranks' output to the process that passes it on, `pump.py`.
+
+`--tee` and `--log_dir`, through torchrun's own code, so the files and prefixes are the same.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import select
+import signal
+import socket
+import string
+import subprocess
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import launch_safe
+from launch_safe.launcher import output_pump, signals
+from launch_safe.launcher.output_pump import TAIL_BYTES
+from launch_safe.launcher.processes import Spec
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.util import messages
+
+# How long an unfinished line waits for its end: where someone may be looking at a prompt, where
+# only this launcher writes, and where other nodes' lines could run into it.
+_AT_ONCE, _ON_ONE_NODE, _AMONG_NODES = 0.05, 5.0, 30.0
+_PATIENCE = 2.0  # for an answer that the launcher can do without
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    f"from {output_pump.__name__} import main; main(int(sys.argv[2]))"
+)
+
+
+class Relay:
+    def __init__(self, ranks: int, launchers: int) -> None:
+        """`ranks` and `launchers`: of the whole job."""
+        self._ranks, self._launchers = ranks, launchers
+        self._targets = {fd: fd for fd in (1, 2) if _is_open(fd)}
+        if len(self._targets) == 2 and os.path.sameopenfile(1, 2):
+            self._targets[1] = 2
+        self._pump: _PumpClient | None = None
+
+    def connect(self, spec: Spec) -> None:
+        """Streams that lead to one file share a pipe, which keeps their order."""
+        ends: dict[int, int] = {}
+        for fd, target in self._targets.items():
+            # One rank mixes with nobody. Only its progress bars may need thinning out.
+            needless = self._ranks == 1 and (os.isatty(target) or target == 1)
+            if not needless and not (spec.stdout, spec.stderr)[fd - 1]:
+                spec.pipes[fd] = ends[target] = ends.get(target) or self._open(target, spec.rank)
+
+    def _open(self, target: int, rank: int) -> int:
+        if not self._pump:
+            self._pump = client = _PumpClient()
+            messages.before_saying(lambda: client.ask("end_line", timeout=_PATIENCE))
+        reader, writer = _terminal_like(target) or os.pipe()
+        among_nodes = self._launchers > 1 and not os.isatty(target)
+        patience = _AMONG_NODES if among_nodes else _ON_ONE_NODE
+        if os.isatty(target) or self._ranks == 1:
+            patience = _AT_ONCE
+        self._pump.ask("add", target, rank, patience, among_nodes, files=[reader], timeout=0)
+        os.close(reader)
+        return writer
+
+    def drain(self) -> None:
+        """Pass on all that has been written so far."""
+        if self._pump:
+            self._pump.ask("drain")
+
+    def stderr_tail(self, rank: int) -> str:
+        return (self._pump and self._pump.ask("tail", rank, timeout=_PATIENCE)) or ""
+
+
+class _PumpClient:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._lock, self._unanswered, self._received = threading.Lock(), 0, b""
+        root = os.path.dirname(os.path.dirname(os.path.abspath(launch_safe.__file__)))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-c", _START, root, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                cwd="/",
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED),
+            )
+        signals.forward_to(self._process.send_signal)
+
+    def ask(self, *request: object, files: Sequence[int] = (), timeout: float | None = None) -> Any:
+        """Return the answer, or None if the pump has ended or is held up by a slow reader."""
+        with self._lock, contextlib.suppress(OSError):
+            data = json.dumps(request).encode().ljust(output_pump.REQUEST_BYTES)
+            socket.send_fds(self._socket, [data], files) if files else self._socket.sendall(data)
+            self._unanswered += 1
+            poller = select.poll()
+            poller.register(self._socket, select.POLLIN)
+            while self._received.count(b"\n") < self._unanswered:
+                ready = poller.poll(None if timeout is None else timeout * 1000)
+                if not ready or not (more := self._socket.recv(1 << 16)):
+                    return None
+                self._received += more
+            answer, self._received, self._unanswered = self._received.splitlines()[-1], b"", 0
+            return json.loads(answer)
+        return None
+
+
+def _is_open(fd: int) -> bool:
+    try:
+        return os.get_inheritable(fd)
+    except OSError:
+        return False
+
+
+def _terminal_like(fd: int) -> tuple[int, int] | None:
+    """A terminal of the same size, so that a rank still draws its bars and colours."""
+    try:
+        size = fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8))
+        reader, writer = pty.openpty()
+    except OSError:
+        return None
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, size)
+    tty.setraw(writer)
+    return reader, writer
+
+
+def _wanted(args: argparse.Namespace) -> bool:
+    return bool(args.log_dir or args.tee != "0" or getattr(args, "redirects", "0") != "0")
+
+
+def needs_stock(args: argparse.Namespace) -> bool:
+    if not _wanted(args):
+        return False
+    from torch.distributed.elastic import multiprocessing
+
+    return not hasattr(multiprocessing, "DefaultLogsSpecs")
+
+
+def tail(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(os.path.getsize(path) - TAIL_BYTES, 0))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+class Logs:
+    def __init__(self, args: argparse.Namespace, scratch: str) -> None:
+        self._role, self._scratch = args.role, scratch
+        self._tails: list[Any] = []
+        self._specs = None
+        tee, redirects = args.tee, getattr(args, "redirects", "0")
+        if _wanted(args):
+            from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+
+            try:
+                self._specs = DefaultLogsSpecs(
+                    args.log_dir, Std.from_str(redirects), Std.from_str(tee)
+                )
+            except (ValueError, OSError) as error:
+                raise LaunchError(f"cannot use --tee {tee} or --log_dir: {error}") from error
+
+    def open(self, specs: Sequence[Spec]) -> None:
+        """Give each rank of one attempt its files."""
+        if self._specs is None:
+            for spec in specs:
+                spec.env["TORCHELASTIC_ERROR_FILE"] = os.path.join(
+                    self._scratch, f"error-{spec.rank}.json"
+                )
+            return
+        from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+
+        try:
+            files = self._specs.reify({index: spec.env for index, spec in enumerate(specs)})
+        except OSError as error:
+            raise LaunchError(f"cannot write the ranks' logs: {error}") from error
+        template = string.Template(
+            os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[$role_name$local_rank]:")
+        )
+        prefixes = {}
+        for index, spec in enumerate(specs):
+            spec.stdout, spec.stderr = files.stdouts[index], files.stderrs[index]
+            prefixes[index] = template.safe_substitute(
+                role_name=self._role, rank=spec.rank, local_rank=spec.env["LOCAL_RANK"]
+            )
+        self._tails = [
+            TailLog(self._role, paths, stream, prefixes).start()
+            for paths, stream in ((files.tee_stdouts, sys.stdout), (files.tee_stderrs, sys.stderr))
+        ]
+
+    def close(self, specs: Sequence[Spec], exceptions: Mapping[int, dict[str, Any]]) -> None:
+        """A rank's own file gets the traceback that it left to the job's report."""
+        while self._tails:
+            self._tails.pop().stop()
+        for spec in specs:
+            if spec.stderr and spec.rank in exceptions:
+                with contextlib.suppress(OSError), open(spec.stderr, "a", errors="replace") as file:
+                    file.write(exceptions[spec.rank]["traceback"])

@@ -1,1 +1,0 @@
-"""The ranks' streams and log files."""

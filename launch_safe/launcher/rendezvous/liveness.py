@@ -1,0 +1,84 @@
+"""One idle connection from each launcher to the lead. When it closes, the other end is gone.
+
+The kernel closes it at once when a launcher is killed, and its keep-alive probes find a node
+that has vanished. Unlike a heartbeat, it raises no alarm for a process that is only suspended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import selectors
+import socket
+import time
+
+from launch_safe.distributed.connections import TokenListener, greet
+from launch_safe.util import network
+from launch_safe.util.threads import start_thread
+
+# A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
+_RETRY_INTERVAL = 2.0
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Liveness:
+    """Every launcher also listens, so that its peers can test its addresses."""
+
+    def __init__(self, loopback: bool) -> None:
+        listener = network.listen([0], loopback)
+        if listener is None:
+            raise OSError("no free port to listen on")
+        self.port: int = listener.getsockname()[1]
+        self.token = secrets.token_hex(8)  # A client without it is no launcher of this job.
+        self.closed: list[str] = []  # the names of the launchers that are gone, in order
+        self._listener = TokenListener(listener, self.token)
+        self._selector = selectors.DefaultSelector()
+        for target in (self._accept, self._watch):
+            start_thread(f"liveness.{target.__name__[1:]}", target)
+
+    def attach(self, address: str, port: int, token: str, own_name: str, lead_name: str) -> bool:
+        """Connect to the lead. If that fails, return False and keep trying in the background."""
+
+        def connect() -> bool:
+            if connection := network.connect(address, port):
+                with contextlib.suppress(OSError):
+                    greet(connection, token, own_name)
+                    self._add(connection, lead_name)
+                    return True
+                connection.close()
+            return False
+
+        def retry() -> None:
+            while not connect():
+                time.sleep(_RETRY_INTERVAL)
+
+        if connect():
+            return True
+        start_thread("liveness.connect", retry)
+        return False
+
+    def _add(self, connection: socket.socket, name: str) -> None:
+        with contextlib.suppress(OSError):  # It has been reset, which `_watch` is about to see.
+            _keep_alive(connection)
+        self._selector.register(connection, selectors.EVENT_READ, name)
+
+    def _accept(self) -> None:
+        while True:
+            for connection, name in self._listener.accept(1):
+                self._add(connection, name)
+
+    def _watch(self) -> None:
+        """Nothing is sent after the greeting, so a connection is readable only at its end."""
+        while True:
+            for key, _ in self._selector.select(1):
+                self._selector.unregister(key.fileobj)
+                assert isinstance(key.fileobj, socket.socket)
+                key.fileobj.close()
+                self.closed.append(key.data)

@@ -1,0 +1,153 @@
+"""The records that topology passes around. They travel through the store as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Optional
+
+Environment = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class DistributedFlags:
+    """Accelerate's rank settings, as one source gives them."""
+
+    num_processes: Optional[int] = None
+    num_machines: Optional[int] = None
+    machine_rank: Optional[int] = None
+    main_process_ip: Optional[str] = None
+    main_process_port: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    flags: DistributedFlags = DistributedFlags()
+    config: DistributedFlags = DistributedFlags()
+    # With any --rdzv_backend but `static`, Accelerate numbers machines as they arrive.
+    by_arrival: bool = False
+    # Where torchrun's variables describe the job, `num_processes` is the count for one node.
+    counts_per_node: bool = False
+
+    @property
+    def merged(self) -> DistributedFlags:
+        given = {k: v for k, v in vars(self.flags).items() if v is not None}
+        return DistributedFlags(**{**vars(self.config), **given})
+
+    def quote(self, name: str) -> str:
+        """A setting, with its value and origin, for a message."""
+        if getattr(self.flags, name) is not None:
+            return f"--{name} {getattr(self.flags, name)}"
+        return f"the config file's {name}: {getattr(self.config, name)}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What this task's environment says about it."""
+
+    source: str  # for messages: "Slurm step 12.0"
+    kind: str  # slurm, mpi, flags or local
+    task: Optional[int] = 0  # None: numbered on arrival
+    tasks: int = 1
+    job: str = ""  # the same in all tasks of one launch, and in no others
+    node: str = ""  # the scheduler's name for this node
+    local_task: Optional[int] = None
+    one_node: bool = False
+    hosts: tuple[str, ...] = ()  # the nodes that the tasks are on, where known
+    starter: Optional[str] = None  # the host on which mpirun runs: it may hold tasks too
+
+    @property
+    def ends_with_first_failure(self) -> bool:
+        """Whether the starter signals all tasks as soon as one exits with an error."""
+        return self.kind == "slurm"
+
+    @property
+    def scheduled(self) -> bool:
+        return self.kind in ("slurm", "mpi")
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs that one task sees, in its own order."""
+
+    labels: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    physical: tuple[str, ...] = ()  # unique on the node: labels can restart at 0 in each task
+    unusable: tuple[str, ...] = ()  # MIG slices that are listed, and that CUDA does not show
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one launcher tells the lead."""
+
+    host: str
+    node: str
+    request: Request = Request()
+    gpus: Gpus = Gpus()
+    local_task: Optional[int] = None
+    slots: Optional[int] = None  # a rank count fixed by DeepSpeed's host filters
+    cores: int = 0  # that the launcher may run on
+    machine_cores: int = 0
+    # What the task's own variables and flags say against the scheduler: (setting, value).
+    claims: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Task:
+        values = {f.name: data[f.name] for f in fields(cls)}
+        request = values["request"]
+        wirings = {name: DistributedFlags(**request[name]) for name in ("flags", "config")}
+        values["request"] = Request(**{**request, **wirings})
+        values["gpus"] = Gpus(**{k: tuple(v) for k, v in values["gpus"].items()})
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class TaskAssignment:
+    """One launcher's part of the plan."""
+
+    host: str
+    node: int
+    leader: int  # the lowest rank on this node
+    first_rank: int
+    count: int
+    first_local_rank: int
+    local_world_size: int
+    group_rank: int
+    gpus: list[str]  # the GPU of each rank
+    visible: Optional[list[str]]  # replaces the task's own list of visible GPUs
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.count)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where every rank runs."""
+
+    shares: list[TaskAssignment]
+    count_source: str
+    warnings: list[str]
+
+    @property
+    def world_size(self) -> int:
+        return sum(share.count for share in self.shares)
+
+    @property
+    def nodes(self) -> int:
+        return 1 + max(share.node for share in self.shares)
+
+    @property
+    def groups(self) -> int:
+        """How many times LOCAL_RANK starts at 0."""
+        return 1 + max(share.group_rank for share in self.shares)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job: str
+    hosts: tuple[str, ...]
+    components: int = 1  # above 1 in a heterogeneous job
+    tasks: Optional[int] = None
+    gpus_per_node: Optional[int] = None

@@ -1,0 +1,1 @@
+"""Code that runs in a rank and knows no training framework."""

@@ -1,0 +1,109 @@
+"""Lets the launcher say what a rank died of, and where a living one is.
+
+The stub runs this in every Python process of a job, so it imports nothing heavy. Only the first
+Python process of a rank *is* the rank: it says so in the environment that its children inherit.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from launch_safe.protocol import reports, variables
+from launch_safe.protocol.reports import STACK_SIGNAL, stack_file
+from launch_safe.protocol.variables import NO_RANK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+_LONGEST_TRACEBACK = 200_000
+
+
+def install(fully: bool) -> None:
+    """`fully`: with the `progress` guard. Without it, the launcher only learns whom to blame."""
+    if is_rank():
+        report_exceptions(quietly=fully)
+        if fully:
+            allow_stacks()
+        reports.send(reports.STUB_RAN, str(os.getpid()))
+
+
+def is_rank() -> bool:
+    owner = os.environ.setdefault(variables.OWNER, str(os.getpid()))
+    if owner == NO_RANK:
+        del os.environ[variables.OWNER]
+    return owner == str(os.getpid())
+
+
+def allow_stacks() -> None:
+    import faulthandler
+
+    try:
+        path = stack_file(os.environ[variables.REPORTS], os.environ.get("RANK", 0))
+        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except (KeyError, OSError):
+        return
+    if not faulthandler.is_enabled():
+        faulthandler.enable(file)
+    if STACK_SIGNAL:
+        # Walking the frames of other threads, which go on running, could crash a healthy rank.
+        faulthandler.register(STACK_SIGNAL, file, all_threads=False)
+
+
+def report_exceptions(quietly: bool) -> None:
+    """`quietly`: leave the printing to the launcher, which prints one traceback for the job."""
+    previous, pid, reported = sys.excepthook, os.getpid(), []
+    plain = previous is sys.__excepthook__
+    quietly = quietly and plain and os.environ.get(variables.PARENT) == str(os.getppid())
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        # Qt, loggers and consoles call the hook too, for errors that the process outlives.
+        fatal = os.getpid() == pid and getattr(sys, "last_value", None) is error and _is_over()
+        if fatal:
+            reported.append(error)
+        if not (fatal and _report(error, printed=not quietly) and quietly):
+            previous(kind, error, traceback)
+
+    @atexit.register
+    def after_another_hook() -> None:
+        error = getattr(sys, "last_value", None)
+        frame = error and error.__traceback__ and error.__traceback__.tb_frame
+        if frame and not frame.f_back and os.getpid() == pid and not reported:
+            _report(error, printed=True)  # type: ignore[arg-type]
+
+    sys.excepthook = excepthook
+
+
+def _is_over() -> bool:
+    """Whether the exception has left the whole script, and no prompt follows."""
+    traceback = sys.last_traceback
+    top = traceback.tb_frame if traceback else None
+    interactive = sys.flags.inspect or hasattr(sys, "ps1")
+    return not interactive and (top is None or top.f_back is None)
+
+
+def _report(error: BaseException, printed: bool) -> bool:
+    import json
+    import traceback
+
+    from launch_safe.util.stacks import is_ours
+
+    told = traceback.TracebackException.from_exception(error)
+    frames = told.stack
+    # The guards' wrappers would double its length. Those at its end may be the cause, and stay.
+    last = max((n for n, frame in enumerate(frames) if not is_ours(frame.filename)), default=0)
+    frames[:last] = [frame for frame in frames[:last] if not is_ours(frame.filename)]
+    text = "".join(told.format())
+    summary = [line for line in told.format_exception_only() if line[0] != " "]
+    record = {
+        "type": type(error).__name__,
+        "summary": (summary or [""])[0].partition("\n")[0][:500],
+        "place": f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
+        "traceback": "" if printed else text[-_LONGEST_TRACEBACK:],
+        "collateral": reports.is_collateral(error),
+        "timed_out": reports.is_timeout(error),
+    }
+    return reports.send(reports.EXCEPTION, json.dumps(record))

@@ -1,0 +1,219 @@
+"""Rank 0's search for the checkpoints that a `train()` call wrote in earlier attempts.
+
+This module reads the manifests and prints the warnings. `runs.ownership` has the rules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from launch_safe.checkpoint import layouts, manifest, validate
+from launch_safe.checkpoint.resume import Origin
+from launch_safe.guards.trainer import rerun
+from launch_safe.protocol import config
+from launch_safe.protocol.config import Launch
+from launch_safe.runs import identity, ownership
+from launch_safe.runs.ownership import Call, Recalled, Saved, Training
+from launch_safe.runtime import session
+from launch_safe.util.messages import warn
+from launch_safe.util.paths import absolute
+
+_earlier: list[tuple[str, Training]] = []  # this process's calls, each with its masked folder
+
+
+def launch() -> Launch:
+    return config.current().launch
+
+
+def saved_in(folder: str) -> Iterator[Saved]:
+    """Read the manifests on this node's disk, the highest step first."""
+    with contextlib.suppress(OSError):
+        for name in validate.candidates(Path(folder), layouts.TRAINER):
+            if record := manifest.peek(Path(folder, name)):
+                training = Training.from_json(record.training)
+                yield Saved(name, record.run, record.call, record.time, training)
+
+
+class Search:
+    def __init__(self, trainer: Any, counted: int) -> None:
+        self._folder, given = absolute(trainer.args.output_dir), launch()
+        own = Training(
+            id=secrets.token_hex(8),
+            job=given.job or session.run_id(),
+            launch=given.id,
+            requeues=given.requeues,
+            command=given.command,
+            shape=given.shape,
+            env=given.env,
+            mark=rerun.data_digest(trainer),
+            settings=rerun.settings_digest(trainer),
+        )
+        known = Recalled(counted)
+        if config.is_later_attempt():
+            known = recall(counted, self._folder, own.mark)
+        self._call = Call(given, session.run_id(), counted, own, known)
+        self._found: Saved | None = None
+        self._doubtful: list[str] = []  # paths
+
+    def choose_here(self, origins: dict[str, Origin | None]) -> list[str]:
+        """Pick the call's checkpoints among those that any node has in the output folder."""
+        saved = _as_saved(origins)
+        self._found = self._call.find(saved)
+        self._doubt(self._folder, saved)
+        return self._resumable(origins)
+
+    def other_folders(self) -> list[str]:
+        """List the earlier names of the output folder, the one with the latest commit first."""
+        call = self._call
+        if not config.current().certain:
+            return []
+        saved: list[Saved] = []
+        for folder in identity.timestamp_variants(self._folder):
+            # Other jobs' folders cost one manifest each.
+            highest = next(saved_in(folder), None)
+            if highest and highest.training and highest.training.job == call.own.job:
+                saved += [replace(each, place=folder) for each in saved_in(folder)]
+        found = call.find_elsewhere(saved)
+        if not found:
+            for folder in dict.fromkeys(each.place for each in call.doubtful(saved)):
+                self._doubt(folder, list(saved_in(folder)))
+        self._found = found
+        ours = sorted((s for s in saved if found and s.id == found.id), key=lambda s: -s.time)
+        return list(dict.fromkeys([*(each.place for each in ours), *call.recalled.elsewhere]))
+
+    def choose_there(self, origins: dict[str, Origin | None]) -> list[str]:
+        """Pick the call's checkpoints in one of `other_folders`."""
+        if not self._found:
+            recorded = filter(self._call.is_recorded, ownership.latest_of_each(_as_saved(origins)))
+            self._found = next(recorded, None)
+        return self._resumable(origins)
+
+    def conclude(self, path: Path | None) -> dict[str, Any]:
+        """Return what all ranks must know. `path` is the call's own checkpoint, if it has one."""
+        call, found = self._call, self._found if path else None
+        known, own = call.recalled, call.own
+        is_recorded = found and call.is_recorded(found)
+        if known.warning and (is_recorded or not found):
+            warn(known.warning)
+        if found and path:
+            theirs = found.training or own
+            flags = {key: value for key, value in vars(theirs).items() if key.startswith("after_")}
+            own = replace(own, id=found.id, **flags)
+            step = layouts.step_of(path.name, layouts.TRAINER)
+            is_last = found.has_ended and found.place == path.name
+            is_over = step == known.ended if is_recorded and known.ended is not None else is_last
+            if not is_recorded and not call.is_exact(found):
+                warn(
+                    f"the run's record does not name {path}. It is resumed because this job saved "
+                    "it with the same settings, though its command, environment or data differed."
+                )
+            elif is_over and theirs.env != own.env:
+                warn(
+                    f"this train() is taken for the one that ended at {path}, though the "
+                    "environment differs. If it is another training, give it a folder of its own."
+                )
+        else:
+            own, is_over = self._new_training(), False
+            if known.saved is not None:
+                warn(
+                    f"an earlier attempt saved step {known.saved} in {known.folder}, but this one "
+                    "finds no such checkpoint with an optimizer's state. It starts as the first "
+                    "did."
+                )
+        _earlier.append((identity.without_timestamps(self._folder), own))
+        return {
+            "number": found.call if found else known.number,
+            "training": asdict(own),
+            "is_over": is_over,
+            "doubtful": [] if found else self._doubtful,
+        }
+
+    def _new_training(self) -> Training:
+        own = self._call.own
+        here = [
+            other
+            for folder, other in _earlier
+            if folder == identity.without_timestamps(self._folder)
+        ]
+        ours = {other.id for _, other in _earlier}
+        in_folder = saved_in(self._folder) if self._call.launch.job else ()
+        return replace(
+            own,
+            after_launch=any(
+                saved.training and saved.training.job == own.job and saved.id not in ours
+                for saved in in_folder
+            ),
+            after_call=bool(here),
+            after_twin=any((t.mark, t.settings) == (own.mark, own.settings) for t in here),
+        )
+
+    def _resumable(self, origins: dict[str, Origin | None]) -> list[str]:
+        found, since = self._found, self._call.recalled.since
+        return [
+            saved.place
+            for saved in _as_saved({n: o for n, o in origins.items() if o and o.has_optimizer})
+            if found and saved.id == found.id and (saved.training or saved.time >= since)
+        ]
+
+    def _doubt(self, folder: str, saved: list[Saved]) -> None:
+        ours = {other.id for _, other in _earlier} | {self._found and self._found.id}
+        self._doubtful += [
+            os.path.join(folder, each.place)
+            for each in self._call.doubtful(saved)
+            if each.id not in ours and each.call >= self._call.counted
+        ]
+
+
+def _as_saved(origins: dict[str, Origin | None]) -> list[Saved]:
+    return [
+        Saved(name, origin.run, origin.call, origin.time, Training.from_json(origin.training))
+        for name, origin in origins.items()
+        if origin
+    ]
+
+
+def recall(number: int, output_dir: str, own_mark: str) -> Recalled:
+    """On rank 0: find the recorded call that is most like this one."""
+    told, here = config.current(), absolute(output_dir)
+    calls = told.calls
+
+    def likeness(n: int) -> tuple[bool, bool, bool]:
+        folders = calls[n].folders
+        alike = identity.without_timestamps(here) in map(identity.without_timestamps, folders)
+        return here in folders, alike, calls[n].mark == own_mark
+
+    if number not in calls:
+        return Recalled(number)
+    later = sorted(n for n in calls if n >= number)
+    number = max(later, key=likeness)
+    known, (same_folder, alike, same_mark) = calls[number], likeness(number)
+    is_new = not any(here in call.folders for call in calls.values())
+    ended, warning = known.ended, None
+    # To take an ended call for this one would be to skip a training.
+    ours = same_mark and alike if ended is not None else same_folder or is_new
+    if ended is not None and same_folder and not ours:
+        warning = (
+            f"an earlier attempt trained in {here} with other data or settings. This starts anew."
+        )
+    elif ended is not None and ours and sum(likeness(n) == likeness(number) for n in later) > 1:
+        warning = (
+            f"this train() is taken for call {number}, which has ended. If the script skips what "
+            "it has finished, that is wrong: give each training a folder of its own."
+        )
+    return Recalled(
+        number,
+        training=known.training,
+        anew=ended is not None and not ours,
+        since=known.since,
+        saved=known.saved if ours else None,
+        ended=ended if ours else None,
+        folder=known.saved_in or known.folders[0],
+        elsewhere=list(known.folders) if ours and is_new and told.certain else [],
+        warning=warning,
+    )

@@ -1,0 +1,157 @@
+"""A wrapper's command line: `[its own and the program's flags] -- [the launcher's words]`.
+
+Words and setup files, as text for bash.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.util import textfile
+from launch_safe.util.messages import warn
+from launch_safe.util.paths import absolute
+from launch_safe.util.textfile import shell_join, shell_quote
+
+_NOT_FILES = ("-m", "--module", "--no_python", "--no-python")
+_HELP = """\
+usage: launch-safe {0} [{0}'s flags] [flags below] -- [launch-safe's flags] script [arguments]
+
+Runs launch-safe under {0}, and adds the flags that a correct job needs and you did not give.
+
+  --dry-run         print the {1} and start nothing
+  --setup FILE      shell lines to run first, such as `module load` and `conda activate`
+  --prefix COMMAND  run each launcher behind this, as in 'apptainer exec --nv image.sif'
+"""
+
+
+class WrapperArgs(NamedTuple):
+    program: str
+    flags: list[str]  # the program's
+    words: list[str]  # the launcher's
+    dry_run: bool = False
+    setup: str | None = None  # the file's text
+    prefix: str = ""
+
+    def launcher(self, in_container: bool = False) -> list[str]:
+        """A container has its own launch-safe, on its own PATH."""
+        own = ["launch-safe"] if self.prefix or in_container else this_command()
+        return [*shlex.split(self.prefix), *own, *self.words]
+
+    def again(self, program: str, flags: Sequence[str]) -> str:
+        """The shell line that runs a wrapper, once the setup lines have run."""
+        own = this_command() if self.setup is None else ["launch-safe"]
+        prefix = [f"--prefix={self.prefix}"] if self.prefix else []
+        return shell_join([*own, program, *flags, *prefix, "--", *self.words])
+
+    def setup_lines(self) -> str:
+        """If they lead to no other launch-safe, this one serves."""
+        if self.setup is None:
+            return ""
+        folder = _commands_folder()
+        return f"{self.setup}\ntype launch-safe &>/dev/null || PATH=$PATH:{shell_quote(folder)}\n"
+
+    def script(self) -> str | None:
+        """As far as that can be told without Accelerate's parser, which imports torch."""
+        if not self.words[0].startswith("-"):
+            return self.words[0]
+        for word in self.words:
+            if word in _NOT_FILES:
+                break
+            if word.endswith(".py") and not word.startswith("-"):
+                return word
+        return None
+
+    def check_script(self, folder: str = "") -> None:
+        """Now, and not after hours in the queue."""
+        script = self.script()
+        if not script or script == "doctor" or self.prefix or self.setup is not None:
+            return
+        if os.path.exists(path := os.path.join(folder, script)):
+            return
+        if script.startswith("python") or script in ("accelerate", "torchrun", "launch-safe"):
+            raise LaunchError(
+                f"leave {script} out: after `--` come launch-safe's flags and a script."
+            )
+        if not os.path.isabs(path):
+            raise LaunchError(
+                f"there is no script {path} in {os.getcwd()}. Check its path, or make it absolute "
+                "if only the nodes have it."
+            )
+        warn(f"this host has no {path}. The job will fail unless the nodes have it.")
+
+
+def this_command() -> list[str]:
+    return [sys.executable, "-m", "launch_safe"]
+
+
+def _commands_folder() -> str:
+    """Where this copy's `launch-safe` is. `pip install --target` puts it beside the package."""
+    found = absolute(sys.argv[0])
+    if not found.endswith(".py"):
+        return os.path.dirname(found)
+    beside = os.path.join(os.path.dirname(os.path.dirname(found)), "bin")
+    return beside if shutil.which("launch-safe", path=beside) else sysconfig.get_path("scripts")
+
+
+def _is_open_mpi_prefix(value: str) -> bool:
+    """Open MPI's --prefix is the folder that it is installed in. Ours is a command."""
+    return os.path.isdir(value) or (value.startswith("/") and not shutil.which(value.split()[0]))
+
+
+def parse(program: str, argv: Sequence[str]) -> WrapperArgs | None:
+    """None if help was asked for, and printed."""
+    split = argv.index("--") if "--" in argv else len(argv)
+    rest, request = list(argv[:split]), WrapperArgs(program, [], list(argv[split + 1 :]))
+    if {"-h", "--help"} & set(rest if split < len(argv) else rest[:1]):
+        print(_HELP.format(program, "batch script" if program == "sbatch" else "command"), end="")
+        return None
+    example = f"launch-safe {program} {'-n 2' if program == 'mpirun' else '-N2'} -- train.py"
+    if split == len(argv):
+        raise LaunchError(f"put `--` between {program}'s flags and the script, as in `{example}`.")
+    if all(word.startswith("-") for word in request.words):
+        raise LaunchError(f"no script follows the `--`. Name one, as in `{example}`.")
+    while rest:
+        word = rest.pop(0)
+        name, equals, value = word.partition("=")
+        if word in ("--dry-run", "--dry_run"):
+            request = request._replace(dry_run=True)
+        elif name not in ("--setup", "--prefix"):
+            request.flags.append(word)
+        elif not (value := value if equals or not rest else rest.pop(0)).strip():
+            raise LaunchError(f"{name} needs a value before the `--`.")
+        elif name == "--setup":
+            request = request._replace(setup=(request.setup or "") + read_setup(value))
+        elif program == "mpirun" and _is_open_mpi_prefix(value):
+            request.flags.extend((name, value))
+        else:
+            request = request._replace(prefix=value)
+    try:
+        shlex.split(request.prefix)
+    except ValueError as error:
+        raise LaunchError(f"--prefix {request.prefix!r} is no command: {error}.") from None
+    return request
+
+
+_MAX_SETUP = 100_000
+
+
+def read_setup(path: str) -> str:
+    """The file's lines, whichever editor saved them."""
+    data = textfile.read(path, "--setup", _MAX_SETUP)
+    # An open quote or here-document would swallow the line that starts the job.
+    check = subprocess.run(["bash", "-nO", "extglob"], input=data, capture_output=True)
+    complaint = re.search(r"line [0-9]+: .*", check.stderr.decode(errors="replace"))
+    if complaint:
+        raise LaunchError(f"bash cannot read --setup {path}: {complaint[0]}")
+    if re.search(rb"(?m)^#SBATCH\b", data):
+        warn(f"the #SBATCH lines of {path} have no effect. Give those flags before the `--`.")
+    return os.fsdecode(data).rstrip("\n") + "\n"

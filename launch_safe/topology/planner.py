@@ -1,0 +1,230 @@
+"""From what the launchers report to where every rank runs.
+
+How many ranks each task starts.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.protocol.plan import Placement, Plan, Request, Task, TaskAssignment
+from launch_safe.topology import devices
+from launch_safe.util.messages import counted, listed
+
+
+def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool = False) -> Plan:
+    """Ranks follow the order of `tasks`, so one rank per task keeps the scheduler's numbers."""
+    nodes = _number_nodes(tasks)
+    counts, source, warnings = count_ranks(tasks, nodes)
+    if via_accelerate and len(set(counts)) > 1:
+        raise LaunchError(
+            f"--via accelerate needs the same number of ranks in every task, not {listed(counts)}. "
+            "Pass a --num_processes that divides evenly."
+        )
+    members: dict[int, list[int]] = {}
+    for index, node in enumerate(nodes):
+        members.setdefault(node, []).append(index)
+    by_node = [([tasks[i] for i in m], [counts[i] for i in m]) for m in members.values()]
+    crowded = len(members) < len(tasks)
+    apart = crowded and (via_accelerate or any(devices.must_stay_apart(*n) for n in by_node))
+    if apart:
+        warnings.append(
+            "tasks that share a node keep their own GPUs, so LOCAL_RANK starts at 0 in each. "
+            "For the usual numbering, run one task per node."
+        )
+    if any(devices.may_be_hidden(peers) for peers, _ in by_node):
+        warnings.append(
+            "where a cgroup or a container hides the GPUs of the node's other tasks, NCCL can fail "
+            "with 'invalid device ordinal'. Run one task per node or, from Slurm 23.11, give srun "
+            "--gpu-bind=none or --gres-flags=allow-task-sharing."
+        )
+
+    first_ranks = [0, *itertools.accumulate(counts)]
+    shares: dict[int, TaskAssignment] = {}
+    for (node, indexes), (peers, peer_counts) in zip(members.items(), by_node):
+        picks = devices.pick(peers, peer_counts, source)
+        views = devices.views(peers, picks, apart)
+        for place, index in enumerate(indexes):
+            shares[index] = TaskAssignment(
+                host=tasks[index].host,
+                node=node,
+                leader=first_ranks[indexes[0]],
+                first_rank=first_ranks[index],
+                count=counts[index],
+                first_local_rank=0 if apart else sum(peer_counts[:place]),
+                local_world_size=counts[index] if apart else sum(peer_counts),
+                group_rank=index if apart else node,
+                gpus=picks[place],
+                visible=views[place],
+            )
+    ordered = [shares[index] for index in range(len(tasks))]
+    if placement.scheduled:
+        warnings += _contradictions(placement, tasks, ordered, len(members))
+    warnings += _idle_gpus(by_node) + _single_cores(placement, by_node)
+    return Plan(ordered, source, warnings)
+
+
+def _number_nodes(tasks: Sequence[Task]) -> list[int]:
+    """Number nodes in the order of their first tasks."""
+    numbers: dict[str, int] = {}
+    by_name = [numbers.setdefault(task.node, len(numbers)) for task in tasks]
+    if _fits_local_tasks(tasks, by_name):
+        return by_name
+    # Containers can share a host name across nodes, or differ in it on one.
+    by_block = [n - 1 for n in itertools.accumulate(int(t.local_task == 0) for t in tasks)]
+    return by_block if _fits_local_tasks(tasks, by_block) else by_name
+
+
+def _fits_local_tasks(tasks: Sequence[Task], nodes: Sequence[int]) -> bool:
+    seen: Counter[int] = Counter()
+    for task, node in zip(tasks, nodes):
+        if task.local_task not in (None, seen[node]):
+            return False
+        seen[node] += 1
+    return True
+
+
+def _contradictions(
+    placement: Placement, tasks: Sequence[Task], shares: Sequence[TaskAssignment], nodes: int
+) -> list[str]:
+    """One warning, with the first example of each setting that the scheduler overrules."""
+    world_size = sum(share.count for share in shares)
+    found: dict[str, str] = {}
+    for index, (task, share) in enumerate(zip(tasks, shares)):
+        request, wiring = task.request, task.request.merged
+        # A config file for one machine says nothing about the others.
+        describes_job = request.flags.num_machines or (wiring.num_machines or 1) > 1
+        if describes_job and wiring.num_machines not in (nodes, len(tasks)):
+            found.setdefault("machines", f"{request.quote('num_machines')} (there are {nodes})")
+        numbered = request.flags.machine_rank is not None or describes_job
+        if numbered and wiring.machine_rank not in (None, share.node, index):
+            example = f"{request.quote('machine_rank')} on {task.host} (it is node {share.node})"
+            found.setdefault("machine", example)
+        # Scripts for one launcher per node export these as the node's number and count.
+        truth = {
+            "RANK": (share.first_rank, index),
+            "WORLD_SIZE": (world_size, len(tasks)),
+            "LOCAL_RANK": (share.first_local_rank,),
+        }
+        for name, value in task.claims.items():
+            if value not in truth[name]:
+                found.setdefault(name, f"{name}={value} on {task.host} (it is {truth[name][0]})")
+    if not found:
+        return []
+    return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
+
+
+def _idle_gpus(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
+    idle, slices = [], []
+    for tasks, counts in by_node:
+        gpus = devices.count_gpus(tasks)
+        if gpus > sum(counts):
+            idle.append(f"{gpus - sum(counts)} of {gpus} on {tasks[0].host}")
+        slices += [f"{len(t.gpus.unusable)} on {t.host}" for t in tasks if t.gpus.unusable]
+    warnings = []
+    if idle:
+        warnings.append(
+            f"GPUs are left idle, with no rank: {listed(idle)}. "
+            "Without a count of processes, a task that is alone on its node uses them all."
+        )
+    if slices:
+        warnings.append(
+            f"MIG slices are left idle: {listed(slices)}. CUDA does not show them all to one "
+            "process. Run one task per slice."
+        )
+    return warnings
+
+
+def _single_cores(
+    placement: Placement, by_node: Sequence[tuple[list[Task], list[int]]]
+) -> list[str]:
+    """Open MPI binds each of one or two tasks to a core, and Slurm gives a task one by default."""
+    squeezed, bound = [], []
+    for tasks, counts in by_node:
+        for task, count in zip(tasks, counts):
+            if task.cores == 1 < task.machine_cores and count > 1:
+                squeezed.append(f"{counted(count, 'rank')} on {task.host}")
+            elif task.cores == 1 and placement.scheduled and sum(counts) < task.machine_cores:
+                bound.append(task.host)
+    fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
+    if squeezed:
+        return [f"ranks are squeezed onto one core: {listed(squeezed)}. {fix}"]
+    if bound:
+        hosts = listed(dict.fromkeys(bound))
+        return [f"each rank on {hosts} is bound to one core, with its data loaders. {fix}"]
+    return []
+
+
+def count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int], str, list[str]]:
+    """Each task's count, where it came from, and warnings."""
+    crowd = Counter(nodes)
+    sharing = [crowd[node] for node in nodes]
+    natural = [(len(t.gpus.labels) if n == 1 else 0) or 1 for t, n in zip(tasks, sharing)]
+    request = tasks[0].request
+    if all(task.slots for task in tasks):
+        return [task.slots or 0 for task in tasks], "the hostfile's slots", []
+
+    if request.counts_per_node and request.merged.num_processes:
+        counts = [task.request.merged.num_processes or n for task, n in zip(tasks, natural)]
+        return counts, f"{request.quote('num_processes')}, per node", []
+
+    totals = [_total(task.request) for task in tasks]
+    if any(totals):
+        source = request.quote("num_processes")
+        if set(totals) == {sum(natural)}:
+            return natural, source, []
+        unit = "node" if len(crowd) == len(tasks) else "task"
+        counts = [
+            _divide(task.request, total, len(tasks), unit) if total else default
+            for task, total, default in zip(tasks, totals, natural)
+        ]
+        if len(set(totals)) == 1:
+            return counts, source, []
+        differ = listed(f"{total or 'none'} on {task.host}" for task, total in zip(tasks, totals))
+        warning = f"--num_processes differs ({differ}). Each starts its share of its own count."
+        return counts, "each task's --num_processes", [warning]
+
+    if not request.config.num_processes:
+        per_gpu = any(task.gpus.labels and n == 1 for task, n in zip(tasks, sharing))
+        return natural, "one per GPU" if per_gpu else "one per task", []
+
+    counts = []
+    warnings: list[str] = []
+    for task, peers, default in zip(tasks, sharing, natural):
+        config = task.request.config
+        total = config.num_processes or peers * default
+        per_node = _divide(task.request, total, config.num_machines or 1, "machine")
+        counts.append(default if per_node % peers else per_node // peers)
+        if per_node % peers and not warnings:
+            warnings.append(
+                f"the config file asks for {counted(per_node, 'rank')} a node, but the scheduler "
+                f"put {peers} tasks on {task.host}. Following the scheduler: one rank per task."
+            )
+    return counts, f"{request.quote('num_processes')}, per node", warnings
+
+
+def _total(request: Request) -> int | None:
+    """The count for the whole job, if one is given."""
+    flags, config = request.flags, request.config
+    if flags.num_processes:
+        return flags.num_processes
+    # A command that wires its machines by hand already works under Accelerate, which takes
+    # the config file's count for the whole job.
+    by_hand = flags.machine_rank is not None or request.by_arrival
+    if by_hand and flags.num_machines and config.num_processes:
+        return None if config.num_processes % flags.num_machines else config.num_processes
+    return None
+
+
+def _divide(request: Request, total: int, parts: int, unit: str) -> int:
+    if total % parts == 0:
+        return total // parts
+    below = total - total % parts
+    choices = f"{below} or {below + parts}" if below else str(parts)
+    raise LaunchError(
+        f"{request.quote('num_processes')} does not divide over {counted(parts, unit)}. "
+        f"It counts ranks in the whole job: use {choices}, or leave it out."
+    )

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of jobs: output, threads, polling, files, processes and sockets."""

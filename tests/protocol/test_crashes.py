@@ -1,0 +1,133 @@
+"""A job of light ranks is killed at each point of a save, and at random times.
+
+CI runs a sample that changes with each commit. `make crashes` runs every point, on every kind of disk.
+"""
+
+import os
+import random
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+from disks import BINDFS, SITES, disks
+from harness import ROOT
+from light import COMMON, PER_NODE, LightJob, read
+
+from launch_safe.checkpoint import files, placement, staging
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+
+POINTS = os.environ.get("CRASH_POINTS", "4")  # for each kind of disk; or "all"
+COMMIT = subprocess.run(["git", "-C", ROOT, "rev-parse", "--short", "HEAD"], capture_output=True)
+SEED = os.environ.get("CRASH_SEED", COMMIT.stdout.decode().strip())
+
+
+def torn_names(real_folders):
+    """Judged by reading the files, not by the code under test."""
+    torn = []
+    for checkpoint in (path for folder in real_folders for path in folder.glob("checkpoint-*")):
+        try:
+            spares = ("rng_state_0.pth", "rng_state_3.pth") if placement.FEW > 1 else ()
+            files = [checkpoint / name for name in (*COMMON, *spares)]
+            files += [*checkpoint.glob("rng_state_*"), *checkpoint.glob("zero/*")]
+            whole = len({read(path) for path in files}) == 1
+        except Exception:
+            whole = False
+        if not whole:
+            torn.append(checkpoint)
+    return torn
+
+
+class Trial:
+    """A job that committed step 1, and one that saves 1 again and then 2."""
+
+    def __init__(self, kind, root, views, real, mode):
+        self.kind, self.root, self.views, self.real, self.mode = kind, root, views, real, mode
+        self.number = 0
+
+    def start(self):
+        self.number += 1
+        folders = [view / f"out{self.number}" for view in self.views]
+        first = LightJob(folders, SITES[self.kind], self.root / "log", steps=(1,), mode=self.mode)
+        if self.number == 1:
+            assert not any(first.run())
+        else:
+            for folder in self.real:
+                shutil.copytree(folder / "start", folder / f"out{self.number}")
+        for folder in self.real if self.number == 1 else ():
+            shutil.copytree(folder / "out1", folder / "start")
+        return replace(first, steps=(1, 2), tag="b")
+
+    def check(self, job):
+        outs = [folder / f"out{self.number}" for folder in self.real]
+        for torn in torn_names(outs):
+            # A folder that is filled or emptied in place has a mark while it holds any file.
+            assert self.kind == "no-rename" or self.mode == staging.MERGE, f"{torn} is torn"
+            held = {path.name for path in torn.rglob("*") if path.is_file()} - {files.MANIFEST}
+            assert not held or files.INCOMPLETE in held, f"{torn} is torn, and not marked"
+        if self.kind not in BINDFS and self.mode != staging.MERGE:
+            assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
+        committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
+
+        successor = replace(job, steps=(3,), tag="c", stop=None)
+        assert not any(successor.run())
+        resumed = [event["resumed"] for event in successor.events("resumed")]
+        assert len(resumed) == job.size
+        (text,) = {text for texts in resumed for text in texts}
+        assert text >= committed, "a committed step was lost"
+        for out in outs:
+            assert not [name for name in os.listdir(out) if name.startswith(files.OURS)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [
+        *((kind, staging.ASIDE) for kind in SITES if "large" not in kind),
+        ("private", staging.MERGE),
+        pytest.param("large shared", staging.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", staging.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", staging.MERGE, marks=pytest.mark.matrix),
+    ],
+)
+@pytest.mark.timeout(3000)
+def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_property, monkeypatch):
+    monkeypatch.setattr(placement, "FEW", 1 if "large" in kind else placement.FEW)
+    print(f"CRASH_SEED={SEED}")
+    chance = random.Random(f"{SEED} {kind} {mode}")
+    with disks(kind, tmp_path) as (views, real):
+        trial = Trial(kind, tmp_path, views, real, mode)
+        unbroken = trial.start()
+        assert not any(unbroken.run())
+        points = [
+            (e["rank"], call + 1) for e in unbroken.events("calls") for call in range(e["calls"])
+        ]
+        points.sort()
+        if POINTS != "all":
+            points = chance.sample(points, min(int(POINTS), len(points)))
+
+        def victims(rank):
+            node = [r for r in range(unbroken.size) if r // PER_NODE == rank // PER_NODE]
+            return chance.choice([[rank], node, range(unbroken.size)])
+
+        for rank, call in points:
+            job = replace(trial.start(), stop=(rank, call, victims(rank)))
+            print("stopping", job.stop)
+            job.run()
+            trial.check(job)
+        timed = min(len(points) // 4, 10)
+        for _ in range(timed):
+            job = trial.start()
+            job.run(chance.uniform(0, 0.4), victims(chance.randrange(job.size)))
+            trial.check(job)
+    record_property("crashes", len(points) + timed)
+
+
+def test_without_the_commit_a_crash_tears_one(tmp_path):
+    with disks("shared", tmp_path) as (views, real):
+        job = LightJob(views, SITES["shared"], tmp_path / "log", steps=(1,), guarded=False, limit=0)
+        job.run()
+        (calls,) = (event["calls"] for event in job.events("calls") if event["rank"] == 0)
+        shutil.rmtree(real[0] / "checkpoint-1")
+        replace(job, stop=(0, calls, range(job.size))).run()
+        assert torn_names(real)

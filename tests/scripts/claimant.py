@@ -1,9 +1,0 @@
-"""Claims the working folder, as another job that saves there would."""
-
-import time
-from pathlib import Path
-
-from launch_safe.checkpoint import claim
-
-claim.take(Path("."), "another run")
-time.sleep(99)
