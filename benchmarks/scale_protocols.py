@@ -17,7 +17,8 @@ from typing import Any, cast
 import scale_meter
 
 from launch_safe.checkpoint import dir_lock, layouts, storage_groups
-from launch_safe.checkpoint.resume import LoadRequirements, Resume
+from launch_safe.checkpoint.layouts.base import LoadRequirements
+from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.save import Save, SaveMetadata
 from launch_safe.distributed import step_consensus
 from launch_safe.distributed.group import StoreGroup

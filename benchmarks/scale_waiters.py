@@ -82,7 +82,7 @@ def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Cal
     yield "rank: storage probe", size, partial(storage_groups.measure, job, "/out")
     yield "rank: leader-first", size, block.__enter__
     yield "rank: commit or resume", size, partial(StoreGroup(job, "save").barrier, "write")
-    yield "rank: `save_state`", size, partial(optional_barrier.absent_rank, job, "save")
+    yield "rank: `save_state`", size, partial(optional_barrier.require_all, job, "save", "", "")
     yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
     placement = Placement("scale", "slurm", 1, nodes)
@@ -103,7 +103,7 @@ def _lease(job: Job) -> StepConsensus:
 def rates(nodes: int, per_node: int) -> dict[str, dict[str, float]]:
     """Requests a second from one waiter: in the first second, and after the first minute."""
     vars(polling)["_FIRST_REMINDER"] = math.inf
-    vars(optional_barrier)["collectives"] = SimpleNamespace(in_world_groups=dict)
+    vars(optional_barrier)["collectives"] = SimpleNamespace(in_world_groups=dict, note_caught=dict)
     listener = network.listen([0], loopback=True)
     assert listener
     port = listener.getsockname()[1]

@@ -17,6 +17,8 @@ import torch.distributed  # noqa: F401  Its memory is not the transfer's.
 from launch_safe.checkpoint import transfer
 from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import current_job
+from launch_safe.protocol.checkpoint import Transfer
+from launch_safe.protocol.codec import Exchange
 from launch_safe.util import fs
 
 BLOCK = os.urandom(1 << 20)
@@ -49,16 +51,18 @@ def peak_memory() -> float:
 
 ours = current_job()
 assert ours
-team, home = StoreGroup(ours, "fetch"), Path(f"disk-{ours.rank}")
+group, home = StoreGroup(ours, "fetch"), Path(f"disk-{ours.rank}")
 home.mkdir()
-if team.rank == 0:
+if group.rank == 0:
     write(home / "file")
-team.exchange("write")
-orders = transfer.orders([transfer.Transfer(0, 1, {"file": BLOCKS * len(BLOCK)})], [0, 1])
+group.barrier("write")
+transfers = [Transfer(0, 0, 1, {"file": BLOCKS * len(BLOCK)})]
 memory, start = peak_memory(), time.perf_counter()
-transfer.carry_out(team, team.rank, orders[team.rank], home, home, announce=False)
+transfer.carry_out(group, transfers, home, home)
 fs.fsync_all(home, ["file"])
 seconds = time.perf_counter() - start
-extra = team.exchange("fetch", peak_memory() - memory, lambda given: max(given.values()))
-if team.rank == 1:
+extra = group.agree(
+    Exchange[float, float]("fetch"), peak_memory() - memory, lambda given: max(given.values())
+)
+if group.rank == 1:
     print("result", seconds, extra, write(home / "again"), send_over_loopback())

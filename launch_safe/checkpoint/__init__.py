@@ -1,1 +1,1 @@
-"""Disks and checkpoints. Nothing here knows a training framework."""
+"""Saves, validates and resumes checkpoints. Only `layouts` knows a library's file names."""

@@ -1,11 +1,9 @@
-"""A claim says that a live job writes to a folder.
+"""A lock file that says that a live job writes to a folder.
 
-It is a small file in which its owner keeps rewriting a counter. From another host, only a counter
-that is seen to move proves life, so a dead job's claim blocks nobody. A counter that stands still
-does not prove death: its owner may be suspended, or a library may hold the GIL while it writes.
-
-File locks would not do: on some cluster file systems they hold within one node, and on others they
-outlast a crash.
+Its owner keeps rewriting a heartbeat in it. From another host, only a heartbeat that is seen to
+move proves life, so a dead job's lock blocks nobody. One that does not move does not prove death:
+its owner may be suspended, or a library may hold the GIL while it writes. `flock` would not do: on
+some cluster file systems it holds within one node, and on others it outlasts a crash.
 """
 
 from __future__ import annotations
@@ -13,27 +11,28 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
-import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Optional
 
 import psutil
 
+from launch_safe import cluster
 from launch_safe.checkpoint import files
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.protocol import variables
+from launch_safe.protocol import codec, variables
 from launch_safe.util import fs
 from launch_safe.util.paths import absolute
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import start_thread
 
 FILE = files.OURS + "claim"
-BEAT = 2.0  # Object stores take about one write a second for each file.
+HEARTBEAT = 2.0  # Object stores take about one write a second for each file.
 WATCH = 5.0
 _SIZE = 4096  # Fixed, since a lagging disk can report an old size.
 
@@ -42,8 +41,23 @@ _lock = threading.Lock()
 _beating = False
 
 
+@dataclass(frozen=True)
+class Owner:
+    """The contents of a lock file. The defaults stand for one that cannot be understood."""
+
+    run: str = ""
+    attempt: Optional[int] = None  # noqa: UP045  The codec evaluates it.
+    host: str = ""
+    pid: int = 0
+    job: str = ""  # for messages: "Slurm job 12"
+    file: str = ""
+    started: float = 0.0
+    table: str = ""  # the same for processes that can see each other's pids
+    beat: int = 0
+
+
 def _after_fork() -> None:
-    """The claims stay the parent's, whose thread may have held the lock at that instant."""
+    """Leave the locks to the parent, whose thread may have held `_lock` at that instant."""
     global _lock, _beating
     _lock, _beating = threading.Lock(), False
     _held.clear()
@@ -53,7 +67,6 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _process_table() -> str:
-    """The same for processes that can see each other's pids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {socket.gethostname()}"
@@ -66,52 +79,40 @@ def _attempt() -> int:
 
 
 def _content(file: Path, run: str) -> bytes:
-    claim = {
-        "run": run,
-        "attempt": _attempt(),
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "slurm_job": os.environ.get("SLURM_JOB_ID"),
-        "file": absolute(file)[-512:],
-        "started": psutil.Process().create_time(),
-        "table": _process_table(),
-        "beat": time.monotonic_ns(),
-    }
-    return json.dumps(claim).encode().ljust(_SIZE)
+    scheduler, started = cluster.scheduler(os.environ), psutil.Process().create_time()
+    job = f"{scheduler.name} job {scheduler.job_id()}" if scheduler.job_id() else ""
+    process = socket.gethostname(), os.getpid(), job, absolute(file)[-512:], started
+    owner = Owner(run, _attempt(), *process, _process_table(), time.monotonic_ns())
+    return codec.dumps(owner).encode().ljust(_SIZE)
 
 
-def _read(file: Path) -> dict[str, Any] | None:
-    """None if there is none; empty if it cannot be understood."""
+def read(file: Path) -> Owner | None:
+    """Return None if there is no such lock file."""
     if fs.size(file) is None:
         return None
     try:
-        claim = json.loads(fs.read_head(file, _SIZE))
+        return codec.loads(Owner, fs.read_head(file, _SIZE))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError):
-        return {}
-    return claim if isinstance(claim, dict) else {}
+        return Owner()
 
 
-def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
-    """Whether its process runs, if that can be told from here."""
-    attempt, same_run = claim.get("attempt"), claim.get("run") == os.environ.get(variables.RUN, "")
-    if same_run and isinstance(attempt, int) and attempt < _attempt():
+def _seen_running(owner: Owner, file: Path) -> bool | None:
+    """Return whether its process runs, if that can be told from here."""
+    same_run = owner.run == os.environ.get(variables.RUN)
+    if same_run and owner.attempt is not None and owner.attempt < _attempt():
         return False
-    if claim.get("table") != _process_table() or not isinstance(claim.get("pid"), int):
+    if owner.table != _process_table() or not owner.pid:
         return None
-    if claim["pid"] == os.getpid():
+    if owner.pid == os.getpid():
         return file in _held
     try:
-        process = psutil.Process(claim["pid"])
+        process = psutil.Process(owner.pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        # A pid is reused, and a claim is copied with its folder.
-        same = (process.create_time(), absolute(file)) == (
-            claim.get("started"),
-            claim.get("file"),
-        )
-        return True if same else None
+        # A pid is reused, and a lock file is copied with its folder.
+        return (process.create_time(), absolute(file)) == (owner.started, owner.file) or None
     except psutil.AccessDenied:
         return None
     except (psutil.Error, ValueError, OverflowError):
@@ -119,29 +120,29 @@ def _seen_running(claim: dict[str, Any], file: Path) -> bool | None:
 
 
 def has_ended(folder: Path) -> bool:
-    """Whether the folder has a claim whose owner is provably gone."""
-    claim = _read(folder / FILE)
-    return claim is not None and _seen_running(claim, folder / FILE) is False
+    """Return whether the folder has a lock file whose owner is provably gone."""
+    owner = read(folder / FILE)
+    return owner is not None and _seen_running(owner, folder / FILE) is False
 
 
 def is_own(folder: Path) -> bool:
     return folder / FILE in _held
 
 
-def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, dict[str, Any]]:
-    """The folders whose claims are provably alive. It may watch them for a few seconds."""
-    living: dict[Path, dict[str, Any]] = {}
-    unsure: dict[Path, dict[str, Any]] = {}
+def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, Owner]:
+    """Return the owners that are provably alive, by folder. It may watch for a few seconds."""
+    living: dict[Path, Owner] = {}
+    unsure: dict[Path, Owner] = {}
     for folder in folders:
-        if (claim := _read(folder / FILE)) is not None:
-            running = _seen_running(claim, folder / FILE)
+        if (owner := read(folder / FILE)) is not None:
+            running = _seen_running(owner, folder / FILE)
             if running is not False:
-                (living if running else unsure)[folder] = claim
+                (living if running else unsure)[folder] = owner
 
     def settled() -> bool:
         for folder, before in list(unsure.items()):
-            now = _read(folder / FILE)
-            if now is None or (now and now != before):
+            now = read(folder / FILE)
+            if now is None or now not in (Owner(), before):
                 del unsure[folder]
                 if now:
                     living[folder] = now
@@ -152,30 +153,30 @@ def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, dict[str, Any
 
 
 def acquire(folder: Path, run: str) -> None:
-    """Claim it, unless another run is provably writing there. Call it again before each save."""
+    """Lock it, unless another run is provably writing there. Call it again before each save."""
     file = folder / FILE
     fs.refresh(folder)
     for _ in range(3):
-        claim = _read(file)
-        if claim and claim.get("run") == run and file in _held:
+        owner = read(file)
+        if owner and owner.run == run and file in _held:
             return
-        if claim is not None and (other := alive([folder]).get(folder)):
-            if other.get("run") == run:
+        if owner is not None and (other := alive([folder]).get(folder)):
+            if other.run == run:
                 return
-            job = f", Slurm job {other['slurm_job']}" if other.get("slurm_job") else ""
+            job = other.job and f", {other.job}"
             raise CheckpointError(
-                f"another job is saving into {folder} (process {other.get('pid')} on "
-                f"{other.get('host')}{job}). Give this job an output folder of its own, or end "
+                f"another job is saving into {folder} (process {other.pid} on "
+                f"{other.host}{job}). Give this job an output folder of its own, or end "
                 "that one. Nothing was written."
             )
-        if claim is not None:
+        if owner is not None:
             file.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError), file.open("xb") as stream:
             stream.write(_content(file, run))
             _hold(file, run)
             return
         # It exists, but does not show yet.
-        poll(lambda: fs.has_size(file, _SIZE), timeout=fs.LONGEST_LAG)
+        fs.wait_for(file, lambda: fs.has_size(file, _SIZE))
     raise CheckpointError(f"cannot claim {folder}. Remove {file} if no job is using that folder.")
 
 
@@ -189,10 +190,10 @@ def _hold(file: Path, run: str) -> None:
 
 def _beat() -> None:
     while True:
-        time.sleep(BEAT)
+        time.sleep(HEARTBEAT)
         for file, run in list(_held.items()):
             with _lock, contextlib.suppress(OSError):
-                if file in _held and (_read(file) or {}).get("run") == run:
+                if file in _held and (read(file) or Owner()).run == run:
                     _rewrite(file, _content(file, run))
 
 
@@ -211,7 +212,7 @@ def release(folder: Path) -> None:
     file = folder / FILE
     with _lock, contextlib.suppress(OSError):
         run = _held.pop(file, None)
-        if run and (_read(file) or {}).get("run") == run:
+        if run and (read(file) or Owner()).run == run:
             file.unlink()
 
 

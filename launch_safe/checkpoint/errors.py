@@ -1,7 +1,4 @@
-"""The one error that a save or a resume raises.
-
-What a save and a resume share: failing as one, and waiting out a lagging disk.
-"""
+"""The error of a save or a resume, and how all ranks come to raise the same one."""
 
 from __future__ import annotations
 
@@ -20,20 +17,20 @@ from launch_safe.util.polling import poll
 
 
 class CheckpointError(OSError, RuntimeError):
-    """Both, since upstream raises either for a full disk, and scripts catch those."""
+    """Has both bases, since upstream raises either for a full disk, and scripts catch those."""
 
     from_peer = False  # another rank failed, and this one only says so
 
 
 _NEARLY_FULL, _PROBE_BYTES = 64 << 20, 1 << 20
-_PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the link, and then says why.
+_PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the connection, and then says why.
 
 
 @contextlib.contextmanager
 def collective_errors(
-    team: Group, lead_in: str, folder: Path, lead_out: str = ""
+    group: Group, lead_in: str, folder: Path, lead_out: str = ""
 ) -> Iterator[None]:
-    """The first rank to fail says why, once, and every rank raises that.
+    """Have the first rank that fails say why, and every rank raise that.
 
     It does not wait for the others, which may be held in a collective of upstream's.
     """
@@ -43,14 +40,14 @@ def collective_errors(
         raise _from_peer(str(failure)) from None
     except Exception as error:
         if reports.is_collateral(error):
-            if reason := poll(team.failure, timeout=_PEER_EXPLAINS):
+            if reason := poll(group.failure, timeout=_PEER_EXPLAINS):
                 raise _from_peer(reason) from None
             raise
         text = str(error)
         if not isinstance(error, CheckpointError):
             cause = f"{type(error).__name__}: {error}".rstrip(".")
-            text = f"{lead_in}: {team.name} got {cause}.{_advice(error, folder)}{lead_out}"
-        if (first := team.fail(text)) != text:
+            text = f"{lead_in}: {group.name} got {cause}.{_advice(error, folder)}{lead_out}"
+        if (first := group.fail(text)) != text:
             raise _from_peer(first) from None
         say(f"error: {text}")
         is_io = isinstance(error, OSError) or type(error).__name__ in (
@@ -69,7 +66,7 @@ def _from_peer(text: str) -> CheckpointError:
 
 
 def _advice(error: Exception, folder: Path) -> str:
-    """torch reports a full disk as an `unexpected pos`, and a quota shows in no free space."""
+    """Find the fix. torch reports a full disk as `unexpected pos`; a quota shows in no `df`."""
     if isinstance(error, PermissionError) or "Read-only file system" in str(error):
         return f" Make {folder} writable for this job."
     with contextlib.suppress(OSError):
@@ -82,7 +79,7 @@ def _advice(error: Exception, folder: Path) -> str:
 
 
 def _write_error(folder: Path) -> OSError | None:
-    """What the disk answers to one more write."""
+    """Try one more write, and return its error."""
     probe = folder / files.scratch_name(files.TRASH)
     try:
         fs.write(probe, secrets.token_hex(_PROBE_BYTES // 2))

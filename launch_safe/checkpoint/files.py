@@ -12,11 +12,18 @@ from pathlib import Path
 
 from launch_safe.util.fs import fsync, listing, move_file, try_rename, write
 
+# Ours. A leading `_` keeps them out of Hub uploads, and upstream's `checkpoint-*` misses them.
+MANIFEST = "launch-safe.json"
+OURS = "_launch-safe-"
+INCOMPLETE = OURS + "incomplete"
+TRASH = "trash"
+_UNLINKED = re.compile(r"\.(?:nfs|fuse_hidden)[0-9a-f]{16,}")
+
 
 def walk(folder: Path, links: bool = False, within: str = "") -> Iterator[str]:
-    """The relative names of the regular files below `folder`, without our own.
+    """Yield the relative names of the regular files below `folder`, without our own.
 
-    `links`: also those of links to files. Most disks give each kind with the listing.
+    `links`: also those of links to files. Most file systems give each kind with the listing.
     """
     try:
         with os.scandir(folder / within) as found:
@@ -54,12 +61,9 @@ def scratch_name(purpose: str) -> str:
     return f"{OURS}{purpose}-{secrets.token_hex(6)}"
 
 
-TRASH = "trash"
-
-
 @functools.cache
 def can_delete(folder: Path) -> bool:
-    """False on a mount that takes new files and refuses to remove them."""
+    """Return False on a mount that takes new files and refuses to remove them."""
     probe = folder / scratch_name(TRASH)
     probe.touch()
     try:
@@ -70,7 +74,7 @@ def can_delete(folder: Path) -> bool:
 
 
 def delete(checkpoint: Path, scratch: Path) -> None:
-    """Take it from under its name first, so that no half of it is ever taken for a checkpoint."""
+    """Rename a checkpoint and then delete it, so that no half of it stays under its name."""
     trash = scratch / scratch_name(TRASH)
     if try_rename(checkpoint, trash):
         fsync(checkpoint.parent)
@@ -82,17 +86,10 @@ def delete(checkpoint: Path, scratch: Path) -> None:
     shutil.rmtree(checkpoint, ignore_errors=True)
 
 
-# Ours. A leading `_` keeps them out of Hub uploads, and upstream's `checkpoint-*` misses them.
-MANIFEST = "launch-safe.json"
-OURS = "_launch-safe-"
-INCOMPLETE = OURS + "incomplete"
-_UNLINKED = re.compile(r"\.(?:nfs|fuse_hidden)[0-9a-f]{16,}")
-
-
 def is_ours(name: str) -> bool:
     return name == MANIFEST or name.startswith(OURS)
 
 
 def is_unlinked(name: str) -> bool:
-    """NFS and FUSE keep a deleted file under such a name while it is open."""
+    """Recognize the name under which NFS and FUSE keep a deleted file while it is open."""
     return bool(_UNLINKED.fullmatch(name))

@@ -1,108 +1,157 @@
-"""On rank 0: which disk keeps each file of a checkpoint, and which node answers for it.
+"""Plans which storage group keeps each file of a checkpoint. Pure functions, run on rank 0.
 
-A checkpoint has files for each rank. If every node or disk dealt with all of them, a save would
-grow with the square of the job. So a few do, and the others deal with their own ranks' files.
+A checkpoint has files for each rank. If every node dealt with all of them, a save would grow with
+the square of the job. So a few do, and the others deal with their own ranks' files.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from launch_safe.checkpoint import layouts, transfer
-from launch_safe.distributed.group import Group
+from launch_safe.checkpoint import layouts
+from launch_safe.checkpoint.layouts.base import Role
+from launch_safe.protocol.checkpoint import NodePlan, Sizes, SyncPlan, Transfer
 
 FEW = 8
 _MOST_UNOWNED = 64  # files of no known rank that each node of a large job looks at
 
-Sizes = dict[str, int]
 
+@dataclass(frozen=True)
+class Planner:
+    node_of: Sequence[int]  # each rank's node
+    writer_of: Sequence[int]  # for each node, the node that writes for its storage group
 
-class Copies:
-    """The transfers that give each site what its ranks will read.
+    def by_writer(self, reports: Mapping[int, Sizes]) -> dict[int, Sizes]:
+        """Merge what ranks have seen into what each storage group holds."""
+        held: dict[int, Sizes] = {writer: {} for writer in self.writer_of}
+        for rank, sizes in reports.items():
+            merged = held[self.writer_of[self.node_of[rank]]]
+            for name, size in sizes.items():
+                merged[name] = max(size, merged.get(name, 0))  # A stale view shows too little.
+        return held
 
-    A ZeRO shard goes to its rank's site alone. A random state also goes to the first few sites, so
-    that it outlasts its node. Any rank may read any other file.
-    """
+    def plan(self, held: Mapping[int, Sizes]) -> dict[int, NodePlan]:
+        """Plan each node's part in giving each storage group what its ranks will read.
 
-    def __init__(self, team: Group, site_of: Sequence[int], held: dict[int, Sizes]) -> None:
-        """`held`: each site's files, updated to what it will have."""
-        every = {name: size for files in held.values() for name, size in files.items()}
-        readers = layouts.sole_readers(every, team.size)
-        self._seeded = {name: layouts.rank_of(name) or 0 for name in every if layouts.is_rng(name)}
+        A shard goes to its rank's group alone. An RNG state also goes to the first few groups, so
+        that it outlasts its node. Any rank may read any other file.
+        """
+        after = {writer: dict(sizes) for writer, sizes in held.items()}
+        every = {name: size for sizes in held.values() for name, size in sizes.items()}
+        ranks = len(self.node_of)
+        readers = {n: r for each in layouts.ALL for n, r in each.sole_readers(every, ranks).items()}
+        rng = layouts.writers(layouts.with_role(every, Role.RNG))
+        transfers = plan_transfers(after, self._writers(readers), self._writers(rng), FEW)
 
-        def sites(ranks: Mapping[str, int]) -> dict[str, int]:
-            return {n: site_of[team.node_of(r if r < team.size else 0)] for n, r in ranks.items()}
+        plans = {}
+        for place, writer in enumerate(sorted(after)):
+            own = after[writer]
+            named = {n: every[n] for n in readers if n not in own} if place < FEW else {}
+            unlisted_shards = len(readers) - sum(n in readers for n in own) - len(named)
+            unlisted_rng = len(rng) - sum(n in rng for n in own)
+            plans[writer] = NodePlan(own, transfers[writer], named, unlisted_shards, unlisted_rng)
+        most = None if len(self.writer_of) <= FEW else _MOST_UNOWNED
+        for node, own, unowned in self._other_nodes(after):
+            plans[node] = NodePlan({**dict(itertools.islice(unowned.items(), most)), **own})
+        return plans
 
-        self._held, self._first = held, sorted(held)[:FEW]
-        self._shards = {name: every[name] for name in readers}
-        self.transfers = transfer.plan(held, sites(readers), sites(self._seeded), FEW)
-        self.orders = transfer.orders(self.transfers, list(held))
+    def listers(self) -> set[int]:
+        """Choose the nodes that list the staging. A lagging mount may hide a file from some."""
+        seen: Counter[int] = Counter()
+        found = set()
+        for node, writer in enumerate(self.writer_of):
+            seen[writer] += 1
+            if seen[writer] <= FEW:
+                found.add(node)
+        return found
 
-    def elsewhere(self, site: int) -> tuple[Sizes, dict[str, Any]]:
-        """What a site's manifest says of the files that it lacks: some by name, and two counts."""
-        files, named = self._held[site], {}
-        if site in self._first:
-            named = {name: size for name, size in self._shards.items() if name not in files}
-        shards, seeded = (sum(n in kind for n in files) for kind in (self._shards, self._seeded))
-        return named, {
-            "unlisted_shards": len(self._shards) - shards - len(named),
-            "unlisted_random_states": len(self._seeded) - seeded,
+    def plan_syncs(self, listings: Mapping[int, list[str]]) -> dict[int, SyncPlan]:
+        """Tell each node without a writer what it may have written, from the listers' lists.
+
+        Upstream writes a rank's RNG state last. A node is left out if that, or any other file that
+        each rank should have, does not show yet: only its own listing can be trusted then.
+        """
+        held = self.by_writer({rank: dict.fromkeys(names, 0) for rank, names in listings.items()})
+        counts = Counter(
+            rank for names in held.values() for rank in layouts.writers(names).values()
+        )
+        del counts[None]
+        expected = max(counts.values(), default=1)
+        late = {node for rank, node in enumerate(self.node_of) if counts[rank] < expected}
+        plans = {}
+        for node, own, unowned in self._other_nodes(held):
+            if node not in late:
+                too_many = len(unowned) > _MOST_UNOWNED
+                plans[node] = SyncPlan([*own] if too_many else [*own, *unowned], too_many)
+        return plans
+
+    def _writers(self, ranks: Mapping[str, int | None]) -> dict[str, int]:
+        """Map each file to its rank's writer, or to rank 0's if this job has no such rank."""
+        return {
+            name: self.writer_of[self.node_of[rank if rank and rank < len(self.node_of) else 0]]
+            for name, rank in ranks.items()
         }
 
-
-def listers(site_of: Sequence[int]) -> set[int]:
-    """The nodes that list the staging folder. A lagging disk may hide a file from some of them."""
-    seen: Counter[int] = Counter()
-    found = set()
-    for node, site in enumerate(site_of):
-        seen[site] += 1
-        if seen[site] <= FEW:
-            found.add(node)
-    return found
-
-
-def views(team: Group, site_of: Sequence[int], held: Mapping[int, Sizes]) -> dict[int, Sizes]:
-    """The files that each node without a writer must come to see."""
-    most = None if team.nodes <= FEW else _MOST_UNOWNED
-    return {
-        node: {**dict(itertools.islice(unowned.items(), most)), **own}
-        for node, own, unowned in _by_node(team, site_of, held)
-    }
+    def _other_nodes(self, held: Mapping[int, Sizes]) -> Iterator[tuple[int, Sizes, Sizes]]:
+        """Yield each node without a writer, its own ranks' files, and those of no known rank."""
+        writer_of = self.writer_of
+        own: dict[int, Sizes] = {node: {} for node, w in enumerate(writer_of) if node != w}
+        unowned: dict[int, Sizes] = {writer_of[node]: {} for node in own}
+        for writer in unowned:
+            ranks = layouts.writers(held[writer])
+            for name in sorted(ranks, key=lambda name: not layouts.has_role(name, Role.ESSENTIAL)):
+                if (rank := ranks[name]) is None or rank >= len(self.node_of):
+                    unowned[writer][name] = held[writer][name]
+                elif (node := self.node_of[rank]) in own and writer_of[node] == writer:
+                    own[node][name] = held[writer][name]
+        return ((node, sizes, unowned[writer_of[node]]) for node, sizes in own.items())
 
 
-def flushes(
-    team: Group, site_of: Sequence[int], listed: Mapping[int, Sizes]
-) -> dict[int, tuple[list[str], bool]]:
-    """What each node without a writer may have written, and whether there is more than that.
+def plan_transfers(
+    held: dict[int, Sizes], only_for: Mapping[str, int], mostly_for: Mapping[str, int], spares: int
+) -> dict[int, list[Transfer]]:
+    """Return each writer's transfers, and update `held` to what its group will then have.
 
-    Upstream writes a rank's random state last. A node is left out if that, or any other file that
-    each rank should have, does not show yet: only its own listing can be trusted then.
+    A file of `only_for` goes straight to its writer alone. The others go up a binomial tree and
+    down again, so the rounds grow with the logarithm of the writers. One of `mostly_for` comes
+    down only to its writer and to the first `spares` writers.
     """
-    counts = Counter(rank for files in listed.values() for rank in layouts.writers(files).values())
-    del counts[None]
-    expected = max(counts.values(), default=1)
-    late = {team.node_of(rank) for rank in range(team.size) if counts[rank] < expected}
-    return {
-        node: ([*own], True) if len(unowned) > _MOST_UNOWNED else ([*own, *unowned], False)
-        for node, own, unowned in _by_node(team, site_of, listed)
-        if node not in late
-    }
+    writers, numbers = sorted(held), itertools.count()
+    position = {writer: index for index, writer in enumerate(writers)}
+    transfers: dict[int, list[Transfer]] = {writer: [] for writer in writers}
 
+    def send(source: int, target: int, names: Iterable[str]) -> None:
+        if sizes := {name: held[source][name] for name in names}:
+            held[target].update(sizes)
+            transfer = Transfer(next(numbers), source, target, sizes)
+            transfers[source].append(transfer)
+            transfers[target].append(transfer)
 
-def _by_node(
-    team: Group, site_of: Sequence[int], held: Mapping[int, Sizes]
-) -> Iterator[tuple[int, Sizes, Sizes]]:
-    """Out of what its site holds: a node's own ranks' files, and those of no known rank."""
-    own: dict[int, Sizes] = {node: {} for node, site in enumerate(site_of) if node != site}
-    unowned: dict[int, Sizes] = {site_of[node]: {} for node in own}
-    for site in unowned:
-        writers = layouts.writers(held[site])
-        for name in sorted(held[site], key=layouts.is_essential, reverse=True):
-            if (rank := writers[name]) is None or rank >= team.size:
-                unowned[site][name] = held[site][name]
-            elif (node := team.node_of(rank)) in own and site_of[node] == site:
-                own[node][name] = held[site][name]
-    return ((node, files, unowned[site_of[node]]) for node, files in own.items())
+    def lacking(source: int, target: int) -> list[str]:
+        return [n for n in sorted(held[source]) if n not in held[target] and n not in only_for]
+
+    # Each child, with all that hangs below it, and its parent.
+    tree = [
+        (range(index + stride, index + 2 * stride), writers[index])
+        for stride in (1 << power for power in range((len(writers) - 1).bit_length()))
+        for index in range(0, len(writers) - stride, 2 * stride)
+    ]
+    for branch, parent in tree:
+        send(writers[branch.start], parent, lacking(writers[branch.start], parent))
+    for branch, parent in reversed(tree):
+        child, names = writers[branch.start], lacking(parent, writers[branch.start])
+        if branch.start >= spares:
+            names = [name for name in names if position[mostly_for.get(name, child)] in branch]
+        send(parent, child, names)
+
+    holder = {name: writer for writer in writers for name in held[writer] if name in only_for}
+    direct: dict[tuple[int, int], list[str]] = {}
+    for name, writer in sorted(only_for.items()):
+        if name in holder and name not in held[writer]:
+            direct.setdefault((holder[name], writer), []).append(name)
+    for (source, target), names in direct.items():
+        send(source, target, names)
+    return transfers

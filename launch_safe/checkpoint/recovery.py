@@ -31,16 +31,16 @@ def leftovers(folder: Path, purpose: str = staging.PURPOSE) -> list[Path]:
 def recover(folder: Path, committed: Collection[str] | None = None) -> None:
     """Finish interrupted commits, and delete what is provably abandoned.
 
-    `committed`: the ids of the saves that some disk has committed. Without it, a staging that is
-    whole here but undecided is left for a caller that has asked the other disks.
+    `committed`: the ids of the saves that some storage group has committed. Without it, a staging
+    that is prepared but undecided is left for a caller that has asked the other groups.
     """
     owner_is_gone = dir_lock.has_ended(folder)
     is_ours = owner_is_gone or dir_lock.is_own(folder)
     for root in leftovers(folder):
         with _warning_of_errors(folder):
-            if intent := fs.retried(Staging(root).intent, root):
-                _settle(Staging(root), intent, committed)
-            elif dir_lock.has_ended(root) or (is_ours and _is_unclaimed(root)):
+            if record := fs.retried(Staging(root).record, root):
+                _settle(Staging(root), record, committed)
+            elif dir_lock.has_ended(root) or (is_ours and _is_unlocked(root)):
                 Staging(root).discard()
     # A folder that is only read from may be somebody else's, or on a read-only mount.
     with contextlib.suppress(OSError):
@@ -51,9 +51,9 @@ def recover(folder: Path, committed: Collection[str] | None = None) -> None:
 
 
 def clear_old(folder: Path) -> None:
-    """Delete the unfinished saves, and the claim, that have not changed for `OLD` seconds."""
+    """Delete the unfinished saves, and the lock file, that have not changed for `OLD` seconds."""
     with _warning_of_errors(folder):
-        old = [root for root in leftovers(folder) if not Staging(root).intent() and _is_old(root)]
+        old = [root for root in leftovers(folder) if not Staging(root).record() and _is_old(root)]
         if _idle_time([folder / dir_lock.FILE]) > OLD:
             old.append(folder)
         living = dir_lock.alive(old)  # The clocks may differ by more than that.
@@ -65,44 +65,44 @@ def clear_old(folder: Path) -> None:
                 Staging(path).discard()
 
 
-def _settle(stage: Staging, intent: PrepareRecord, committed: Collection[str] | None) -> None:
-    """A staging that is whole on this disk. A live owner is only waiting, and shows its beat."""
+def _settle(stage: Staging, record: PrepareRecord, committed: Collection[str] | None) -> None:
+    """Commit or discard a prepared staging, unless its owner is alive and only waiting."""
     folder = stage.root.parent
-    finishes = stage.decided or intent.id in (committed or ()) or stage.can_commit_alone(intent)
-    if not finishes and intent.id and committed is None:
+    finishes = stage.decided or record.id in (committed or ()) or stage.can_commit_alone(record)
+    if not finishes and record.id and committed is None:
         return
-    # A FUSE mount may hide the beat for as long as it caches a file. NFS asks at each `open`.
+    # A FUSE mount may hide the heartbeat for as long as it caches a file. NFS asks at each `open`.
     file, watch = stage.root / dir_lock.FILE, 0.0
     may_hide = fs.mount_of(str(folder)).may_hide_files
     if may_hide and file.exists() and not dir_lock.has_ended(stage.root):
         watch = fs.LONGEST_LAG - max(_idle_time([file]), 0)
     if watch > dir_lock.WATCH:
         say(f"{stage.root} is being committed: waiting up to {watch:.0f} s for a sign of its job")
-    # Another job that has claimed the folder does this itself.
+    # Another job that has locked the folder does this itself.
     owners = (
         [stage.root] if dir_lock.is_own(folder) or committed is not None else [stage.root, folder]
     )
-    if dir_lock.alive(owners, watch) or not stage.intent():
+    if dir_lock.alive(owners, watch) or not stage.record():
         return
     if finishes:
-        stage.commit(intent)
-        say(f"finished the interrupted commit of {absolute(folder / intent.target)}")
+        stage.commit(record)
+        say(f"finished the interrupted commit of {absolute(folder / record.target)}")
     else:
         stage.discard()
 
 
-def _is_unclaimed(root: Path) -> bool:
-    """Whether its claim is missing, or empty because its job died between `open` and `write`."""
+def _is_unlocked(root: Path) -> bool:
+    """Return whether its lock file is missing, or empty since its job died before `write`."""
     return not fs.size(root / dir_lock.FILE, strict=True)
 
 
 def _is_old(root: Path) -> bool:
-    """Its files count too: they grow while a writer holds the GIL."""
+    """Check its files' times too: they grow while a writer holds the GIL."""
     return _idle_time([root]) > OLD and _idle_time([root, *root.rglob("*")]) > OLD
 
 
 def _idle_time(paths: list[Path]) -> float:
-    """The seconds since the last of them changed; 0 if none exists."""
+    """Return the seconds since the last of them changed; 0 if none exists."""
     times = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError):

@@ -1,66 +1,46 @@
-"""The choice of resume point, across all ranks and disks.
+"""Chooses the checkpoint to resume from, across all ranks and storage groups.
 
-Each site's writer says what it holds. Rank 0 judges the copies together, so a checkpoint is
-usable as long as each of its files is sound on some site. Sites then fetch what they lack.
+Each group's writer says what it holds. Rank 0 validates the copies together, so a checkpoint is
+usable as long as each of its files is sound somewhere, and gives each node a `ResumePlan`.
+Carrying out the plans gives each group the files that it lacks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Optional
+from typing import Optional
 
-from launch_safe.checkpoint import (
-    errors,
-    files,
-    layouts,
-    manifest,
-    placement,
-    recovery,
-    staging,
-    transfer,
-    validate,
-)
-from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.checkpoint.manifest import Entry, Manifest
-from launch_safe.checkpoint.staging import PrepareRecord, Staging
+from launch_safe.checkpoint import files, layouts, manifest, recovery, transfer, validate
+from launch_safe.checkpoint.errors import CheckpointError, collective_errors
+from launch_safe.checkpoint.layouts.base import LoadRequirements, Role
+from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
-from launch_safe.checkpoint.validate import LocalCopy, Validation
-from launch_safe.distributed.group import Group, PerNode
+from launch_safe.distributed.group import Group
+from launch_safe.protocol import checkpoint as steps
+from launch_safe.protocol.checkpoint import (
+    LocalCopy,
+    Manifest,
+    Origin,
+    ResumePlan,
+    State,
+    Transfer,
+    Validation,
+)
 from launch_safe.util import fs
 from launch_safe.util.messages import counted
-
-
-@dataclass(frozen=True)
-class LoadRequirements:
-    """What the job that resumes is like."""
-
-    kind: str
-    ranks: int
-    run: str
-    zero: bool = False  # it loads ZeRO shards as they are, so their count must be its own
-    deepspeed: bool = False
-    verify: bool = False
-
-
-class Origin(NamedTuple):
-    run: str
-    call: int
-    time: float
-    has_optimizer: bool
-    training: dict[str, Any]
-
 
 # From the checkpoints, the highest first and with None for no manifest, to those that count.
 Choose = Callable[[dict[str, Optional[Origin]]], list[str]]
 
 
-def skip_warning(path: Path, finding: Validation) -> str:
-    return f"warning: passing over {path}: {finding.reason}"
+def skip_warning(path: Path, validation: Validation) -> str:
+    return f"warning: passing over {path}: {validation.reason}"
 
 
-def none_usable(folder: Path, reasons: dict[str, str | None]) -> CheckpointError:
+def none_usable(folder: Path, reasons: Mapping[str, str | None]) -> CheckpointError:
     lines = "".join(f"\n  {name}: {reason}" for name, reason in list(reasons.items())[:8])
     return CheckpointError(
         f"{folder} holds {counted(len(reasons), 'checkpoint')}, and none is usable:{lines}\n"
@@ -68,7 +48,38 @@ def none_usable(folder: Path, reasons: dict[str, str | None]) -> CheckpointError
     )
 
 
-def _union(lists: dict[int, Any]) -> list[str]:
+def origin_of(record: Manifest) -> Origin:
+    has_optimizer = any(name == "scheduler.pt" or "optim" in name for name in record.files)
+    return Origin(record.run, record.call, record.time, has_optimizer, record.training)
+
+
+def check_fit(
+    path: Path, names: set[str], saved_by: int | None, job: LoadRequirements
+) -> list[str]:
+    """Refuse what upstream cannot load in this job, and return what it would lose in silence."""
+    for shards, fix in filter(None, (each.fixed_ranks(names, job) for each in layouts.ALL)):
+        # A name that was saved again on fewer ranks may still hold the earlier save's shards.
+        if (saved := min(shards, saved_by or shards)) != job.ranks:
+            raise CheckpointError(
+                f"{path} is sharded over {saved} ranks, and this job has {job.ranks}. "
+                f"Resume on {saved} ranks, or {fix}."
+            )
+    losses = [text for each in layouts.ALL if (text := each.lost_state(names, job))]
+    seeded = len(set(layouts.writers(layouts.with_role(names, Role.RNG)).values()))
+    if saved_by not in (None, job.ranks):
+        losses.append(
+            f"was saved by {counted(saved_by or 0, 'rank')} and is resumed on {job.ranks}, so "
+            "batches and random numbers differ from an unbroken run's"
+        )
+    elif 0 < seeded < job.ranks:
+        losses.append(
+            f"has the random state of {seeded} of {job.ranks} ranks, so random numbers may "
+            "differ from an unbroken run's"
+        )
+    return losses
+
+
+def _union(lists: dict[int, list[str]]) -> list[str]:
     return sorted({item for items in lists.values() for item in items})
 
 
@@ -76,245 +87,183 @@ class Resume:
     """All ranks make one, and call the same methods."""
 
     def __init__(
-        self, team: Group, place: Location, needs: LoadRequirements, within: str = "."
+        self, group: Group, location: Location, job: LoadRequirements, within: str = "."
     ) -> None:
-        """`within`: where in the place's folder the checkpoints are."""
-        self.team, self.place, self.needs, self._within = team, place, needs, within
-        self.folder = place.folder / within
+        """`within`: where in the location's folder the checkpoints are."""
+        self.group, self.location, self._job, self._within = group, location, job, within
+        self.folder = location.folder / within
 
     def newest(self, choose: Choose | None = None) -> Path | None:
-        """The usable checkpoint with the highest step; None if there is no checkpoint at all.
+        """Fetch the usable checkpoint with the highest step. Return None if there is none at all.
 
         With `choose`, only those count that it picks on rank 0.
         """
-        with self._one_error():
-            reasons = {}
-            found = self._recover(None)
+        with self._collective_errors():
+            reasons, found = {}, self._recover(None)
             for name in self._chosen(found, choose) if choose else found:
-                finding = self._gather(name, named=False)
-                if finding.state != validate.TORN:
+                plan = self.plan(name, named=False)
+                if self.carry_out(plan):
                     return self.folder / name
-                if not finding.stub:
-                    reasons[name] = finding.reason
-                if self.team.rank == 0:
-                    self.team.say_once(skip_warning(self.folder / name, finding))
-            self._on_rank_0(none_usable(self.folder, reasons) if reasons else None)
+                if not plan.validation.stub:
+                    reasons[name] = plan.validation.reason
+                if self.group.rank == 0:
+                    self.group.say_once(skip_warning(self.folder / name, plan.validation))
+            if reasons and self.group.rank == 0:
+                raise none_usable(self.folder, reasons)
+            self.group.barrier("agree")
             return None
 
     def named(self, name: str) -> Path:
-        """That checkpoint and no other. If no node has it, upstream gets to say so."""
+        """Fetch that checkpoint and no other. If no node has it, upstream gets to say so."""
         path = self.folder / name
-        with self._one_error():
+        with self._collective_errors():
             if self._recover(name):
-                finding = self._gather(name, named=True)
-                fix = "Name another checkpoint, or restore this one."
-                speaks = self.team.rank == 0 and not finding.loadable
-                if speaks and (other := validate.latest_whole(self.folder)):
-                    fix = f"{other.name} is whole: name it, or move this one away."
-                if files.MANIFEST in (finding.reason or ""):
-                    fix = f"If the rest is sound, delete {files.MANIFEST} to load it unverified."
-                broken = CheckpointError(f"cannot resume from {path}: {finding.reason}. {fix}")
-                self._on_rank_0(None if finding.loadable else broken)
+                plan = self.plan(name, named=True)
+                if not self.carry_out(plan) and self.group.rank == 0:
+                    reason = plan.validation.reason or ""
+                    fix = "Name another checkpoint, or restore this one."
+                    if files.MANIFEST in reason:
+                        fix = (
+                            f"If the rest is sound, delete {files.MANIFEST} to load it unverified."
+                        )
+                    elif other := validate.latest_whole(self.folder):
+                        fix = f"{other.name} is whole: name it, or move this one away."
+                    raise CheckpointError(f"cannot resume from {path}: {reason}. {fix}")
+                self.group.barrier("agree")
         return path
 
     def also(self, name: str) -> bool:
-        """Get a further checkpoint onto every site, if it is still to be had."""
-        with self._one_error():
-            return self._gather(name, named=True, to_resume=False).loadable
+        """Fetch a further checkpoint, whose weights alone are wanted, if it is still to be had."""
+        with self._collective_errors():
+            return self.carry_out(self.plan(name, named=True, to_resume=False))
 
-    def _one_error(self) -> Any:
-        return errors.collective_errors(
-            self.team, f"cannot resume from {self.folder}", self.place.folder
-        )
+    def plan(self, name: str, named: bool, to_resume: bool = True) -> ResumePlan:
+        """Validate a checkpoint and return this node's plan. It changes no file.
 
-    def _on_rank_0(self, error: CheckpointError | None) -> None:
-        if error and self.team.rank == 0:
-            raise error
-        self.team.exchange("agree")
+        `named`: the user has asked for this one, so it is taken if upstream could load it.
+        """
+        own = validate.scan(self.folder / name, self._job.verify) if self.location.writes else None
+        decide = functools.partial(self._make_plans, name, named, to_resume)
+        plan = self.group.gather_scatter(steps.PLAN_RESUME.to(f"check {name}"), own, decide)
+        assert plan
+        return plan
+
+    def carry_out(self, plan: ResumePlan) -> bool:
+        """Make the checkpoint loadable on every node. Return False if it is not to be loaded."""
+        if not plan.node:
+            return False
+        if self.location.writes:
+            self._fetch(plan.name, plan.node.transfers, plan.manifest)
+        self.group.barrier(f"fetch {plan.name}")
+        if self.group.leads_node and not self.location.writes:
+            manifest.await_visible(self.folder / plan.name, plan.save_id, plan.node.files)
+        self.group.barrier(f"see {plan.name}")
+        return True
+
+    def _collective_errors(self) -> contextlib.AbstractContextManager[None]:
+        lead_in = f"cannot resume from {self.folder}"
+        return collective_errors(self.group, lead_in, self.location.folder)
 
     def _recover(self, only: str | None) -> list[str]:
-        """Finish interrupted commits. Returns the names that some site has, the highest first."""
-        team, kind = self.team, self.needs.kind
+        """Finish interrupted commits. Return the names that some group has, the highest first."""
+        group, layout, writes = self.group, self._job.layout, self.location.writes
 
         def present() -> list[str]:
             if only is None:
-                return validate.candidates(self.folder, kind)
+                return validate.candidates(self.folder, layout)
             return [only] if (self.folder / only).is_dir() else []
 
         def recover(committed: list[str] | None) -> None:
-            fs.refresh(self.folder)
-            recovery.recover(self.place.folder, committed)
-            if only:
-                recovery.recover(self.folder / only, committed)
+            if writes:
+                fs.refresh(self.folder)
+                recovery.recover(self.location.folder, committed)
+                if only:
+                    recovery.recover(self.folder / only, committed)
 
-        if self.place.writes:
-            recover(None)
-        if self.place.sites > 1:
-            ids = None
-            if self.place.writes:
-                records = (manifest.peek(self.folder / name) for name in present())
-                ids = [record.id for record in records if record]
-            committed = team.exchange("recover", ids, _union)
-            if self.place.writes:
-                recover(committed)
-        found = team.exchange("list", present() if self.place.writes else None, _union)
-        return sorted(found, key=lambda name: -(layouts.step_of(name, kind) or 0))
+        recover(None)
+        if self.location.writers > 1:
+            records = [manifest.peek(self.folder / name) for name in (present() if writes else ())]
+            ids = [record.id for record in records if record]
+            recover(group.agree(steps.COMMITTED_SAVES, ids or None, _union))
+        found = group.agree(steps.LIST_CHECKPOINTS, present() if writes else None, _union)
+        return sorted(found, key=lambda name: -(layout.step_of(name) or 0))
 
     def _chosen(self, found: list[str], choose: Choose) -> list[str]:
-        def origin(record: Manifest) -> Origin:
-            can_go_on = any(n == "scheduler.pt" or "optim" in n for n in record.files)
-            return Origin(record.run, record.call, record.time, can_go_on, record.training)
-
-        def decide(given: dict[int, Any]) -> list[str]:
-            known = {name: Origin(*row) for rows in given.values() for name, row in rows.items()}
+        def decide(given: dict[int, dict[str, Origin]]) -> list[str]:
+            known = {name: origin for each in given.values() for name, origin in each.items()}
             return choose({name: known.get(name) for name in found})
 
-        records = {n: manifest.peek(self.folder / n) for n in found if self.place.writes}
-        origins = {name: origin(record) for name, record in records.items() if record}
-        return self.team.exchange("choose", origins or None, decide)
+        records = {n: manifest.peek(self.folder / n) for n in found if self.location.writes}
+        origins = {name: origin_of(record) for name, record in records.items() if record}
+        return self.group.agree(steps.CHOOSE_CHECKPOINTS, origins or None, decide)
 
-    def _gather(self, name: str, named: bool, to_resume: bool = True) -> Validation:
-        team, path = self.team, self.folder / name
-        own = validate.scan(path, self.needs.verify) if self.place.writes else None
-        decision = team.exchange(
-            f"check {name}",
-            own and own.to_json(),
-            lambda held: self._decide(path, held, named, to_resume),
-        )
-        finding = Validation(**decision["finding"])
-        if decision["taken"]:
-            if own:
-                self._fetch(name, own, decision)
-            team.exchange(f"fetch {name}")
-            if team.leads_node and not own:
-                manifest.await_visible(path, decision["id"], decision["view"])
-            team.exchange(f"see {name}")
-        return finding
+    def _make_plans(
+        self, name: str, named: bool, to_resume: bool, given: dict[int, LocalCopy]
+    ) -> dict[int, ResumePlan]:
+        """Plan for all nodes, from each writer's copy. Called on rank 0."""
+        group, job, path = self.group, self._job, self.folder / name
+        copies = validate.of_latest_save([given[rank] for rank in sorted(given)])
+        # One rank on its own cannot speak for the other nodes' file systems.
+        found = validate.validate_copies(copies, job.layout, all_groups=group.size == job.ranks)
+        if not (found.loadable if named else found.state != State.TORN):
+            return dict.fromkeys(range(group.nodes), ResumePlan(name, found))
 
-    def _decide(self, path: Path, given: dict[int, Any], named: bool, to_resume: bool) -> PerNode:
-        team, site_of = self.team, self.place.of_node
-        sites = [team.node_of(rank) for rank in sorted(given)]
-        holdings = validate.matching([LocalCopy.from_json(given[rank]) for rank in sorted(given)])
-        # One rank on its own cannot speak for the other nodes' disks.
-        finding = validate.validate_copies(
-            holdings, self.needs.kind, all_disks=team.size == self.needs.ranks
-        )
-        taken = finding.loadable if named else finding.state != validate.TORN
-        record = validate.fullest(holdings)
-        unchanged = record and finding.state == validate.WHOLE
-        common = {
-            "finding": vars(finding),
-            "taken": taken,
-            "id": record.id if record and unchanged else None,
-        }
-        decisions: dict[int, dict[str, Any]] = {node: common for node in range(team.nodes)}
-        if not taken:
-            return PerNode(decisions)
-
+        record = validate.fullest_manifest(copies)
+        entries = {group.node_of(rank): dict(c.good) for rank, c in zip(sorted(given), copies)}
+        present = {file for copy in copies for file in copy.good}
         if to_resume:
-            files = {name for holding in holdings for name in holding.good}
-            self._check_fit(path, files, record, finding)
-        known = {site: dict(holding.good) for site, holding in zip(sites, holdings)}
-        held = {site: {n: entry.size for n, entry in good.items()} for site, good in known.items()}
-        copies = placement.Copies(team, site_of, held)
-        self._check_offload(path, holdings, copies.transfers)
-        for moved in copies.transfers:
-            known[moved.target].update({name: known[moved.source][name] for name in moved.files})
-        for site, orders in copies.orders.items():
-            copy = None
-            if record and orders:
-                listed, unlisted = copies.elsewhere(site)
-                away = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
-                copy = replace(record, files={**away, **known[site]}, **unlisted).to_json()
-            decisions[site] = {**common, "transfers": orders, "manifest": copy}
-        for node, view in placement.views(team, site_of, held).items():
-            decisions[node] = {**common, "view": view}
-        return PerNode(decisions)
+            elsewhere = {n for n, e in record.files.items() if e.elsewhere} if record else set()
+            losses = check_fit(path, present | elsewhere, record.ranks if record else None, job)
+            if found.reason:
+                losses.insert(0, f"is not as it was saved: {found.reason}. Loading it anyway")
+            for loss in losses:
+                group.say_once(f"warning: {path} {loss}.")
 
-    def _check_fit(
-        self, path: Path, files: set[str], record: Manifest | None, finding: Validation
-    ) -> None:
-        """Refuse what upstream cannot load on this many ranks, and say what it loses in silence."""
-        needs, say = self.needs, self.team.say_once
-        if record:
-            files = files | {name for name, entry in record.files.items() if entry.elsewhere}
-        ways_out = (
-            (
-                layouts.zero_partitions(files) if needs.zero else None,
-                "convert it with DeepSpeed's ds_to_universal.py and set checkpoint.load_universal",
-            ),
-            (layouts.fsdp_partitions(files), "save it again there as a SHARDED_STATE_DICT"),
-        )
-        for shards, way_out in ways_out:
-            # A name that was saved again on fewer ranks may still hold the earlier save's shards.
-            saved = min(shards, record.ranks) if shards and record else shards
-            if saved not in (None, needs.ranks):
+        held = {writer: {n: e.size for n, e in good.items()} for writer, good in entries.items()}
+        nodes = self.location.planner(group).plan(held)
+        transfers = {each.number: each for node in nodes.values() for each in node.transfers}
+        for _, moved in sorted(transfers.items()):
+            self._check_movable(path, present, moved)
+            entries[moved.target].update({n: entries[moved.source][n] for n in moved.files})
+        plans, save_id = {}, record.id if record and found.state == State.WHOLE else None
+        for number, node in nodes.items():
+            new = None
+            if record and node.transfers:
+                new = manifest.for_writer(record, node, entries[number])
+            plans[number] = ResumePlan(name, found, node, save_id, new)
+        return plans
+
+    def _check_movable(self, path: Path, names: set[str], moved: Transfer) -> None:
+        for layout in layouts.ALL:
+            if staying := layout.cannot_move(names, moved.files, self._job.ranks):
+                source, target = map(self.group.host_of, (moved.source, moved.target))
                 raise CheckpointError(
-                    f"{path} is sharded over {saved} ranks, and this job has {needs.ranks}. "
-                    f"Resume on {saved} ranks, or {way_out}."
+                    f"{path} has {staying} that belong to each node, and the nodes are in another "
+                    f"order: {target} now has ranks that {source} had. Resume with the nodes in "
+                    "their earlier order, or move each node's copy to the node that has its ranks."
                 )
-        if finding.reason:
-            say(f"warning: {path} is not as it was saved: {finding.reason}. Loading it anyway.")
-        by_deepspeed = needs.deepspeed and any(name.endswith("_states.pt") for name in files)
-        has_optimizer = by_deepspeed or (
-            any(map(layouts.is_optimizer, files)) and "scheduler.pt" in files
-        )
-        if needs.kind == layouts.TRAINER and not has_optimizer:
-            say(
-                f"warning: {path} has no optimizer state for this job, so the optimizer and "
-                "the schedule start afresh."
-            )
-        seeded = len({layouts.rank_of(name) for name in files if layouts.is_rng(name)})
-        if record and record.ranks != needs.ranks:
-            say(
-                f"warning: {path} was saved by {counted(record.ranks, 'rank')} and is resumed "
-                f"on {needs.ranks}, so batches and random numbers differ from an unbroken run's."
-            )
-        elif 0 < seeded < needs.ranks:
-            say(
-                f"warning: {path} has the random state of {seeded} of {needs.ranks} ranks, so "
-                "random numbers may differ from an unbroken run's."
-            )
 
-    def _check_offload(
-        self, path: Path, holdings: list[LocalCopy], transfers: list[transfer.Transfer]
-    ) -> None:
-        """With node-local storage, DeepSpeed names its NVMe offload files by local rank.
-
-        They have the same names on every node, and so cannot follow a shard to another one.
-        """
-        offloading = layouts.offloading_ranks({name for held in holdings for name in held.good})
-        moved = next((t for t in transfers if any(map(layouts.is_zero_shard, t.files))), None)
-        if moved and 0 < offloading < self.needs.ranks:
-            source, target = self.team.host_of(moved.source), self.team.host_of(moved.target)
-            raise CheckpointError(
-                f"{path} has NVMe offload files that belong to each node, and the nodes are in "
-                f"another order: {target} now has ranks that {source} had. Resume with the nodes "
-                "in their earlier order, or move each node's copy to the node that has its ranks."
-            )
-
-    def _fetch(self, name: str, own: LocalCopy, decision: dict[str, Any]) -> None:
-        site, path, orders = self.place.site, self.folder / name, decision["transfers"]
-        incoming = [n for _, fields in orders if fields["target"] == site for n in fields["files"]]
-        stage = Staging(self.place.folder / files.scratch_name(staging.PURPOSE))
-        inbox = stage.root / name
+    def _fetch(self, name: str, transfers: list[Transfer], record: Manifest | None) -> None:
+        """Send and receive files, and commit those received as a save would. Called on writers."""
+        path, stage = self.folder / name, Staging.new(self.location.folder)
+        inbox, incoming = stage.root / name, transfer.incoming(self.group.node, transfers)
         try:
             if incoming:
-                stage.create(name, self.needs.run)
-            transfer.carry_out(self.team, site, orders, path, inbox, announce=True)
+                stage.create(name, self._job.run)
+            transfer.carry_out(self.group, transfers, path, inbox, announce=True)
             if incoming:
                 fs.fsync_all(inbox, incoming)
-                record = decision["manifest"] and Manifest.from_json(decision["manifest"])
                 if record:
                     manifest.write(inbox / files.MANIFEST, record)
-                same_save = not record or (own.manifest and own.manifest.id == record.id)
+                own = validate.scan(path, formats_too=False).manifest
+                same_save = not record or (own and own.id == record.id)
                 # A folder of `save_state` may hold other things, and is never moved.
-                movable = layouts.step_of(name, self.needs.kind) is not None
-                mode = staging.ASIDE if movable and not same_save else staging.MERGE
+                movable = self._job.layout.step_of(name) is not None
+                mode = Mode.ASIDE if movable and not same_save else Mode.MERGE
                 target = str(Path(self._within, name))
-                intent = PrepareRecord(record.id if record else "", name, target, mode)
-                stage.prepare(intent)
-                stage.commit(intent)
+                prepared = PrepareRecord(record.id if record else "", name, target, mode)
+                stage.prepare(prepared)
+                stage.commit(prepared)
         except BaseException:
             stage.abandon()
             raise

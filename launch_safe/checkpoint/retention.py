@@ -10,7 +10,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from launch_safe.checkpoint import files, layouts, validate
+from launch_safe.checkpoint import files, validate
+from launch_safe.checkpoint.layouts.base import Layout
+from launch_safe.protocol.checkpoint import State
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
 
@@ -27,27 +29,25 @@ class _Seen(NamedTuple):
 
 
 # What this process has found in each folder. None stands for a broken checkpoint.
-_known: dict[tuple[Path, str], dict[str, _Seen | None]] = {}
+_known: dict[tuple[Path, Layout], dict[str, _Seen | None]] = {}
 
 
-def _examine(checkpoint: Path, kind: str) -> _Seen | None:
-    holding = validate.scan(checkpoint, formats_too=False)
-    finding, record = validate.validate_copies([holding], kind), holding.manifest
-    if finding.state == validate.TORN and not finding.pruned:
+def _examine(checkpoint: Path, layout: Layout) -> _Seen | None:
+    copy = validate.scan(checkpoint, formats_too=False)
+    found, record = validate.validate_copies([copy], layout), copy.manifest
+    if found.state == State.TORN and not found.pruned:
         return None
-    return _Seen(
-        record.time if record else checkpoint.stat().st_mtime, bool(record), finding.pruned
-    )
+    return _Seen(record.time if record else checkpoint.stat().st_mtime, bool(record), found.pruned)
 
 
-def _by_age(known: Mapping[str, _Seen | None], kind: str) -> dict[str, bool]:
-    """Whether each is pruned, the oldest first."""
+def _by_age(known: Mapping[str, _Seen | None], layout: Layout) -> dict[str, bool]:
+    """Map each usable checkpoint to whether it is pruned, the oldest first."""
     usable = {name: seen for name, seen in known.items() if seen}
     times = {name: seen.time for name, seen in usable.items()}
     modified = {name: seen.time for name, seen in usable.items() if not seen.committed}
     if modified and max(modified.values()) - min(modified.values()) < _SAME_TIME:
         times.update(dict.fromkeys(modified, min(modified.values())))
-    order = sorted(times, key=lambda name: (times[name], layouts.step_of(name, kind)))
+    order = sorted(times, key=lambda name: (times[name], layout.step_of(name)))
     return {name: usable[name].pruned for name in order}
 
 
@@ -58,31 +58,31 @@ def _past_limit(pruned: dict[str, bool], limit: int, keep: Collection[str]) -> l
 
 
 def _choose(
-    folder: Path, kind: str, present: list[str], limit: int, keep: Collection[str]
+    folder: Path, layout: Layout, present: list[str], limit: int, keep: Collection[str]
 ) -> list[str]:
     """Examine only the new and the recent checkpoints, and each one that is about to go."""
-    before = _known.get((Path(absolute(folder)), kind), {})
+    before = _known.get((Path(absolute(folder)), layout), {})
     known = {name: before[name] for name in present if name in before}
-    _known[Path(absolute(folder)), kind] = known
+    _known[Path(absolute(folder)), layout] = known
     due = {name for name in present if name not in known or name in keep}
-    due.update(list(_by_age(known, kind))[-_RECENT:])
+    due.update(list(_by_age(known, layout))[-_RECENT:])
     examined: set[str] = set()
     while True:
-        known.update({name: _examine(folder / name, kind) for name in due})
+        known.update({name: _examine(folder / name, layout) for name in due})
         examined |= due
-        chosen = _past_limit(_by_age(known, kind), limit, keep)
+        chosen = _past_limit(_by_age(known, layout), limit, keep)
         if not (due := set(chosen) - examined):
             return chosen
 
 
 def rotate(
-    folder: Path, kind: str, limit: int | None, keep: Collection[str], scratch: Path
+    folder: Path, layout: Layout, limit: int | None, keep: Collection[str], scratch: Path
 ) -> None:
-    """`keep`: names that stay whatever the limit. `scratch`: a claimed folder on the same disk."""
-    if not limit or limit <= 0 or len(present := validate.candidates(folder, kind)) <= limit:
+    """Delete those past the limit, except `keep`. `scratch` is a locked folder on that mount."""
+    if not limit or limit <= 0 or len(present := validate.candidates(folder, layout)) <= limit:
         return
     try:
-        for name in _choose(folder, kind, present, limit, keep):
+        for name in _choose(folder, layout, present, limit, keep):
             if not (folder / name).is_symlink():  # Upstream leaves those too.
                 files.delete(folder / name, scratch)
     except OSError as error:

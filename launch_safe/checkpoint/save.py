@@ -1,11 +1,11 @@
-"""A save, across all ranks and disks.
+"""Saves a checkpoint so that it is whole or absent, across all ranks and storage groups.
 
-1. Each site's writer claims the folder, clears dead staging and makes a new one.
+1. Each group's writer locks the folder, clears dead staging and makes a new one.
 2. Upstream writes into it, on all ranks.
-3. Each node flushes its files and reports their sizes.
-4. Each writer checks the files' structure, gets what its site lacks, and adds the manifest.
+3. Each node fsyncs its files and reports their sizes.
+4. Each writer checks the files' structure, fetches what its group lacks, and adds the manifest.
 5. When all have, each gives its copy the real name.
-6. Every node sees that name before any rank goes on.
+6. Every node sees that name before any rank continues.
 
 An error before step 5 leaves nothing under a real name. `staging.py` covers a crash within it.
 
@@ -19,303 +19,259 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from launch_safe.checkpoint import (
     dir_lock,
-    errors,
     files,
+    integrity,
     layouts,
     manifest,
-    placement,
     recovery,
     staging,
     transfer,
     validate,
 )
-from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.checkpoint.manifest import Entry, Manifest
-from launch_safe.checkpoint.staging import PrepareRecord, Staging
+from launch_safe.checkpoint.errors import CheckpointError, collective_errors
+from launch_safe.checkpoint.layouts.base import Layout, Role
+from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
-from launch_safe.distributed.group import Group, PerNode
+from launch_safe.distributed.group import Group
+from launch_safe.protocol import checkpoint as steps
+from launch_safe.protocol.checkpoint import (
+    CommitPlan,
+    Entry,
+    Manifest,
+    SaveStart,
+    Sizes,
+    StagingFolder,
+    State,
+    Training,
+)
 from launch_safe.util import fs
+from launch_safe.util.atomic import AtomicWrite
 from launch_safe.util.paths import absolute
-from launch_safe.util.polling import poll
 
-_last_time: dict[Path, float] = {}
+_last_time: dict[Path, float] = {}  # of the latest commit in each folder
 
 
 @dataclass(frozen=True)
 class SaveMetadata:
     """What the manifest says of a save, beyond its files."""
 
-    kind: str
+    layout: Layout
     step: int | None
     ranks: int
     run: str
     call: int = 0
     checksums: bool = False
-    training: dict[str, Any] = field(default_factory=dict)
+    training: Training | None = None
 
 
 class Save:
     def __init__(
-        self, team: Group, place: Location, name: str, label: SaveMetadata, mode: str = staging.SWAP
+        self,
+        group: Group,
+        location: Location,
+        name: str,
+        about: SaveMetadata,
+        mode: Mode = Mode.SWAP,
     ) -> None:
-        """`name` is relative to the place's folder, and `.` for that folder itself.
+        """`name` is relative to the location's folder, and `.` for that folder itself.
 
         `mode` says what happens to a folder that has the name already. With `ASIDE`, that is
         only for a broken one: a sound one is swapped.
         """
-        self.team, self.place, self.label, self.mode = team, place, label, mode
-        self.target = place.folder / name
-        self._name = name
+        self.group, self.location, self.about, self._mode = group, location, about, mode
+        self.target, self._name = location.folder / name, name
         self._staged_name = os.path.basename(absolute(self.target)) or "root"
+        self._id = ""
+        self._staging: Staging | None = None  # on a writer, until the commit
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields the folder to write into, and commits it afterwards. All ranks call it."""
-        team = self.team
-        self._staging: Staging | None = None
+        """Yield the folder to write into, and commit it afterwards. All ranks call it."""
+        group, folder = self.group, self.location.folder
         lead_out = " Nothing was committed, and older checkpoints are untouched."
         try:
-            with errors.collective_errors(
-                team, f"cannot save {self.target}", self.place.folder, lead_out
-            ):
-                staged = self._begin()
+            with collective_errors(group, f"cannot save {self.target}", folder, lead_out):
+                start, staged = self._begin()
                 yield staged
-                team.exchange("write")
-                order = team.exchange("flush", self._flush(staged), self._distribute)
-                intent = self._prepare(staged, order)
-            with errors.collective_errors(team, f"cannot commit {self.target}", self.place.folder):
-                self._publish(intent, order)
+                group.barrier("write")
+                synced = self._sync(start, staged)
+                plan = group.gather_scatter(steps.SYNC_FILES, synced, self._plan, leaders_only=True)
+                if plan and self.location.writes:
+                    self._complete(staged, plan, synced or {})
+                record = self._prepare(start)
+            with collective_errors(group, f"cannot commit {self.target}", folder):
+                self._commit(record, plan.node.files if plan else {})
         except BaseException:
-            if self._staging and self.place.writes:
+            if self._staging:
                 self._staging.abandon()
             raise
 
-    def _begin(self) -> Path:
-        team, place = self.team, self.place
-        root = self._open_site() if place.writes else None
+    def _begin(self) -> tuple[SaveStart, Path]:
+        group, location = self.group, self.location
 
-        def decide(roots: dict[int, Any]) -> PerNode:
-            save_id = secrets.token_hex(8)
-            of_site = {team.node_of(rank): root for rank, root in roots.items()}
-            listers = placement.listers(place.of_node)
-            return PerNode(
-                {
-                    node: [save_id, of_site[site], node in listers, len(listers) == team.nodes]
-                    for node, site in enumerate(place.of_node)
-                }
-            )
+        def decide(given: dict[int, StagingFolder]) -> dict[int, SaveStart]:
+            save_id, listers = secrets.token_hex(8), location.planner(group).listers()
+            made = {group.node_of(rank): folder for rank, folder in given.items()}
+            return {
+                node: SaveStart(save_id, made[writer], node in listers, len(listers) == group.nodes)
+                for node, writer in enumerate(location.writer_of)
+            }
 
-        decision = team.exchange("begin", root, decide)
-        self._id, (inside, folder_name), self._lists, self._all_list = decision
-        if folder_name is None:
+        own = self._make_staging() if location.writes else None
+        start = group.gather_scatter(steps.BEGIN_SAVE, own, decide)
+        assert start
+        self._id = start.id
+        if start.staging.name is None:
             self.target.mkdir(parents=True, exist_ok=True)
-            return self.target
-        staged = self._home(inside) / manifest.checked_name(folder_name) / self._staged_name
-        if not place.writes:
-            self._await_staging(staged)
-        return staged
-
-    def _await_staging(self, staged: Path) -> None:
-        """An object store shows no empty folder to other nodes, but it does show the claim."""
-
-        def visible() -> bool:
-            if not staged.parent.is_dir():
-                fs.refresh(staged.parent)
-            return staged.parent.is_dir()
-
-        if not poll(visible, timeout=fs.LONGEST_LAG):
-            raise CheckpointError(
-                f"{self.team.name} does not see {staged.parent}, which another rank made on the "
-                "disk that they share. Check that this folder is the same on both."
-            )
-        staged.mkdir(exist_ok=True)
+            return start, self.target
+        root = self._home(start.staging.inside) / manifest.checked_name(start.staging.name)
+        if not location.writes:
+            # An object store shows no empty folder to other nodes, but this one has the lock file.
+            if not root.is_dir() and not fs.wait_for(root, root.is_dir, refreshed=[root]):
+                raise CheckpointError(
+                    f"{group.name} does not see {root}, which another rank made on the "
+                    "disk that they share. Check that this folder is the same on both."
+                )
+            (root / self._staged_name).mkdir(exist_ok=True)
+        return start, root / self._staged_name
 
     def _home(self, inside: bool) -> Path:
-        """The folder that holds the staging."""
-        return self.place.folder if inside else Path(absolute(self.place.folder)).parent
+        """Return the folder that holds the staging."""
+        return self.location.folder if inside else Path(absolute(self.location.folder)).parent
 
-    def _open_site(self) -> list[Any]:
-        """Returns whether the staging is inside the folder, and its name; None for no staging."""
+    def _make_staging(self) -> StagingFolder:
+        """Lock the folder, clear what dead jobs left, and make the staging. Called on writers."""
         # A checkpoint that is the named folder itself is staged beside it while it is new.
-        fs.refresh(self.place.folder)
-        inside = self._name != "." or self.place.folder.exists()
+        fs.refresh(self.location.folder)
+        inside = self._name != "." or self.location.folder.exists()
         home = self._home(inside)
         home.mkdir(parents=True, exist_ok=True)
         if not files.can_delete(home):
-            self.team.say_once(
+            self.group.say_once(
                 f"warning: files in {home} cannot be deleted, so checkpoints are written in place "
                 "and a crash can tear one. Mountpoint for S3 needs --allow-delete.",
                 topic="no deletion",
             )
-            return [inside, None]
+            return StagingFolder(None, inside)
         if inside:
-            dir_lock.acquire(home, self.label.run)
+            dir_lock.acquire(home, self.about.run)
         # Beside it, other jobs may be saving other checkpoints.
         recovery.recover(home, committed=() if inside else None)
         recovery.clear_old(home)
         if inside and self._name == ".":
             recovery.recover(self._home(False))
-        self._staging = Staging(home / files.scratch_name(staging.PURPOSE))
-        self._relative_target = self._name if inside else self._staged_name
-        self._staging.create(self._staged_name, self.label.run)
-        return [inside, self._staging.root.name]
+        self._staging = Staging.new(home)
+        self._staging.create(self._staged_name, self.about.run)
+        return StagingFolder(self._staging.root.name, inside)
 
-    def _flush(self, staged: Path) -> dict[str, int] | None:
-        self._flushed = self._files_of_node(staged)
-        if not self.team.leads_node:
+    def _sync(self, start: SaveStart, staged: Path) -> Sizes | None:
+        """Fsync what this node's ranks may have written, and on a writer all. Return the sizes."""
+        group, location, told = self.group, self.location, None
+        names = list(files.walk(staged)) if group.leads_node and start.lists else None
+        if not start.all_list:
+            told = group.gather_scatter(
+                steps.LIST_FILES, names, lambda all_: location.planner(group).plan_syncs(all_), True
+            )
+        if not group.leads_node:
             return None
-        fs.fsync_all(staged, self._flushed)
-        return {name: fs.size(staged / name) or 0 for name in self._flushed}
-
-    def _files_of_node(self, staged: Path) -> list[str]:
-        """On a node's leader: those that its ranks may have written, and on a writer all."""
-        team = self.team
-        listed = list(files.walk(staged)) if team.leads_node and self._lists else None
-        told = None if self._all_list else team.exchange("list the files", listed, self._share_out)
-        if not team.leads_node:
-            return []
-        if told and listed is None:
-            expected, there_are_more = told
-            if there_are_more:
+        if told and names is None:
+            if told.whole_mount:
                 fs.sync_mount(staged)
-            return [name for name in expected if fs.size(staged / name) is not None]
-        ranks = layouts.writers(list(files.walk(staged)) if listed is None else listed)
-        return [name for name in ranks if self.place.writes or team.is_on_this_node(ranks[name])]
+            names = [name for name in told.files if fs.size(staged / name) is not None]
+        else:
+            ranks = layouts.writers(list(files.walk(staged)) if names is None else names)
+            names = [n for n in ranks if location.writes or group.is_on_this_node(ranks[n])]
+        fs.fsync_all(staged, names)
+        return {name: fs.size(staged / name) or 0 for name in names}
 
-    def _share_out(self, listings: dict[int, Any]) -> PerNode:
-        site_of = self.place.of_node
-        listed: dict[int, placement.Sizes] = {site: {} for site in site_of}
-        for rank, names in listings.items():
-            listed[site_of[self.team.node_of(rank)]].update(dict.fromkeys(names, 0))
-        return PerNode(placement.flushes(self.team, site_of, listed), leaders_only=True)
-
-    def _prepare(self, staged: Path, order: Any) -> PrepareRecord | None:
-        team, place = self.team, self.place
-        intent = None
-        if place.writes:
-            self._await_files(staged, order["own"])
-            validate.check_written(staged, order["own"])
-            transfer.carry_out(team, place.site, order["transfers"], staged, staged, False)
-            fs.fsync_all(staged, order["files"].keys() - self._flushed)
-            manifest.write(staged / files.MANIFEST, self._manifest(staged, order))
-            fs.fsync(staged)
-        if self._staging:
-            mode = self._mode()
-            kept = staging.written_for_this_save(self.target) if mode == staging.SWAP else []
-            intent = PrepareRecord(self._id, self._staged_name, self._relative_target, mode, kept)
-            self._staging.prepare(intent)
-        if place.sites > 1:
-            team.exchange("copy")
-        return intent
-
-    def _distribute(self, reports: dict[int, Any]) -> PerNode:
-        """On rank 0: what each site holds and must still get, and what its other nodes will see."""
-        site_of = self.place.of_node
-        held: dict[int, dict[str, int]] = {site: {} for site in site_of}
-        for rank, sizes in reports.items():
-            files = held[site_of[self.team.node_of(rank)]]
-            for name, size in sizes.items():
-                files[name] = max(size, files.get(name, 0))  # A stale view shows too little.
-        own = {site: dict(files) for site, files in held.items()}
-        copies = placement.Copies(self.team, site_of, held)
-        now = self._next_time()
-        for_writers = {
-            site: {
-                "own": own[site],
-                "files": files,
-                "elsewhere": copies.elsewhere(site),
-                "transfers": copies.orders[site],
-                "time": now,
-            }
-            for site, files in held.items()
-        }
-        views = placement.views(self.team, site_of, held)
-        for_others = {node: {"view": view} for node, view in views.items()}
-        return PerNode({**for_writers, **for_others}, leaders_only=True)
-
-    def _next_time(self) -> float:
+    def _plan(self, reports: dict[int, Sizes]) -> dict[int, CommitPlan]:
+        """Plan the copies, and choose a time after every commit in the folder. Called on rank 0."""
         folder = self.target if self._name == "." else self.target.parent
         if folder not in _last_time:
-            others = validate.candidates(folder, self.label.kind)
+            others = validate.candidates(folder, self.about.layout)
             records = [manifest.peek(self.target), *(manifest.peek(folder / n) for n in others)]
             _last_time[folder] = max((record.time for record in records if record), default=0)
-        _last_time[folder] = round(max(time.time(), _last_time[folder] + 0.001), 3)
-        return _last_time[folder]
+        now = _last_time[folder] = round(max(time.time(), _last_time[folder] + 0.001), 3)
+        planner = self.location.planner(self.group)
+        return {n: CommitPlan(p, now) for n, p in planner.plan(planner.by_writer(reports)).items()}
 
-    def _await_files(self, staged: Path, sizes: dict[str, int]) -> None:
-        waiting = dict(sizes)
+    def _complete(self, staged: Path, plan: CommitPlan, synced: Sizes) -> None:
+        """Check the group's files, fetch the others, and write the manifest. Called on writers."""
+        node, about = plan.node, self.about
+        fetched = set(transfer.incoming(self.group.node, node.transfers))
+        own = [name for name in node.files if name not in fetched]
+        unseen = list(own)
 
-        def all_seen() -> bool:
-            for name in [name for name in waiting if fs.has_size(staged / name, waiting[name])]:
-                del waiting[name]
-            return not waiting
+        def sees_all() -> bool:
+            unseen[:] = [n for n in unseen if not fs.has_size(staged / n, node.files[n])]
+            return not unseen
 
-        if not poll(all_seen, timeout=fs.LONGEST_LAG):
-            raise OSError(f"{next(iter(waiting))} does not have the size that its writer reported")
+        if not fs.wait_for(staged, sees_all):
+            raise OSError(f"{unseen[0]} does not have the size that its writer reported")
+        integrity.check_written(staged, own)
+        transfer.carry_out(self.group, node.transfers, staged, staged)
+        fs.fsync_all(staged, node.files.keys() - synced)
+        entries = {name: self._entry(staged / name, size) for name, size in node.files.items()}
+        facts = about.layout.kind, about.step, about.ranks, plan.time, about.run, about.call
+        record = Manifest(self._id, *facts, {}, training=about.training)
+        manifest.write(staged / files.MANIFEST, manifest.for_writer(record, node, entries))
+        fs.fsync(staged)
 
-    def _manifest(self, staged: Path, order: dict[str, Any]) -> Manifest:
-        label, (listed, unlisted) = self.label, order["elsewhere"]
-        files = {name: Entry(size, elsewhere=True) for name, size in listed.items()}
-        for name, size in order["files"].items():
-            files[name] = Entry(size, fs.checksum(staged / name) if label.checksums else None)
-        return Manifest(
-            self._id,
-            label.kind,
-            label.step,
-            label.ranks,
-            order["time"],
-            label.run,
-            label.call,
-            files,
-            training=label.training,
-            **unlisted,
-        )
+    def _entry(self, path: Path, size: int) -> Entry:
+        return Entry(size, fs.checksum(path) if self.about.checksums else None)
 
-    def _mode(self) -> str:
-        if self.mode != staging.ASIDE:
-            return self.mode
-        holds_files = any(name != layouts.JIT_SENTINEL for name in fs.listing(self.target))
-        finding = validate.validate_folder(self.target, self.label.kind)
-        broken = holds_files and finding.state == validate.TORN and not finding.stub
-        return staging.ASIDE if broken else staging.SWAP
+    def _prepare(self, start: SaveStart) -> PrepareRecord | None:
+        """Record that this group's copy is whole, and wait until every group's is."""
+        record = None
+        if self._staging:
+            mode = Mode.SWAP if self._mode is Mode.ASIDE and not self._is_broken() else self._mode
+            kept = staging.written_for_this_save(self.target) if mode is Mode.SWAP else []
+            target = self._name if start.staging.inside else self._staged_name
+            record = PrepareRecord(self._id, self._staged_name, target, mode, kept)
+            self._staging.prepare(record)
+        if self.location.writers > 1:
+            self.group.barrier("copy")
+        return record
 
-    def _publish(self, intent: PrepareRecord | None, order: Any) -> None:
-        team = self.team
-        if intent and self._staging:
-            self._staging.commit(intent)
+    def _is_broken(self) -> bool:
+        """Return whether a torn checkpoint has the target's name."""
+        holds_files = any(not layouts.has_role(n, Role.INCOMPLETE) for n in fs.listing(self.target))
+        found = validate.validate_folder(self.target, self.about.layout)
+        return holds_files and found.state == State.TORN and not found.stub
+
+    def _commit(self, record: PrepareRecord | None, expected: Sizes) -> None:
+        group = self.group
+        if record and self._staging:
+            self._staging.commit(record)
             self._staging = None
-            dir_lock.acquire(self.place.folder, self.label.run)
-        team.exchange("commit")
-        if team.nodes > self.place.sites:
-            if team.leads_node and not self.place.writes:
-                manifest.await_visible(self.target, self._id, order["view"])
-            team.exchange("see the commit")
+            dir_lock.acquire(self.location.folder, self.about.run)
+        group.barrier("commit")
+        if group.nodes > self.location.writers:
+            if group.leads_node and not self.location.writes:
+                manifest.await_visible(self.target, self._id, expected)
+            group.barrier("see the commit")
 
     def refresh(self) -> None:
-        """On a writer: take into the manifest what callbacks have added, changed or removed."""
-        before = manifest.peek(self.target)
+        """Update the manifest to what callbacks have added, changed or removed. For writers."""
+        before, path = manifest.peek(self.target), self.target / files.MANIFEST
         if not before or before.id != self._id:
             return
         entries = {name: entry for name, entry in before.files.items() if entry.elsewhere}
-        committed = (self.target / files.MANIFEST).stat().st_mtime_ns
-        changed = []
+        committed, changed = path.stat().st_mtime_ns, []
         for name in files.walk(self.target):
             status, entry = (self.target / name).stat(), before.files.get(name)
             if not entry or entry.size != status.st_size or status.st_mtime_ns > committed:
                 changed.append(name)
-                checksum = fs.checksum(self.target / name) if self.label.checksums else None
-                entry = Entry(status.st_size, checksum)
+                entry = self._entry(self.target / name, status.st_size)
             entries[name] = entry
         if entries != before.files:
             fs.fsync_all(self.target, changed)
-            # Drafted outside, since an upload of the checkpoint may be listing it right now.
-            draft = self.place.folder / files.scratch_name(files.TRASH)
-            manifest.write(draft, replace(before, files=entries))
-            fs.move_file(draft, self.target / files.MANIFEST)
+            # The temporary file is outside, since an upload may be listing the checkpoint now.
+            with AtomicWrite(path, fs.move_file, self.location.folder) as temporary:
+                manifest.write(Path(temporary), replace(before, files=entries))
             fs.fsync(self.target)

@@ -1,4 +1,4 @@
-"""Storage groups: which nodes see the same files at a path.
+"""Measures storage groups, the nodes that see the same files at a path, and chooses their writers.
 
 Any one rank may ask, and the launchers answer, so asking is never a collective. Each node
 writes an empty file with a fresh name, looks for the others' once all are written, and removes
@@ -7,10 +7,6 @@ system's cache of missing files. No folder is made: the nearest one that exists 
 
 Seeing another node's file proves that the path is shared. Not seeing one proves nothing on a mount
 that answers from a cached listing or uploads late, so there the groups are unknown.
-
-Where each node's copy of a folder is, and which rank writes it.
-
-A site is one real folder: a storage group's, or one host's if the script wants one per host.
 """
 
 from __future__ import annotations
@@ -24,13 +20,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from launch_safe.distributed.group import Group, PerNode
+from launch_safe.checkpoint.placement import Planner
+from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import Job
 from launch_safe.distributed.store import Store, StoreError
 from launch_safe.protocol import checkpoint as keys
-from launch_safe.protocol.checkpoint import ProbeRequest, ProbeView
+from launch_safe.protocol.checkpoint import FolderChoice, ProbeRequest, ProbeView
 from launch_safe.util import fs
 from launch_safe.util.messages import counted
 from launch_safe.util.paths import absolute
@@ -50,6 +46,61 @@ class StorageGroups:
     kind: str  # shared, private or partly shared
     # The lowest node that shares the path with a node: for the asker's, and on rank 0 for all.
     of_node: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where this rank's checkpoints go, and who writes them."""
+
+    folder: Path  # spelled as the script spelled it, unless it is another rank's
+    writers: int  # one for each storage group, or for each host if the script wants that
+    writes: bool  # this rank is one of them
+    writer_of: tuple[int, ...] = ()  # on rank 0 alone: for each node, the node of its writer
+    # False if measuring could not tell which nodes share the folder. They then have one writer,
+    # but may not see each other's files, so a save there must be left to upstream.
+    known: bool = True
+
+    def planner(self, group: Group) -> Planner:
+        return Planner(group.job.nodes_of_ranks if group.job else [0], self.writer_of)
+
+
+def locate(
+    group: Group, folder: str | os.PathLike[str], per_host: bool = False, quiet: bool = False
+) -> Location:
+    """Agree on the folder. All ranks call it. `per_host`: nodes may name different ones."""
+    own, job = absolute(folder), group.job
+    writer_of: list[int] = []
+
+    def decide(given: dict[int, str]) -> dict[int, FolderChoice]:
+        paths = {group.node_of(rank): given[rank] for rank in sorted(given, reverse=True)}
+        groups = measure(job, paths[0]) if job else None
+        known = bool(groups) or not (job and _probe_keys(job.root, paths[0]).has(keys.PROBE_DOUBT))
+        firsts: dict[tuple[int, str], int] = {}
+        for node in range(group.nodes):
+            place = groups.of_node[node] if groups else 0, paths[node] if per_host else ""
+            writer_of.append(firsts.setdefault(place, node))
+        used = {rank: paths[writer_of[group.node_of(rank)]] for rank in given}
+        moved = sorted(rank for rank in given if given[rank] != used[rank])
+        if moved and not quiet:
+            group.say_once(
+                f"warning: {counted(len(moved), 'rank')} named another output folder, such as "
+                f"{given[moved[0]]}. Checkpoints go to {used[moved[0]]}.",
+                topic="folders differ",
+            )
+        elif not per_host and not quiet and len(set(paths.values())) > 1:
+            group.say_once(
+                f"warning: the nodes name different output folders, such as {paths[0]} and "
+                f"{next(path for path in paths.values() if path != paths[0])}. Each disk keeps "
+                "its checkpoints in its own.",
+                topic="folders differ",
+            )
+        return {n: FolderChoice(paths[w], w, len(firsts), known) for n, w in enumerate(writer_of)}
+
+    choice = group.gather_scatter(keys.CHOOSE_FOLDER, own, decide)
+    assert choice
+    path = Path(folder if choice.path == own else choice.path)
+    writes = group.leads_node and choice.writer == group.node
+    return Location(path, choice.writers, writes, tuple(writer_of), choice.known)
 
 
 def _probe_keys(store: Store, path: str) -> Store:
@@ -85,11 +136,6 @@ def measure(job: Job, path: str | os.PathLike[str], warn: bool = True) -> Storag
     nodes = range(job.config.nodes) if job.rank == 0 else [job.config.node]
     groups = probe.fetch_all([keys.STORAGE_GROUP.of(node) for node in nodes])
     return StorageGroups(count, kind, dict(zip(nodes, groups)))
-
-
-def is_unknown(job: Job, path: str | os.PathLike[str]) -> bool:
-    """Return whether `measure` has given None because it could not tell."""
-    return _probe_keys(job.root, absolute(path)).has(keys.PROBE_DOUBT)
 
 
 def _unknown(path: str, host: str, view: ProbeView) -> str:
@@ -187,10 +233,10 @@ def _touch(file: Path) -> bool:
 
 
 def _neighbours(probe: Store, folders: Iterable[Path], prefix: str) -> list[int]:
-    """Nodes whose files this one sees.
+    """List nodes whose files this one sees.
 
-    A few tie it to its group. Of the nodes that find the same lowest one, the first reads on to
-    the end, so a group stays whole in whatever order each node is given the names.
+    A few are enough to join its group. Of the nodes that find the same lowest one, the first reads
+    on to the end, so a group stays whole in whatever order each node is given the names.
     """
     seen: set[int] = set()
     for folder in folders:
@@ -210,7 +256,7 @@ def _listed(folder: Path, prefix: str) -> Iterator[int]:
 
 
 def _join(saw: list[list[int]]) -> list[int]:
-    """The lowest node of each node's group. Two nodes are in one if either saw the other."""
+    """Return the lowest node of each node's group, by union-find over who saw whom."""
     parent = list(range(len(saw)))
 
     def root(node: int) -> int:
@@ -224,54 +270,3 @@ def _join(saw: list[list[int]]) -> list[int]:
             low, high = sorted((root(node), root(other)))
             parent[high] = low
     return [root(node) for node in range(len(saw))]
-
-
-@dataclass(frozen=True)
-class Location:
-    folder: Path  # spelled as the script spelled it, unless it is another rank's
-    site: int  # its number is that of its first node
-    sites: int
-    writes: bool  # this rank is the site's writer
-    of_node: tuple[int, ...] = ()  # every node's site; on rank 0 alone
-    # False if measuring could not tell which nodes share the folder. They then count as one site,
-    # but may not see each other's files, so a save there must be left to upstream.
-    known: bool = True
-
-
-def locate(
-    team: Group, folder: str | os.PathLike[str], per_host: bool = False, quiet: bool = False
-) -> Location:
-    """All ranks call it. `per_host`: nodes that name different folders mean to."""
-    own = absolute(folder)
-    of_node: list[int] = []
-
-    def decide(given: dict[int, Any]) -> PerNode:
-        paths = {team.node_of(rank): given[rank] for rank in sorted(given, reverse=True)}
-        groups = measure(team.job, paths[0]) if team.job else None
-        known = bool(groups) or not (team.job and is_unknown(team.job, paths[0]))
-        group_of = groups.of_node if groups else dict.fromkeys(range(team.nodes), 0)
-        firsts: dict[tuple[int, str], int] = {}
-        for node, group in group_of.items():
-            of_node.append(firsts.setdefault((group, paths[node] if per_host else ""), node))
-        moved = [r for r, path in given.items() if path != paths[of_node[team.node_of(r)]]]
-        if moved and not quiet:
-            used = paths[of_node[team.node_of(min(moved))]]
-            team.say_once(
-                f"warning: {counted(len(moved), 'rank')} named another output folder, such as "
-                f"{given[min(moved)]}. Checkpoints go to {used}.",
-                topic="folders differ",
-            )
-        elif not per_host and not quiet and len(set(paths.values())) > 1:
-            team.say_once(
-                f"warning: the nodes name different output folders, such as {paths[0]} and "
-                f"{next(path for path in paths.values() if path != paths[0])}. Each disk keeps "
-                "its checkpoints in its own.",
-                topic="folders differ",
-            )
-        return PerNode({n: [paths[s], s, len(firsts), known] for n, s in enumerate(of_node)})
-
-    path, site, sites, known = team.exchange("choose the folder", own, decide)
-    writes = team.leads_node and site == team.node
-    return Location(
-        Path(folder if path == own else path), site, sites, writes, tuple(of_node), known
-    )

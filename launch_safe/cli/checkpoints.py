@@ -10,6 +10,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from launch_safe.checkpoint import files, layouts, validate
+from launch_safe.checkpoint.layouts.accelerate import STATE_FILE
+from launch_safe.checkpoint.layouts.base import Layout, Role
+from launch_safe.protocol.checkpoint import State
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import fs
 from launch_safe.util.messages import byte_size, say, table
@@ -20,7 +23,7 @@ EXIT_NONE = 1
 _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Row:
     name: str
     path: str
@@ -28,7 +31,7 @@ class Row:
     size: int
     time: float
     ranks: int | None
-    state: str
+    state: State
     reason: str | None
     checksums: bool
     shards_elsewhere: int
@@ -54,40 +57,38 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _looks_like_one(folder: Path) -> bool:
     try:
-        return bool(
-            {files.MANIFEST, files.INCOMPLETE, "random_states_0.pkl"} & set(fs.listing(folder))
-        )
+        return bool({files.MANIFEST, files.INCOMPLETE, STATE_FILE} & set(fs.listing(folder)))
     except OSError:
         return False
 
 
-def _find(folder: Path) -> list[tuple[Path, str]]:
-    """Those that a resume chooses among, in its order; then others that `save_state` named."""
+def _find(folder: Path) -> list[tuple[Path, Layout]]:
+    """List those that a resume chooses among, in its order; then others of `save_state`."""
     numbered = [
-        (home / name, kind)
-        for home, kind in (
+        (home / name, layout)
+        for home, layout in (
             (folder, layouts.TRAINER),
             (folder, layouts.STATE),
             (folder / "checkpoints", layouts.STATE),
         )
-        for name in validate.candidates(home, kind)
+        for name in validate.candidates(home, layout)
     ]
     others = [folder / name for name in fs.listing(folder) if not name.startswith("_")]
     named = [path for path in others if path not in dict(numbered) and _looks_like_one(path)]
-    is_trainers = layouts.step_of(os.path.basename(absolute(folder)), layouts.TRAINER) is not None
+    is_trainers = layouts.TRAINER.step_of(os.path.basename(absolute(folder))) is not None
     if not numbered and not named and (is_trainers or _looks_like_one(folder)):
         return [(folder, layouts.TRAINER if is_trainers else layouts.STATE)]
     named.sort(key=lambda path: -_describe(path, layouts.STATE, False).time)
     return numbered + [(path, layouts.STATE) for path in named]
 
 
-def _describe(path: Path, kind: str, verify: bool) -> Row:
-    holding = validate.scan(path, verify)
-    finding, record = validate.validate_copies([holding], kind), holding.manifest
+def _describe(path: Path, layout: Layout, verify: bool) -> Row:
+    copy = validate.scan(path, verify)
+    found, record = validate.validate_copies([copy], layout), copy.manifest
     name = os.path.basename(absolute(path))
-    step = layouts.step_of(name, kind)
+    step = layout.step_of(name)
     entries = record.files.values() if record else ()
-    seeded = sum(map(layouts.is_rng, holding.good))
+    seeded = len(layouts.with_role(copy.good, Role.RNG))
     return Row(
         name=name,
         path=str(path),
@@ -95,8 +96,8 @@ def _describe(path: Path, kind: str, verify: bool) -> Row:
         size=_size(path),
         time=record.time if record else os.lstat(path).st_mtime,
         ranks=record.ranks if record else seeded or None,
-        state=finding.state,
-        reason=finding.reason or (None if record else "it has no manifest; its structure is sound"),
+        state=found.state,
+        reason=found.reason or (None if record else "it has no manifest; its structure is sound"),
         checksums=any(entry.sha256 for entry in entries),
         shards_elsewhere=record.shards_elsewhere if record else 0,
     )
@@ -118,7 +119,7 @@ def _table(rows: list[Row], chosen: Row | None, verify: bool) -> str:
     cells = [["", "NAME", "STEP", "SIZE", "AGE", "RANKS", "STATE"]]
     for row in reversed(rows):
         state = f"{row.state}: {row.reason}" if row.reason else row.state
-        if verify and row.state == validate.WHOLE:
+        if verify and row.state == State.WHOLE:
             state += ", checksums match" if row.checksums else ", saved without --checksums"
         if row.shards_elsewhere:
             state += f" ({row.shards_elsewhere} of its shards are on other nodes)"
@@ -138,13 +139,11 @@ def run(argv: list[str]) -> int:
     folder = Path(args.dir)
     try:
         os.listdir(folder)
-        rows = [_describe(path, kind, args.verify) for path, kind in _find(folder)]
+        rows = [_describe(path, layout, args.verify) for path, layout in _find(folder)]
     except OSError as error:
         raise LaunchError(f"cannot read {error.filename or folder}: {error.strerror}.") from error
-    chosen = next((row for row in rows if row.state != validate.TORN), None)
-    torn = any(
-        r.state == validate.TORN or (r.checksums and r.state != validate.WHOLE) for r in rows
-    )
+    chosen = next((row for row in rows if row.state != State.TORN), None)
+    torn = any(r.state == State.TORN or (r.checksums and r.state != State.WHOLE) for r in rows)
     if args.json:
         listing = [asdict(row) for row in reversed(rows)]
         print(

@@ -1,10 +1,8 @@
-"""Accepts only the TCP clients that open with a given token.
+"""TCP connections that open with a token, and the channel that carries files between two ranks.
 
 Our ports also get health checks and service scans. Those clients are closed and forgotten.
 
-A TCP connection between two ranks, for file contents.
-
-It uses the interface that gloo would, which the launchers have tested. It is no gloo group,
+A channel uses the interface that gloo would, which the launchers have tested. It is no gloo group,
 because gloo can take a stray client of its port for the peer.
 """
 
@@ -23,6 +21,7 @@ from launch_safe.protocol.ranks import Endpoint
 
 _GREETING_BYTES = 256
 _ACCEPTS_AT_ONCE = 64
+_CONNECT_TIMEOUT = 120.0
 # A client that has not finished its greeting by then is dropped, so it holds no file for long.
 _GREETING_TIMEOUT = 30.0
 
@@ -33,6 +32,8 @@ def greet(connection: socket.socket, token: str, name: str = "") -> None:
 
 
 class TokenListener:
+    """Accepts only the clients that open with its token."""
+
     def __init__(self, listener: socket.socket, token: str) -> None:
         self._listener, self._token = listener, token.encode()
         self._deadlines: dict[socket.socket, float] = {}  # for the unfinished greetings
@@ -89,9 +90,6 @@ class TokenListener:
         self._selector.unregister(connection)
         del self._deadlines[connection]
         return connection
-
-
-_CONNECT_TIMEOUT = 120.0
 
 
 def _own_addresses() -> Iterator[str]:

@@ -12,8 +12,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from launch_safe.distributed import connections
 from launch_safe.distributed.connections import FileChannel, TokenListener
@@ -67,19 +66,6 @@ class Group:
         """
         return decide({} if value is None else {0: value}).get(0)
 
-    def exchange(self, step: str, value: Any = None, decide: Any = None) -> Any:
-        if decide is None:
-            return self.barrier(step)
-
-        def parts(values: dict[int, object]) -> dict[int, object]:
-            made = decide(values)
-            if isinstance(made, PerNode):
-                return {n: [made.leaders_only, part] for n, part in made.parts.items()}
-            return dict.fromkeys(range(self.nodes), (False, made))
-
-        got: Any = self.gather_scatter(Exchange[object, object](step), value, parts)
-        return got[1] if got and (self.leads_node or not got[0]) else None
-
     def all_equal(self, value: str) -> bool:
         return self.agree(ranks.SAME_TEXT, value, lambda given: len(set(given.values())) == 1)
 
@@ -107,12 +93,6 @@ class Group:
     def channel(self, number: int, sending: bool) -> FileChannel:
         """Connect to the rank that calls this with the same number."""
         raise NotImplementedError("a group of one has nobody to connect to")
-
-
-@dataclass(frozen=True)
-class PerNode:
-    parts: dict[int, Any]
-    leaders_only: bool = False
 
 
 class StoreGroup(Group):

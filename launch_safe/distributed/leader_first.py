@@ -35,7 +35,7 @@ class Host(Protocol):
     """What the block needs from the framework around it."""
 
     def barrier(self) -> None:
-        """Upstream's one barrier."""
+        """Pass upstream's one barrier."""
 
     def watch_collectives(
         self, seen: Callable[[], None]
@@ -46,10 +46,10 @@ class Host(Protocol):
         """Call back once this rank has plainly outlived the exception that it is raising."""
 
     def record_writes(self) -> contextlib.AbstractContextManager[dict[str, int]]:
-        """Fills the map with the paths written meanwhile and their sizes."""
+        """Fill the map with the paths written meanwhile and their sizes."""
 
     def await_writes(self, written: dict[str, int]) -> None:
-        """Return when a lagging disk shows those files."""
+        """Wait until this node sees those files."""
 
 
 class LeaderFirst:

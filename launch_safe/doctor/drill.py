@@ -14,13 +14,14 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 
-from launch_safe.checkpoint import layouts, validate
+from launch_safe.checkpoint import layouts
 from launch_safe.distributed.job import current_job
 from launch_safe.doctor import disks, result_file, training
 from launch_safe.doctor.crew import Crew, failure
 from launch_safe.doctor.findings import Facts
 from launch_safe.doctor.isolate import Child
 from launch_safe.doctor.result_file import Scratch
+from launch_safe.protocol.checkpoint import State
 from launch_safe.protocol.codec import Name
 from launch_safe.util.messages import say
 from launch_safe.util.paths import absolute
@@ -124,6 +125,6 @@ def _mismatch(results: list[Facts]) -> str | None:
         if result["weights"] != results[0]["weights"]:
             return f"{who} ended with other weights than rank 0"
         for name, state in result["checkpoints"].items():
-            if state != validate.WHOLE:
+            if state != State.WHOLE:
                 return f"{name} was not committed whole: it is {state}"
     return None

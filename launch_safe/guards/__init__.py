@@ -1,73 +1,138 @@
-"""Repairs to upstream libraries inside a rank. Only this package touches their internals.
+"""The table of guards: repairs to upstream libraries in a rank. Only guards touch their internals.
 
 The start-up stub imports this file into every Python process of a job: keep it light.
 """
 
-# Each guard's patches: the upstream module, and the function of ours that repairs it. Where two
-# guards wrap one function, the later one runs first.
+from __future__ import annotations
+
+
+class Guard:
+    def __init__(self, patches: dict[str, str], faults: dict[str, str]) -> None:
+        """`patches`: from a function of this package to the upstream module that it gets.
+
+        `faults`: for the doctor, from the versions that have a fault to what goes wrong there.
+        """
+        self.patches, self.faults = patches, faults
+
+
+# The order counts: where two patches wrap one function, the later one is entered first. For
+# `Trainer.train` that gives stop, save_on_each_node, resume, progress, checkpoint. So the flag is
+# settled before a resume reads it, and a resume numbers the call before anything is saved.
 GUARDS = {
-    "caches": (
-        ("datasets.builder", "caches:build_once"),
-        (
-            "deepspeed.ops.transformer.inference.triton.matmul_ext",
-            "caches:write_table_whole",
-        ),
-        ("torch.utils.cpp_extension", "caches:pass_dead_locks"),
-        ("transformers.dynamic_module_utils", "caches:copy_whole"),
-        ("triton.runtime.cache", "caches:keep_kernels"),
+    "caches": Guard(
+        {
+            "caches.build_once": "datasets.builder",
+            "caches.write_table_whole": "deepspeed.ops.transformer.inference.triton.matmul_ext",
+            "caches.pass_dead_locks": "torch.utils.cpp_extension",
+            "caches.copy_whole": "transformers.dynamic_module_utils",
+            "caches.keep_kernels": "triton.runtime.cache",
+        },
+        {
+            "transformers": "ranks race to copy a model's custom code into the cache",
+            "torch": "the lock of a killed extension build stalls every later start",
+            "triton": "jobs lose files in a Triton cache on a shared disk",
+        },
     ),
-    "checkpoint": (
-        ("accelerate.accelerator", "accelerate_state:commit_states"),
-        ("deepspeed.runtime.engine", "deepspeed:complete_saves"),
-        ("transformers.trainer", "trainer.save:commit_checkpoints"),
-        ("transformers.trainer", "trainer.model:stage_final_model"),
-        ("transformers.trainer", "trainer.model:save_whole"),
-        ("transformers.trainer_jit_checkpoint", "trainer.save:agree_on_step"),
+    "checkpoint": Guard(
+        {
+            "accelerate_state.commit_states": "accelerate.accelerator",
+            "deepspeed.complete_saves": "deepspeed.runtime.engine",
+            "trainer.save.commit_checkpoints": "transformers.trainer",
+            "trainer.model.stage_final_model": "transformers.trainer",
+            "trainer.model.save_whole": "transformers.trainer",
+            "trainer.save.agree_on_step": "transformers.trainer_jit_checkpoint",
+        },
+        {
+            "transformers<4.38": "ranks race to rename tmp-checkpoint-N, and the save fails",
+            "transformers>=4.38 transformers<4.39": (
+                "other nodes delete tmp-checkpoint-N while rank 0 renames it"
+            ),
+            "transformers>=4.39": "a kill in mid-save leaves a torn checkpoint",
+            "accelerate": "save_state deletes old checkpoints, then writes in place",
+            "deepspeed": "only rank 0's disk gets the file `latest`",
+        },
     ),
-    "cpu_ranks": (("accelerate.state", "cpu_ranks:join_cpu_ranks"),),
-    "ddp_timeout": (
-        ("torch.distributed.distributed_c10d", "ddp_timeout:watch_groups"),
-        ("transformers.training_args", "ddp_timeout:take_from_arguments"),
+    "cpu_ranks": Guard(
+        {"cpu_ranks.join_cpu_ranks": "accelerate.state"},
+        {"accelerate>=1.0": "without a GPU, each rank is process 0 of 1"},
     ),
-    "main_process_first": (
-        ("accelerate.state", "main_process_first:order_in_accelerate"),
-        ("datasets.arrow_dataset", "main_process_first:report_misses"),
-        ("transformers.training_args", "main_process_first:order_in_transformers"),
+    "ddp_timeout": Guard(
+        {
+            "ddp_timeout.watch_groups": "torch.distributed.distributed_c10d",
+            "ddp_timeout.take_from_arguments": "transformers.training_args",
+        },
+        {"transformers": "ddp_timeout misses CPU groups and DeepSpeed's"},
     ),
-    "nested_launcher": (
-        ("deepspeed.launcher.runner", "nested_launcher:catch_deepspeed"),
-        ("torch.distributed.distributed_c10d", "nested_launcher:catch_second_join"),
-        ("torch.distributed.launcher.api", "nested_launcher:catch_torchrun"),
+    "main_process_first": Guard(
+        {
+            "main_process_first.order_in_accelerate": "accelerate.state",
+            "main_process_first.report_misses": "datasets.arrow_dataset",
+            "main_process_first.order_in_transformers": "transformers.training_args",
+        },
+        {
+            "transformers": "every node's leader builds a shared cache at once",
+            "accelerate": "followers time out behind a slow or failed leader",
+        },
     ),
-    "progress": (
-        ("accelerate.accelerator", "progress:follow_accelerator"),
-        ("torch.distributed.distributed_c10d", "progress:follow_collectives"),
-        ("torch.distributed.rendezvous", "progress:host_store"),
-        ("transformers.trainer", "progress:follow_trainer"),
-        ("wandb", "wandb:fold_lost_peers"),
+    "nested_launcher": Guard(
+        {
+            "nested_launcher.catch_deepspeed": "deepspeed.launcher.runner",
+            "nested_launcher.catch_second_join": "torch.distributed.distributed_c10d",
+            "nested_launcher.catch_torchrun": "torch.distributed.launcher.api",
+        },
+        {"torch": "ranks that each start a launcher multiply the job"},
     ),
-    "resume": (
-        ("accelerate.accelerator", "accelerate_state:agree_on_state"),
-        ("accelerate.utils.fsdp_utils", "fsdp:load_adapter"),
-        ("accelerate.utils.fsdp_utils", "fsdp:load_optimizer"),
-        ("deepspeed.runtime.engine", "deepspeed:load_own_shard"),
-        ("transformers.trainer_utils", "trainer.resume:find_usable"),
-        ("transformers.trainer", "trainer.resume:agree_on_resume"),
-        ("transformers.trainer", "trainer.weights:load_all_weights"),
-        ("transformers.training_args", "trainer.rerun:keep_output"),
-        ("wandb", "wandb:one_curve_each"),
+    "progress": Guard(
+        {
+            "progress.follow_accelerator": "accelerate.accelerator",
+            "progress.follow_collectives": "torch.distributed.distributed_c10d",
+            "progress.host_store": "torch.distributed.rendezvous",
+            "progress.follow_trainer": "transformers.trainer",
+            "wandb.fold_lost_peers": "wandb",
+        },
+        {"torch": "a job that hangs says nothing until a collective times out"},
     ),
-    "save_on_each_node": (
-        ("accelerate.accelerator", "save_on_each_node:fit_in_accelerator"),
-        ("deepspeed.runtime.engine", "save_on_each_node:fit_in_deepspeed"),
-        ("transformers.training_args", "save_on_each_node:fit_in_arguments"),
-        ("transformers.trainer", "save_on_each_node:fit_in_trainer"),
+    "resume": Guard(
+        {
+            "accelerate_state.agree_on_state": "accelerate.accelerator",
+            "fsdp.load_adapter": "accelerate.utils.fsdp_utils",
+            "fsdp.load_optimizer": "accelerate.utils.fsdp_utils",
+            "deepspeed.load_own_shard": "deepspeed.runtime.engine",
+            "trainer.resume.find_usable": "transformers.trainer_utils",
+            "trainer.resume.agree_on_resume": "transformers.trainer",
+            "trainer.weights.load_all_weights": "transformers.trainer",
+            "trainer.rerun.keep_output": "transformers.training_args",
+            "wandb.one_curve_each": "wandb",
+        },
+        {
+            "transformers": "each rank resumes from its highest folder, whole or not",
+            "accelerate": "load_state takes the highest folder, whole or not",
+            "deepspeed": "ZeRO cannot resume from private disks",
+        },
     ),
-    "stop": (
-        ("torch.utils.data._utils.signal_handling", "dataloader:spare_workers"),
-        ("transformers.trainer", "trainer.stop:stop_in_time"),
+    "save_on_each_node": Guard(
+        {
+            "save_on_each_node.fit_in_accelerator": "accelerate.accelerator",
+            "save_on_each_node.fit_in_deepspeed": "deepspeed.runtime.engine",
+            "save_on_each_node.fit_in_arguments": "transformers.training_args",
+            "save_on_each_node.fit_in_trainer": "transformers.trainer",
+        },
+        {
+            "transformers": "a flag that does not fit the disks goes unnoticed",
+            "transformers>=5.0": "only rank 0 writes weights, despite the flag",
+        },
     ),
-    "teardown": (("torch.distributed.distributed_c10d", "teardown:await_gloo_threads"),),
+    "stop": Guard(
+        {
+            "dataloader.spare_workers": "torch.utils.data._utils.signal_handling",
+            "trainer.stop.stop_in_time": "transformers.trainer",
+        },
+        {"accelerate": "a job dies unsaved of SIGUSR1, SIGTERM and its time limit"},
+    ),
+    "teardown": Guard(
+        {"teardown.await_gloo_threads": "torch.distributed.distributed_c10d"},
+        {"torch": "a gloo job that has finished can abort at exit"},
+    ),
 }
 
 # The modules that every supported release of their library has.

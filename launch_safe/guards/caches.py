@@ -1,42 +1,12 @@
-"""The `caches` guard: files that ranks on any node compile or copy, and then share.
+"""The `caches` guard: files that ranks on any node compile, copy or build, and then share.
 
-Adds a file to a cache that other processes, on any node, fill and read at the same time.
-
-It takes no lock, since on some cluster file systems a lock holds within one node only.
-
-The `caches` guard for `transformers.dynamic_module_utils`.
-
-transformers 4.36 to 5.27 copy a model's custom code into the modules cache in place, so one rank
-imports a file that another has just emptied. For a model from the Hub they also take a file that
-is there as proof that the files which it imports are there, while another rank is still copying.
-
-The `caches` guard for Triton's kernels, and for DeepSpeed's table of their tuning.
-
-The `caches` guard for `datasets.load_dataset`.
-
-datasets builds a missing cache in `NAME.incomplete`, under a file lock. Where locks hold within
-one node only, as on Lustre with `localflock` and on most FUSE mounts, all nodes build in that
-folder at once, and the first to finish takes it from the others: `FileNotFoundError`. A node that
-remembers the cache as missing builds it again too, and deletes it under its readers.
-
-Here the first rank to miss the cache builds it. The others that miss it wait on the store for that
-rank alone, and then until they see its files. So the call stays one that any rank may make alone.
-
-The `caches` guard for `torch.utils.cpp_extension`, which also builds DeepSpeed's ops.
-
-In torch 2.1 to 2.13 a build holds an empty file named `lock`, and others wait in silence until
-it is gone: for ever, if the builder was killed.
-
-Here a builder also holds a claim, which shows that it lives. A lock is never broken, for nothing
-proves that a process on another node is dead, and a dead one's compiler may still run. Those who
-find no sign of life build in a subfolder, under that folder's own lock.
+It relies on no file lock, since on some cluster file systems a lock holds within one node only.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import os
 import pickle
 import shutil
@@ -50,43 +20,35 @@ from launch_safe.checkpoint import dir_lock, files, storage_groups
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.job import Job, current_job, say_once
 from launch_safe.distributed.store import Store
-from launch_safe.guards.patching import Wrapper, bind, replace, wraps
+from launch_safe.guards.patching import Call, replace, requires, wraps
 from launch_safe.protocol import ranks, shm
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import crash_handler
 from launch_safe.util import fs
+from launch_safe.util.atomic import AtomicWrite
 from launch_safe.util.messages import warn
 from launch_safe.util.polling import poll
 
-
-@contextlib.contextmanager
-def drafted(target: Path) -> Iterator[Path]:
-    """A path to write to. What it holds after the block appears at `target`, whole."""
-    draft = target.with_name(files.scratch_name("draft"))
-    try:
-        yield draft
-        if not _add(draft, target):
-            fs.move_file(draft, target)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _add(draft: Path, target: Path) -> bool:
-    """An equal file is left in place: replacing it takes it from its readers on other nodes."""
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, target)
-            return True
-    except OSError:  # This mount has no hard links.
-        pass
-    try:
-        return target.read_bytes() == draft.read_bytes()
-    except OSError:
-        return False
-
-
+_INFO = "dataset_info.json"  # datasets takes a cache for complete if it has this file
+# How long a build may take that has no heartbeat, because it runs without this guard.
+_UNGUARDED_BUILD = 600.0
+_QUIET = 2.0
 _filling = ContextVar("filling", default=False)
+# Other libraries use torch's lock for their own ends.
+_in_build = ContextVar("in_build", default=False)
+# For each cache, how many builds this rank has seen end. A build may fail, or be deleted.
+_builds: dict[Path, int] = {}
+
+
+def _publish(temporary: str, target: str) -> None:
+    """Add a file to a cache. An equal one stays, since other nodes may be reading it."""
+    with contextlib.suppress(OSError):  # It exists, or this mount has no hard links.
+        os.link(temporary, target)
+        return
+    with contextlib.suppress(OSError):
+        if Path(target).read_bytes() == Path(temporary).read_bytes():
+            return
+    fs.move_file(temporary, target)
 
 
 class _Shutil:
@@ -98,109 +60,124 @@ class _Shutil:
             return function
 
         def copy(source: Any, target: Any, **kwargs: Any) -> Any:
-            with drafted(Path(target)) as draft:
+            with AtomicWrite(target, _publish) as draft:
                 function(source, draft, **kwargs)
             return target
 
         return copy
 
 
+@requires("get_cached_module_file(module_file) get_relative_imports HF_MODULES_CACHE")
 def copy_whole(module: Any) -> None:
+    """Copy a model's custom code into the modules cache atomically, with all that it imports.
+
+    transformers 4.36 to 5.27 copy it in place, so one rank imports a file that another has just
+    emptied. For a model from the Hub they also take a file that is there as proof that the files
+    which it imports are there, while another rank is still copying.
+    """
     if module.shutil is shutil:
         replace(module, "shutil", _Shutil())
 
     @wraps(module, "get_cached_module_file")
-    def _get(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    def _get(call: Call) -> Any:
         if _filling.get():  # It calls itself for each import.
-            return original(*args, **kwargs)
+            return call()
         token = _filling.set(True)
         try:
-            cached = original(*args, **kwargs)
-            call = bind(original, *args, **kwargs)
-            if not os.path.isdir(str(call.args[0])):
-                _complete(module, original, call, cached)
+            cached = call()
+            if not os.path.isdir(str(call[0])):
+                _complete(module, call, cached)
         finally:
             _filling.reset(token)
         importlib.invalidate_caches()  # Upstream does so only in the rank that copied.
         return cached
 
 
-def _complete(module: Any, fetch: Wrapper, call: Any, cached: str) -> None:
+def _complete(module: Any, call: Call, cached: str) -> None:
     """Fetch what the cached file imports, at any depth, and nobody has copied yet."""
-    first = call.arguments["module_file"]
+    first = call["module_file"]
     folder = Path(module.HF_MODULES_CACHE, cached.removesuffix(first))
     names = [first]
     for name in names:
         # A file that cannot be had is upstream's to report, if the model does import it.
         with contextlib.suppress(OSError, ImportError):
             if not (folder / name).exists():
-                call.arguments["module_file"] = name
-                fetch(*call.args, **call.kwargs)
+                call["module_file"] = name
+                call()
             for imported in module.get_relative_imports(folder / name):
                 if (sibling := str(Path(name).parent / f"{imported}.py")) not in names:
                     names.append(sibling)
 
 
+@requires("FileCacheManager.put(filename) FileCacheManager._make_path FileCacheManager.cache_dir")
 def keep_kernels(module: Any) -> None:
-    """In Triton 3.9 each rank that compiles a kernel renames its copy over the others'.
+    """Keep a compiled kernel that is in the cache already.
 
-    On a shared disk, a rank of another node that is reading the file just then loses it.
+    In Triton 3.9 each rank renames its copy over the others'. On a shared file system, a rank of
+    another node that is reading the file just then loses it.
     """
 
     @wraps(module.FileCacheManager, "put")
-    def _put(original: Wrapper, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        if not manager.cache_dir:
-            return original(manager, *args, **kwargs)
-        call = bind(original, manager, *args, **kwargs)
-        target = manager._make_path(call.arguments["filename"])
-        with drafted(Path(target)) as draft:
-            call.arguments["filename"] = draft.name
-            original(*call.args, **call.kwargs)
+    def _put(call: Call) -> Any:
+        if not call[0].cache_dir:
+            return call()
+        target = call[0]._make_path(call["filename"])
+        with AtomicWrite(target, _publish) as draft:
+            call["filename"] = os.path.basename(draft)
+            call()
         return target
 
 
+@requires("AutotuneCacheManager.file_path")
 def write_table_whole(module: Any) -> None:
-    """DeepSpeed 0.20 has every rank write the table through one temporary name, under a lock.
+    """Write DeepSpeed's table of Triton's tuning atomically.
 
-    Where the lock does not hold across nodes, one rank renames the file that another is writing.
+    DeepSpeed 0.20 has every rank write it through one temporary name, under a lock. Where the lock
+    does not hold across nodes, one rank renames the file that another is writing.
     """
 
     @wraps(module.AutotuneCacheManager, "put")
-    def _put(original: Wrapper, manager: Any, table: Any) -> None:
-        if manager.file_path:
-            with drafted(Path(manager.file_path)) as draft:
-                draft.write_bytes(pickle.dumps(table))
+    def _put(call: Call) -> None:
+        path, table = call[0].file_path, call[1]
+        if path:
+            with AtomicWrite(path, _publish) as draft:
+                Path(draft).write_bytes(pickle.dumps(table))
 
     @wraps(module.AutotuneCacheManager, "load")
-    def _load(original: Wrapper, manager: Any) -> Any:
+    def _load(call: Call) -> Any:
         try:
-            return original(manager)
+            return call()
         except (OSError, EOFError, pickle.UnpicklingError) as error:  # It has just been replaced.
-            warn(f"cannot read {manager.file_path}, so its kernels will be tuned again: {error!r}")
+            warn(f"cannot read {call[0].file_path}, so its kernels will be tuned again: {error!r}")
             return None
 
 
-_INFO = "dataset_info.json"  # datasets takes a cache for complete if it has this file
-
-# For each cache, how many builds this rank has seen end. A build may fail, or be deleted.
-_builds: dict[Path, int] = {}
-
-
+@requires(
+    "DatasetBuilder.download_and_prepare(output_dir,download_mode)",
+    "DatasetBuilder.cache_dir DatasetBuilder._cache_dir_root",
+)
 def build_once(module: Any) -> None:
+    """Have one rank build a dataset's cache, while the others that miss it wait for that rank.
+
+    datasets builds it in `NAME.incomplete`, under a file lock. Where locks hold within one node,
+    as on Lustre with `localflock` and most FUSE mounts, all nodes build there at once, and the
+    first to finish takes the folder from the others. A node that remembers the cache as missing
+    builds it again too, and deletes it under its readers. Any rank may still make the call alone.
+    """
     reuse = module.DownloadMode.REUSE_DATASET_IF_EXISTS
 
     @wraps(module.DatasetBuilder, "download_and_prepare")
-    def _prepare(original: Wrapper, builder: Any, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, builder, *args, **kwargs).arguments
+    def _prepare(call: Call) -> Any:
+        builder = call[0]
         is_usual = not call["output_dir"] and call["download_mode"] in (None, reuse, reuse.value)
         if not (is_usual and (job := _job_that_may_race(builder.cache_dir))):
-            return original(builder, *args, **kwargs)
+            return call()
         with _take_turn(job, Path(builder.cache_dir).absolute(), builder._cache_dir_root):
-            return original(builder, *args, **kwargs)
+            return call()
 
 
 def _job_that_may_race(folder: str) -> Job | None:
-    """A rank's children are left out: nobody would notice that one has died in mid-build."""
+    """Return the job, but not to a rank's child: nobody would notice its death in mid-build."""
     if "://" in folder or os.path.exists(os.path.join(folder, _INFO)) or not fs.may_lag(folder):
         return None
     job = current_job() if crash_handler.is_rank() else None
@@ -219,7 +196,8 @@ def _take_turn(job: Job, folder: Path, cache: str) -> Iterator[None]:
             if builds_here or not _is_shared(job, cache):
                 break
             if _await_build(job, build, builder, folder):
-                _await_files(folder)
+                # In vain on a node that does not share the builder's files. It then builds its own.
+                fs.wait_for(folder, lambda: _is_built(folder))
                 break
         succeeded = False
         try:
@@ -257,22 +235,9 @@ def _await_build(job: Job, build: Store, builder: int, folder: Path) -> bool:
     return build.fetch(ranks.BUILD_SUCCEEDED)
 
 
-def _await_files(folder: Path) -> None:
-    """In vain on a node that does not share the builder's disk. It then builds its own."""
-
-    def visible() -> bool:
-        fs.refresh_names(folder)
-        return os.path.exists(folder / _INFO)
-
-    poll(visible, timeout=fs.LONGEST_LAG)
-
-
-# How long a build may take that has no claim, because it runs without this guard.
-_UNCLAIMED = 600.0
-_QUIET = 2.0
-
-# Other libraries use torch's lock for their own ends.
-_in_build = ContextVar("in_build", default=False)
+def _is_built(folder: Path) -> bool:
+    fs.refresh_names(folder)
+    return os.path.exists(folder / _INFO)
 
 
 class _Abandoned(Exception):
@@ -281,22 +246,27 @@ class _Abandoned(Exception):
 
 
 def pass_dead_locks(module: Any) -> None:
+    """Let a build of a torch extension or a DeepSpeed op get past the lock of a killed one.
+
+    In torch 2.1 to 2.13 others wait in silence until a file named `lock` is gone. Here a builder
+    also keeps a heartbeat. A lock is never broken, for nothing proves that a process on another
+    node is dead, and its compiler may still run. Those who see no heartbeat build in a subfolder.
+    """
     if not hasattr(module, "FileBaton"):
         return
     versions = module.JIT_EXTENSION_VERSIONER.entries
 
     @wraps(module, "_jit_compile")
-    def _compile(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, *args, **kwargs)
-        name = call.arguments["name"]
+    def _compile(call: Call) -> Any:
+        name = call["name"]
         version, token = versions.get(name), _in_build.set(True)
         try:
             while True:
                 try:
-                    return original(*call.args, **call.kwargs)
+                    return call()
                 except _Abandoned as abandoned:
                     abandoned.spare.mkdir(exist_ok=True)
-                    call.arguments["build_directory"] = str(abandoned.spare)
+                    call["build_directory"] = str(abandoned.spare)
                 # torch would take the new folder for a new version, and rename the extension.
                 versions.pop(name, None)
                 if version:
@@ -305,41 +275,33 @@ def pass_dead_locks(module: Any) -> None:
             _in_build.reset(token)
 
     @wraps(module.FileBaton, "try_acquire")
-    def _acquire(original: Wrapper, baton: Any) -> Any:
-        acquired = original(baton)
+    def _acquire(call: Call) -> Any:
+        acquired = call()
         if acquired and _in_build.get():
-            folder = Path(baton.lock_file_path).parent
+            folder = Path(call[0].lock_file_path).parent
             with contextlib.suppress(OSError, CheckpointError):  # The build can do without.
                 (folder / dir_lock.FILE).unlink(missing_ok=True)
                 dir_lock.acquire(folder, "extension build")
         return acquired
 
     @wraps(module.FileBaton, "release")
-    def _release(original: Wrapper, baton: Any) -> None:
+    def _release(call: Call) -> None:
         if _in_build.get():
-            dir_lock.release(Path(baton.lock_file_path).parent)
-        original(baton)
+            dir_lock.release(Path(call[0].lock_file_path).parent)
+        call()
 
     @wraps(module.FileBaton, "wait")
-    def _wait(original: Wrapper, baton: Any) -> None:
+    def _wait(call: Call) -> None:
         if _in_build.get():
-            wait = _Wait(Path(baton.lock_file_path))
+            wait = _Wait(Path(call[0].lock_file_path))
             poll(wait.is_over, wait.remind)
         else:
-            original(baton)
-
-
-def _read_claim(folder: Path) -> bytes | None:
-    try:
-        return fs.read_head(folder / dir_lock.FILE)
-    except OSError:
-        return None
+            call()
 
 
 def _holder(folder: Path) -> str:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return "process {pid} on {host}".format(**json.loads(_read_claim(folder) or ""))
-    return "an unknown process"
+    owner = dir_lock.read(folder / dir_lock.FILE)
+    return f"process {owner.pid} on {owner.host}" if owner and owner.pid else "an unknown process"
 
 
 class _Wait:
@@ -373,11 +335,11 @@ class _Wait:
         return False
 
     def _is_abandoned(self, made: float) -> bool:
-        if (before := _read_claim(self._folder)) is not None:
-            if dir_lock.alive([self._folder]) or _read_claim(self._folder) != before:
+        if (before := dir_lock.read(file := self._folder / dir_lock.FILE)) is not None:
+            if dir_lock.alive([self._folder]) or dir_lock.read(file) != before:
                 self._last_alive = time.monotonic()
                 return False
             return True
-        if self._last_alive:  # A disk that lags still shows the lock of a build that has ended.
-            return time.monotonic() - self._last_alive > _UNCLAIMED
-        return max(time.time() - made, time.monotonic() - self._start) > _UNCLAIMED
+        if self._last_alive:  # A stale view still shows the lock of a build that has ended.
+            return time.monotonic() - self._last_alive > _UNGUARDED_BUILD
+        return max(time.time() - made, time.monotonic() - self._start) > _UNGUARDED_BUILD

@@ -10,39 +10,46 @@ import functools
 import os
 from typing import Any
 
-from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.protocol import config
 
 _AFTER_TORCHS_OWN = 997  # The priority of a way to load a storage. No two may be equal.
 
 
+@requires(
+    "PartialState.__init__(cpu) PartialState._shared_state PartialState.default_device",
+    "torch.distributed",
+)
 def join_cpu_ranks(module: Any) -> None:
     if not config.current().job:
         return
     _load_to_numbered_cpu(module.torch)
 
     @wraps(module.PartialState, "__init__")
-    def _init(original: Wrapper, state: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> None:
+    def _init(call: Call) -> None:
+        state = call[0]
         if state._shared_state or "LOCAL_RANK" not in os.environ:
-            return original(state, cpu, *args, **kwargs)
+            return call()
         asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-        cpu = cpu or asked or (state.default_device.type == "cpu" and not _has_xla())
+        call["cpu"] = (
+            call["cpu"] or asked or (state.default_device.type == "cpu" and not _has_xla())
+        )
         # A torch built with MPI would make each rank an MPI world of one, unless mpirun started it.
         dist = module.torch.distributed
         has_mpi = dist.is_mpi_available
         if not {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"} & os.environ.keys():
             dist.is_mpi_available = lambda: False
         try:
-            return original(state, cpu, *args, **kwargs)
+            return call()
         finally:
             dist.is_mpi_available = has_mpi
 
 
 @functools.cache
 def _load_to_numbered_cpu(torch: Any) -> None:
-    """Accelerate 1.x calls a CPU rank's device `cpu:0`, to which `torch.load` cannot map.
+    """Let `torch.load` map to `cpu:0`, which is Accelerate 1.x's name for a CPU rank's device.
 
-    transformers 4.57 asks it to, so no job of several CPU ranks can resume.
+    transformers 4.57 asks it to, so no job of several CPU ranks could resume.
     """
     torch.serialization.register_package(
         _AFTER_TORCHS_OWN,

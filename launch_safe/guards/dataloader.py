@@ -8,24 +8,24 @@ import signal
 from typing import Any
 
 from launch_safe import cluster
-from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.guards.patching import Call, wraps
 from launch_safe.protocol import shm
 from launch_safe.protocol.shm import StopReason
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import start_thread
 
 # How long a data loader's worker waits to hear that its SIGTERM was the whole job's.
-_WORKER_PATIENCE = 2.0
+_WORKER_TIMEOUT = 2.0
 
 
 def spare_workers(module: Any) -> None:
-    """Some Slurm set-ups send SIGTERM to every process. A dead worker would fail the last save."""
+    """Keep workers alive for the last save, where the scheduler sends SIGTERM to every process."""
     if not cluster.scheduler(os.environ).job_id():
         return
 
     @wraps(module, "_set_worker_signal_handlers")
-    def _set(original: Wrapper) -> None:
-        original()
+    def _set(call: Call) -> None:
+        call()
         # A thread decides, since a handler would not run while the worker is in native code.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -37,17 +37,17 @@ def spare_workers(module: Any) -> None:
 
 
 def _watch_worker(reader: int) -> None:
-    orders, rank = shm.control(), shm.of_rank()
+    control, rank = shm.control(), shm.of_rank()
 
     def is_needed() -> bool:
-        return rank.holds_sigterm and not orders.ending
+        return rank.holds_sigterm and not control.ending
 
     while True:
         if signal.SIGTERM in os.read(reader, 64):
             poll(
-                lambda: orders.stop == StopReason.TERMINATED or not is_needed(),
+                lambda: control.stop == StopReason.TERMINATED or not is_needed(),
                 None,
-                _WORKER_PATIENCE,
+                _WORKER_TIMEOUT,
             )
-            if orders.stop != StopReason.TERMINATED or not is_needed():
+            if control.stop != StopReason.TERMINATED or not is_needed():
                 os._exit(0)  # As torch's own handler does when the rank ends a worker.

@@ -15,7 +15,7 @@ from datetime import timedelta
 from typing import Any
 
 from launch_safe.distributed.job import say_once
-from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.guards.patching import Call, wraps
 
 # Users write "never" as a huge number, which would overflow gloo's clock and expire at once.
 _LONGEST = timedelta(days=3650)
@@ -29,25 +29,19 @@ _with_store: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def watch_groups(module: Any) -> None:
-    """Patches `torch.distributed.distributed_c10d`, before any other module takes its names."""
+    """Wrap the functions that make groups, before any other module imports their names."""
 
-    def make(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        signature = inspect.signature(original)
-        try:
-            call = signature.bind(*args, **kwargs)
-        except TypeError:
-            return original(*args, **kwargs)
-        if _is_chosen(call.arguments.get("timeout"), signature.parameters["timeout"].default):
-            return original(*args, **kwargs)
+    def make(call: Call) -> Any:
+        parameters = inspect.signature(call.function).parameters
+        if _is_chosen(call["timeout"], parameters["timeout"].default):
+            return call()
         if _wanted:
-            call.arguments["timeout"] = _wanted
-            args, kwargs = call.args, call.kwargs
-        result = original(*args, **kwargs)
-        is_default = "store" in signature.parameters
+            call["timeout"] = _wanted
+        result, is_default = call(), "store" in parameters
         group = module.GroupMember.WORLD if is_default else result
         if isinstance(group, module.ProcessGroup):
             _followers[group] = _timeouts(group)
-            if is_default and call.arguments.get("store") is None:
+            if is_default and call["store"] is None:
                 _with_store.add(group)
         return result
 
@@ -58,24 +52,23 @@ def watch_groups(module: Any) -> None:
 
 
 def take_from_arguments(module: Any) -> None:
-    """Patches `transformers.training_args`."""
     default = module.TrainingArguments.__dataclass_fields__["ddp_timeout"].default
 
     @wraps(module.TrainingArguments, "__post_init__")
-    def _post_init(original: Wrapper, args: Any) -> None:
+    def _post_init(call: Call) -> None:
         global _building_arguments
-        seconds = args.ddp_timeout
+        seconds = call[0].ddp_timeout
         if isinstance(seconds, (int, float)) and 0 < seconds != default:
             _spread(timedelta(seconds=min(seconds, _LONGEST.total_seconds())))
         _building_arguments = True
         try:
-            original(args)
+            call()
         finally:
             _building_arguments = False
 
 
 def _is_chosen(timeout: Any, default: Any) -> bool:
-    """False for a default that torch, transformers or DeepSpeed filled in."""
+    """Return False for a default that torch, transformers or DeepSpeed filled in."""
     if timeout is None or timeout is default or _building_arguments:
         return False
     deepspeeds = getattr(sys.modules.get("deepspeed.constants"), "default_pg_timeout", None)
@@ -95,7 +88,7 @@ def _timeouts(group: Any) -> list[timedelta | None]:
 
 
 def _spread(timeout: timedelta) -> None:
-    """Local to this process, since a script may build its arguments on one rank alone."""
+    """Set the timeout in this process alone: a script may build its arguments on one rank."""
     global _wanted
     if timeout == _wanted:
         return

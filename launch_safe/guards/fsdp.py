@@ -13,20 +13,20 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
 
 _KEY = "optimizer"
 _WRAPPER, _PEFT = "_fsdp_wrapped_module.", "base_model.model."
 
 
+@requires("load_fsdp_model(model)")
 def load_adapter(module: Any) -> None:
     @wraps(module, "load_fsdp_model")
-    def _load(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, *args, **kwargs).arguments
+    def _load(call: Call) -> Any:
         model = call["model"]
         wrapped = (name.startswith(_WRAPPER + _PEFT) for name, _ in model.named_parameters())
         if not (call.get("adapter_only") and any(wrapped)):
-            return original(*args, **kwargs)
+            return call()
         load = model.load_state_dict
 
         def with_prefix(weights: dict[str, Any], *rest: Any, **more: Any) -> Any:
@@ -37,14 +37,14 @@ def load_adapter(module: Any) -> None:
             return load(dict(zip(names[0], weights.values())), *rest, **more)
 
         with shadowed(model, load_state_dict=with_prefix):
-            return original(*args, **kwargs)
+            return call()
 
 
+@requires("load_fsdp_optimizer(fsdp_plugin,accelerator,optimizer,model,input_dir,optimizer_index)")
 def load_optimizer(module: Any) -> None:
     @wraps(module, "load_fsdp_optimizer")
-    def _load(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, *args, **kwargs).arguments
-        result = original(*args, **kwargs)
+    def _load(call: Call) -> Any:
+        result = call()
         plugin, optimizer = call["fsdp_plugin"], call["optimizer"]
         is_sharded = "SHARDED_STATE_DICT" in str(plugin.state_dict_type)
         affected = is_sharded and getattr(plugin, "fsdp_version", 1) == 1
@@ -57,7 +57,7 @@ def load_optimizer(module: Any) -> None:
 
 
 def _is_empty(optimizer: Any, accelerator: Any) -> bool:
-    """On all ranks, since one may hold no part of any trainable weight."""
+    """Ask all ranks, since one may hold no part of any trainable weight."""
     import torch
 
     has_state = torch.tensor(int(any(optimizer.state.values())), device=accelerator.device)
@@ -66,7 +66,7 @@ def _is_empty(optimizer: Any, accelerator: Any) -> bool:
 
 
 def _fill(optimizer: Any, model: Any, plugin: Any, folder: Path) -> None:
-    """With torch's own loader, which takes the list of what to load from the files."""
+    """Use torch's own loader, which takes the list of what to load from the files."""
     from torch.distributed.checkpoint import FileSystemReader
     from torch.distributed.checkpoint import optimizer as loader
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -78,7 +78,7 @@ def _fill(optimizer: Any, model: Any, plugin: Any, folder: Path) -> None:
     split = loader._create_chunk_sharded_tensor
 
     def split_like_model(tensor: Any, **how: Any) -> Any:
-        """The loader splits over all ranks, but hybrid FSDP gathers within one node's."""
+        """Split as the model is: the loader uses all ranks, but hybrid FSDP one node's."""
         own = {"rank": model.rank, "world_size": model.world_size, "pg": model.process_group}
         return split(tensor, **{**how, **own})
 

@@ -8,6 +8,7 @@ from launch_safe.guards import ALWAYS_THERE, GUARDS
 from launch_safe.protocol import reports
 from launch_safe.protocol.variables import guard_is_on
 from launch_safe.runtime import crash_handler
+from launch_safe.util.log import debug
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class _Finder:
         return spec
 
     def _report_missing(self, package: str, path: Any) -> None:
-        """A module that has moved is never imported, so its patches would be left out unseen."""
+        """Report a module that has moved: it is never imported, so nothing else would notice."""
         from importlib.machinery import PathFinder
 
         for name in ALWAYS_THERE:
@@ -65,7 +66,7 @@ class _Loader:
 
 
 def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
-    """The guard stays on in other modules, since some ranks may never import this one."""
+    """Patch one module. If that fails, the guard stays on in others: not all ranks import it."""
     from importlib import import_module
 
     from launch_safe.guards import patching
@@ -73,18 +74,19 @@ def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
     def give_up(error: Exception) -> None:
         reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")
 
+    debug("the guard %s patches %s", guard, module.__name__)
     with patching.all_or_nothing(give_up):
         for patch in patches:
-            patching.check_requirements(patch, module)
-            ours, _, function = patch.partition(":")
+            ours, _, function = patch.rpartition(".")
             getattr(import_module(f"launch_safe.guards.{ours}"), function)(module)
 
 
 def install() -> None:
+    """Install the import hook and the crash handler. The stub calls this."""
     patches: dict[str, dict[str, list[str]]] = {}  # by module and guard
-    for guard, targets in GUARDS.items():
-        if guard_is_on(guard):
-            for module, patch in targets:
-                patches.setdefault(module, {}).setdefault(guard, []).append(patch)
+    for name, guard in GUARDS.items():
+        if guard_is_on(name):
+            for patch, module in guard.patches.items():
+                patches.setdefault(module, {}).setdefault(name, []).append(patch)
     sys.meta_path.insert(0, _Finder(patches))
     crash_handler.install(guard_is_on("progress"))

@@ -1,22 +1,9 @@
-"""The `main_process_first` guard.
-
-The order of a block, for transformers and Accelerate alike.
+"""The `main_process_first` guard, for transformers and Accelerate alike.
 
 Upstream, in every version, lets one leader per node go first, so that they collide on a shared
-disk, or one per job, so that all ranks collide on private disks. The others wait in a barrier
-that times out, and transformers releases them onto half-made work when the leader raises.
-
-Lets a node on a lagging disk wait until it sees the files that rank 0 has just written.
-
-A network file system remembers for up to a minute that a file was missing. A script that looked
-for its cache before the block would miss it again inside, and build it a second time.
-
-Warns when a rank in `main_process_first` cannot use what an earlier one cached with datasets.
-
-datasets names the result of `map`, `filter` and the like by a hash of the function and its
-arguments. If they cannot be pickled, or pickle differently in each process, every rank gets another
-name and does the work again. The ranks are not given one name, since the function may really
-differ between them.
+file system, or one per job, so that all ranks collide on node-local ones. The others wait in a
+barrier that times out, and transformers releases them onto half-made work when the leader raises.
+`distributed/leader_first.py` has the order that takes its place.
 """
 
 from __future__ import annotations
@@ -37,44 +24,39 @@ import torch
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed.job import Job, say_once
 from launch_safe.distributed.leader_first import LeaderFirst
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.protocol import ranks, reports, shm
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import collectives, context
-from launch_safe.runtime.collectives import _after_raise, carry_on
 from launch_safe.util import fs
-from launch_safe.util.fs import LONGEST_LAG
 from launch_safe.util.paths import absolute
-from launch_safe.util.polling import poll
 
 Upstream = Callable[[], AbstractContextManager[Any]]
 
-# A leader that is still running its script this long after raising has caught the exception.
-_SURVIVAL = 60.0
 
+_MAX_PATHS = 256
+_WRITING = os.O_WRONLY | os.O_RDWR
+_TARGET_OF = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
 # The collective count at the start of each body that this rank is in.
 _open_bodies: list[tuple[int, int]] = []
+# A file, so that forked workers add to it too.
+_journal: int | None = None
+_calls: Counter[str] = Counter()  # by the fingerprint of the dataset that they start from
 
 
 def order_in_accelerate(module: Any) -> None:
-    """`Accelerator` and `AcceleratorState` both hand their blocks on to `PartialState`."""
-
-    @wraps(module.PartialState, "main_process_first")
-    def _global(original: Wrapper, state: Any) -> Any:
-        return _ordered(lambda: original(state), state, local=False)
-
-    @wraps(module.PartialState, "local_main_process_first")
-    def _local(original: Wrapper, state: Any) -> Any:
-        return _ordered(lambda: original(state), state, local=True)
+    """Patch `PartialState`, to which `Accelerator` and `AcceleratorState` hand their blocks."""
+    wraps(module.PartialState, "main_process_first")(lambda call: _ordered(call, call[0], False))
+    wraps(module.PartialState, "local_main_process_first")(
+        lambda call: _ordered(call, call[0], True)
+    )
 
 
+@requires("TrainingArguments.main_process_first(local) TrainingArguments.distributed_state")
 def order_in_transformers(module: Any) -> None:
     @wraps(module.TrainingArguments, "main_process_first")
-    def _block(original: Wrapper, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        local = bind(original, args, *rest, **kwargs).arguments["local"]
-        return _ordered(
-            lambda: original(args, *rest, **kwargs), args.distributed_state, bool(local)
-        )
+    def _block(call: Call) -> Any:
+        return _ordered(call, call[0].distributed_state, bool(call["local"]))
 
 
 class _Torch:
@@ -96,17 +78,13 @@ class _Torch:
                 watcher.fire()
 
     def when_caught(self, callback: Callable[[], None]) -> None:
-        _after_raise.append(collectives.Watcher(callback, lambda waited: waited > _SURVIVAL))
+        collectives.when_caught(callback)
 
     def record_writes(self) -> AbstractContextManager[dict[str, int]]:
         return _record_writes()
 
     def await_writes(self, paths: dict[str, int]) -> None:
         _await_visible(self._job, paths)
-
-
-def in_body() -> bool:
-    return bool(_open_bodies)
 
 
 def _count() -> tuple[int, int] | None:
@@ -122,7 +100,7 @@ def _count() -> tuple[int, int] | None:
 
 @contextlib.contextmanager
 def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
-    """`upstream`'s block, in the right order. `state` is Accelerate's `PartialState`."""
+    """Run `upstream`'s block in the right order. `state` is Accelerate's `PartialState`."""
     job = context.joined_job() if state is not None and state.num_processes > 1 else None
     count = _count() if job else None
     block: AbstractContextManager[Any]
@@ -132,7 +110,7 @@ def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
     elif not job or count is None or _open_bodies:
         block = upstream()
     else:
-        carry_on()
+        collectives.note_caught()
         first = state.is_local_main_process if local else state.is_main_process
         block = LeaderFirst(job, _Torch(job, upstream), local, first).block()
         with shm.phase(Phase.LEADING), block:
@@ -144,14 +122,6 @@ def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
         return
     with contextlib.nullcontext() if context.is_worker() else shm.phase(Phase.LEADING), block:
         yield
-
-
-_MAX_PATHS = 256
-_WRITING = os.O_WRONLY | os.O_RDWR
-_TARGET_OF = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
-
-# A file, so that forked workers add to it too.
-_journal: int | None = None
 
 
 def _note(path: Any) -> None:
@@ -176,7 +146,7 @@ def _listen() -> None:
 
 @contextlib.contextmanager
 def _record_writes() -> Iterator[dict[str, int]]:
-    """Fills the map with what was written to disks that may lag: path to size."""
+    """Fill the map with the sizes of what the body writes to mounts that may lag."""
     global _journal
     _listen()
     save = torch.save
@@ -217,18 +187,23 @@ def _visible(path: str, size: int) -> bool:
 
 
 def _await_visible(job: Job, written: dict[str, int]) -> None:
+    """Wait until this node sees the files that rank 0 has just written.
+
+    A network file system remembers for up to a minute that a file was missing. A script that looked
+    for its cache before the block would miss it again inside, and build it a second time.
+    """
     hidden = {path: size for path, size in written.items() if not _visible(path, size)}
     hidden = {path: size for path, size in hidden.items() if _shared_with_rank_0(job, path)}
 
-    def appeared() -> bool:
-        for folder in {os.path.dirname(path) for path in hidden}:
-            fs.refresh(Path(folder))
-        return all(_visible(path, size) for path, size in hidden.items())
-
-    if not poll(appeared, timeout=LONGEST_LAG):
+    if not hidden:
+        return
+    root, folders = os.path.commonpath(list(hidden)), {Path(path).parent for path in hidden}
+    if not fs.wait_for(
+        Path(root), lambda: all(_visible(*item) for item in hidden.items()), folders
+    ):
         job.say_once(
             f"warning: {job.describe([job.rank])} still does not see all that rank 0 wrote in "
-            f"{os.path.commonpath(list(hidden))} after {LONGEST_LAG:.0f} s. Going on.",
+            f"{root} after {fs.LONGEST_LAG:.0f} s. Going on.",
             topic="lag",
         )
 
@@ -240,20 +215,25 @@ def _shared_with_rank_0(job: Job, path: str) -> bool:
     return bool(groups and groups.of_node[job.config.node] == 0)
 
 
-_calls: Counter[str] = Counter()  # by the fingerprint of the dataset that they start from
-
-
+@requires("Dataset._fingerprint Dataset.cache_files is_caching_enabled")
 def report_misses(module: Any) -> None:
+    """Warn when a rank in a block cannot use what an earlier one cached with datasets.
+
+    datasets names the result of `map` and the like by a hash of the function and its arguments. If
+    they pickle differently in each process, every rank gets another name and does the work again.
+    The ranks are not given one name, since the function may really differ between them.
+    """
+
     @wraps(module.Dataset, "_get_cache_file_path")
-    def _path(original: Wrapper, dataset: Any, fingerprint: str) -> Any:
-        job = context.joined_job() if in_body() else None
+    def _path(call: Call) -> Any:
+        dataset, fingerprint, job = call[0], call[1], context.joined_job() if _open_bodies else None
         if job and dataset.cache_files and module.is_caching_enabled():
             results = job.rounds.under(ranks.DATASET_RESULTS.of(dataset._fingerprint))
             is_new = results.propose(ranks.RESULT_WRITER.of(fingerprint), job.rank) == job.rank
             # The nodes' leaders may run side by side, so any of them may be first at each call.
             _calls[dataset._fingerprint] += 1
-            call = ranks.FIRST_RESULT.of(_calls[dataset._fingerprint])
-            first, theirs = results.propose(call, (job.rank, fingerprint))
+            key = ranks.FIRST_RESULT.of(_calls[dataset._fingerprint])
+            first, theirs = results.propose(key, (job.rank, fingerprint))
             if is_new and theirs != fingerprint:
                 say_once(
                     f"warning: {job.describe([job.rank])} missed the datasets cache that "
@@ -263,4 +243,4 @@ def report_misses(module: Any) -> None:
                     "`new_fingerprint`.",
                     topic="datasets cache missed",
                 )
-        return original(dataset, fingerprint)
+        return call()

@@ -18,23 +18,24 @@ from typing import Any
 
 from launch_safe.distributed.job import Job
 from launch_safe.distributed.nested_launch import (
-    _FRONT_END_FILE,
-    _by_module,
-    _refuse,
+    FRONT_END_FILE,
+    by_module,
     outer_job,
+    refuse,
     refuse_copies,
     spelled,
 )
-from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import config, variables
 
 
+@requires("launch_agent(config,entrypoint,args) LaunchConfig.max_nodes LaunchConfig.nproc_per_node")
 def catch_torchrun(module: Any) -> None:
-    """`accelerate launch` ends here too, unless it starts one process, which stays the rank."""
+    """Check torchrun's launches. `accelerate launch` comes here too, for several processes."""
 
     @wraps(module, "launch_agent")
-    def _launch(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        launch, program, words = bind(original, *args, **kwargs).args[:3]
+    def _launch(call: Call) -> Any:
+        launch, program, words = call["config"], call["entrypoint"], call["args"]
         if not isinstance(program, str):  # A function, as from `notebook_launcher`.
             script = sys.argv
         elif list(words[:1]) == ["-u"]:
@@ -44,15 +45,15 @@ def catch_torchrun(module: Any) -> None:
         job, nodes = outer_job(), launch.max_nodes
         refuse_copies(job, script, launch.nproc_per_node * nodes, nodes)
         with _apart_from(job):
-            return original(*args, **kwargs)
+            return call()
 
 
 def catch_deepspeed(module: Any) -> None:
     parse, encode = module.parse_args, module.encode_world_info
 
     @wraps(module, "main")
-    def _main(original: Wrapper, args: Any = None) -> Any:
-        job, given = outer_job(), parse(args)
+    def _main(call: Call) -> Any:
+        job, given = outer_job(), parse(call["args"])
 
         def checked(slots: dict[str, list[int]]) -> Any:
             script = spelled(given.module, given.no_python, [given.user_script, *given.user_args])
@@ -61,22 +62,23 @@ def catch_deepspeed(module: Any) -> None:
             return encode(slots)
 
         with _apart_from(job), shadowed(module, encode_world_info=checked):
-            return original(args)
+            return call()
 
 
+@requires("get_backend")
 def catch_second_join(module: Any) -> None:
-    """`trl` joins the process group as it reads its arguments, and then starts its script.
+    """Refuse `trl`, which joins the process group as it reads its arguments, and then its script.
 
     Even a single process then hangs, since gloo gives it the addresses of its peers' parents.
     """
 
     @wraps(module, "init_process_group")
-    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    def _init(call: Call) -> Any:
         is_child = os.environ.get(variables.JOINED) not in (None, str(os.getpid()))
-        if is_child and _FRONT_END_FILE.fullmatch(sys.argv[0]) and (job := outer_job()):
+        if is_child and FRONT_END_FILE.fullmatch(sys.argv[0]) and (job := outer_job()):
             cause = "the front end has joined the job itself, so the script that it starts cannot"
-            _refuse(job, cause, shlex.join(_by_module(sys.argv)))
-        result = original(*args, **kwargs)
+            refuse(job, cause, shlex.join(by_module(sys.argv)))
+        result = call()
         if config.current().job and "gloo" in module.get_backend():
             os.environ[variables.JOINED] = str(os.getpid())
         return result
@@ -84,7 +86,7 @@ def catch_second_join(module: Any) -> None:
 
 @contextlib.contextmanager
 def _apart_from(job: Job | None) -> Iterator[None]:
-    """The inner ranks get numbers of their own, and must not pass for ours of those numbers."""
+    """Hide the job from the inner ranks, which would pass for ours of the same numbers."""
     names = (variables.CONFIG, variables.REPORTS) if job else ()
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:

@@ -1,12 +1,6 @@
-"""The `progress` guard: each rank keeps its step and phase on its board.
+"""The `progress` guard: each rank keeps its step and phase in shared memory, for its launcher.
 
-No upstream version says anything when a job stands still, until a collective times out.
-
-Part of the `progress` guard: serves a process group that the script puts on a port of its own.
-
-Under torchrun's variables, torch 2.1 to 2.13 assume that the launcher hosts the store, wherever
-the script says it is. With `tcp://host:port` or a changed MASTER_PORT nobody does, and all ranks
-wait in `init_process_group`. Without a launcher rank 0 would host it, so here it does.
+No upstream version says anything when a job hangs, until a collective times out.
 """
 
 from __future__ import annotations
@@ -18,11 +12,12 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.protocol import config, shm
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import collectives
@@ -32,16 +27,14 @@ from launch_safe.util.threads import repeat
 
 _INTERVAL = 0.2
 _SMOOTHING = 0.02
+_CONNECT_TIMEOUT = 3.0
 
 
 def _as_phase(owner: Any, phase: Phase, *methods: str) -> None:
-    def in_phase(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    @wraps(owner, *(method for method in methods if hasattr(owner, method)))
+    def _in_phase(call: Call) -> Any:
         with shm.phase(phase):
-            return original(*args, **kwargs)
-
-    for method in methods:
-        if hasattr(owner, method):
-            wraps(owner, method)(in_phase)
+            return call()
 
 
 def follow_accelerator(module: Any) -> None:
@@ -49,7 +42,11 @@ def follow_accelerator(module: Any) -> None:
     _as_phase(module.Accelerator, Phase.LOADING, "load_state")
 
 
+@requires("Trainer.train(resume_from_checkpoint)")
 def follow_trainer(module: Any) -> None:
+    # This module is loaded while torch is being imported, and that one imports torch.
+    from launch_safe.guards.trainer import around_train
+
     trainer_class, handler_class = module.Trainer, module.CallbackHandler
     _as_phase(trainer_class, Phase.EVALUATING, "evaluate", "predict", "_evaluate")
     _as_phase(trainer_class, Phase.SAVING, "_save_checkpoint", "save_model", "push_to_hub")
@@ -59,17 +56,11 @@ def follow_trainer(module: Any) -> None:
     _as_phase(handler_class, Phase.EVALUATING, "on_evaluate")
     _as_phase(handler_class, Phase.RUNNING, "on_train_end")
 
-    @wraps(trainer_class, "train")
-    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        resumes = bind(original, trainer, *args, **kwargs).arguments["resume_from_checkpoint"]
-        with shm.phase(Phase.LOADING if resumes else Phase.RUNNING):
-            return original(trainer, *args, **kwargs)
+    around_train(module, _loading_or_running)
 
     @wraps(handler_class, "call_event")
-    def _event(
-        original: Wrapper, handler: Any, event: str, args: Any, state: Any, *rest: Any, **more: Any
-    ) -> Any:
-        own = shm.own()
+    def _event(call: Call) -> Any:
+        own, event, state = shm.own(), call[1], call[3]
         own.progress_count += 1
         if event == "on_step_end":
             own.step = state.global_step
@@ -78,15 +69,20 @@ def follow_trainer(module: Any) -> None:
         elif event == "on_train_begin":
             own.step = state.global_step
             own.enter(Phase.REPLAYING if state.global_step else Phase.TRAINING)
-        return original(handler, event, args, state, *rest, **more)
+        return call()
+
+
+def _loading_or_running(call: Call, _: object) -> Iterator[None]:
+    with shm.phase(Phase.LOADING if call["resume_from_checkpoint"] else Phase.RUNNING):
+        yield
 
 
 def follow_collectives(module: Any) -> None:
-    """They are the only sign of progress in a script that has no Trainer."""
+    """Sample the collectives, the only sign of progress in a script that has no Trainer."""
 
     @wraps(module, "init_process_group")
-    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+    def _init(call: Call) -> Any:
+        result = call()
         if module.get_world_size() > 1:
             _start_sampling()
         return result
@@ -98,18 +94,18 @@ def _start_sampling() -> None:
 
 
 class _Sampler:
-    """Copies the state of this rank's collectives to its board."""
+    """Copies the state of this rank's collectives to shared memory."""
 
     def __init__(self) -> None:
 
         self._collectives, self._torch = collectives, sys.modules["torch"]
-        self._board, self._main = shm.own(), threading.main_thread().ident or 0
+        self._state, self._main = shm.own(), threading.main_thread().ident or 0
         self._nccl = collectives.of_nccl(self._torch)
         self._recorders = self._nccl, collectives.of_gloo(self._torch)
         self._count: tuple[int, int] | None = None
 
     def sample(self) -> None:
-        own, collectives, in_world = self._board, self._collectives, set[int]()
+        own, collectives, in_world = self._state, self._collectives, set[int]()
         moved = any([recorder.update() for recorder in self._recorders])
         with contextlib.suppress(Exception):  # There is no group just now.
             own.collectives = sum(collectives.in_world_groups().values())
@@ -138,9 +134,6 @@ def _frames(frame: FrameType | None) -> list[stacks.Frame]:
     return frames[::-1]
 
 
-_CONNECT_TIMEOUT = 3.0
-
-
 def _is_free_here(host: str, port: int) -> bool:
     """Return whether `host` is this machine, and nothing on it listens on `port`."""
     try:
@@ -163,7 +156,7 @@ def _refuses(host: str, port: int) -> bool:
 
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:
-    """The signal that asks for a stack breaks torch's own wait, and in 2.1 that ends the rank."""
+    """Wait for the port. The signal for a stack breaks torch's own wait, which is fatal in 2.1."""
     if not poll(lambda: not _refuses(host, port), timeout=timeout.total_seconds()):
         raise RuntimeError(
             f"Timed out waiting for {host} to listen on port {port}, where the script puts its "
@@ -172,40 +165,35 @@ def _await_server(host: str, port: int, timeout: timedelta) -> None:
 
 
 def _serve(module: Any, host: str, port: int, world_size: int, timeout: timedelta) -> Any:
-    """Returns when all ranks have connected."""
+    """Host the store, and return when all ranks have connected."""
     return module.TCPStore(host, port, world_size, True, timeout, multi_tenant=True)
 
 
+@requires("_create_c10d_store(hostname,port,rank) TCPStore")
 def host_store(module: Any) -> None:
-    """Patches `torch.distributed.rendezvous`."""
+    """Serve a process group that the script puts on a port of its own.
+
+    Under torchrun's variables, torch 2.1 to 2.13 assume that the launcher hosts the store, wherever
+    the script says it is. With `tcp://host:port` or a changed MASTER_PORT nobody does, and all
+    ranks wait in `init_process_group`. Without a launcher rank 0 would host it, so here it does.
+    """
 
     @wraps(module, "_create_c10d_store")
-    def _create(
-        original: Wrapper,
-        hostname: str,
-        port: int,
-        rank: int,
-        world_size: int,
-        timeout: timedelta,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        def create() -> Any:
-            return original(hostname, port, rank, world_size, timeout, *args, **kwargs)
-
+    def _create(call: Call) -> Any:
+        hostname, port, rank, world_size, timeout = (call[n] for n in range(5))
         expects_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if not expects_launcher or not 0 < port < 1 << 16:
-            return create()
+            return call()
         if rank != 0 or not _is_free_here(hostname, port):
             job = config.current().job
             if not job or port != job.port:  # The launcher serves that one.
                 _await_server(hostname, port, timeout)
-            return create()
+            return call()
         # The server stands in for rank 0's client, so that it closes with the group. A later group
         # on this port would otherwise find the keys of this one.
         server, store_class = _serve(module, hostname, port, world_size, timeout), module.TCPStore
         module.TCPStore = lambda *_, **__: server
         try:
-            return create()
+            return call()
         finally:
             module.TCPStore = store_class

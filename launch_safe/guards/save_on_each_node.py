@@ -1,34 +1,26 @@
-"""The `save_on_each_node` guard.
+"""The `save_on_each_node` guard: sets the flag to what fits the file system at each path.
 
-Upstream, in every version, takes the script's word. True on a shared disk makes the node
-leaders write the same files at once; false on private disks leaves every other node empty.
-
-The value of `save_on_each_node` that fits the disk at a path.
-
-The flag in `TrainingArguments`.
-
-The flag in Trainer.
-
-The flag in `Accelerator`'s saves.
-
-The flag in DeepSpeed, which calls it `use_node_local_storage`.
+Upstream, in every version, takes the script's word. True on a shared file system makes the node
+leaders write the same files at once; false on node-local ones leaves every other node empty.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from launch_safe.checkpoint import storage_groups
-from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import current_job, say_once
 from launch_safe.guards import sharding
-from launch_safe.guards.patching import Wrapper, bind, wraps
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
+from launch_safe.guards.trainer import FLAG, around_train
 from launch_safe.protocol import ranks, variables
-from launch_safe.runtime import collectives, context, session
+from launch_safe.runtime import context, session
 from launch_safe.util.paths import absolute
 from launch_safe.util.polling import poll
 
@@ -44,8 +36,15 @@ _REASONS = {
 _flags: dict[int, tuple[bool, bool]] = {}
 
 
+# How long a node's leader waits to learn whether rank 0 saves to the same path.
+_SAME_PATH_WAIT = 60.0
+_thread = threading.local()
+_saves = itertools.count(1)
+_asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
 def asked_for(holder: Any) -> bool:
-    """The script's own `save_on_each_node`, also if it has set the field since we did."""
+    """Return the script's own `save_on_each_node`, also if it has set the field since we did."""
     now = bool(holder.save_on_each_node)
     asked, ours = _flags.get(id(holder), (now, now))
     return asked if now == ours else now
@@ -63,7 +62,7 @@ def forced() -> bool | None:
 
 
 def settle(name: str, asked: bool, path: str | os.PathLike[str], sharded: bool = False) -> bool:
-    """The value to use in place of `asked`. Any one rank may call this.
+    """Return the value to use in place of `asked`. Any one rank may call this.
 
     `sharded`: only rank 0 gets the whole model, so other writers would save empty tensors.
     """
@@ -80,7 +79,7 @@ def _measure(asked: bool, path: str, sharded: bool) -> tuple[bool, str]:
     job = current_job()
     if not job or job.config.local_mains == 1 or not (groups := storage_groups.measure(job, path)):
         return asked, ""
-    # Upstream makes a writer of each rank whose LOCAL_RANK is 0. Each needs a disk of its own.
+    # Upstream makes a writer of each rank whose LOCAL_RANK is 0. Each needs its own storage.
     fits = groups.count == job.config.local_mains
     if fits and sharded:
         return asked, ""
@@ -88,22 +87,23 @@ def _measure(asked: bool, path: str, sharded: bool) -> tuple[bool, str]:
     return fits, _REASONS[kind].format(path=path)
 
 
+@requires(FLAG)
 def fit_in_arguments(module: Any) -> None:
     @wraps(module.TrainingArguments, "__post_init__")
-    def _post_init(original: Wrapper, args: Any) -> None:
-        original(args)
-        _settle_arguments(args)
+    def _post_init(call: Call) -> None:
+        call()
+        _settle_arguments(call[0])
 
     @wraps(module.TrainingArguments, "set_save")
-    def _set_save(original: Wrapper, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        result = original(args, *rest, **kwargs)
+    def _set_save(call: Call) -> Any:
+        args, result = call[0], call()
         apply(args, bool(args.save_on_each_node), bool(args.save_on_each_node))
         _settle_arguments(args)
         return result
 
 
 def _settle_arguments(args: Any, keep: bool = False) -> None:
-    """Fit the flag to the disk, or with `keep` go back to the script's value."""
+    """Fit the flag to the output folder, or with `keep` go back to the script's value."""
     asked = value = asked_for(args)
     if args.output_dir is not None and not keep:
         folder = os.path.expanduser(args.output_dir)
@@ -115,87 +115,66 @@ def _settle_arguments(args: Any, keep: bool = False) -> None:
         config.config.setdefault("checkpoint", {})["use_node_local_storage"] = value
 
 
-_saver = threading.local()
-
-
+@requires(FLAG, "TrainingArguments.should_save")
 def fit_in_trainer(module: Any) -> None:
-    """Scripts change `output_dir` and the flag after building their arguments."""
-    _save_weights_on_each_node(module)
-
-    @wraps(module.Trainer, "train")
-    def _train(original: Wrapper, trainer: Any, *rest: Any, **kwargs: Any) -> Any:
-        args, keep = trainer.args, False
-        if args.world_size > 1 and (job := context.joined_job()) and forced() is None:
-            collectives.carry_on()
-            same_folder = StoreGroup(job, "train").all_equal(absolute(args.output_dir))
-            keep = not same_folder and asked_for(args)
-            if keep and not args.save_on_each_node:
-                job.say_once("save_on_each_node is true again: the nodes name different folders")
-        _settle_arguments(args, keep)
-        return original(trainer, *rest, **kwargs)
-
-
-def _save_weights_on_each_node(module: Any) -> None:
-    """In 5.x `save_pretrained` writes on global rank 0 alone, whatever the flag says."""
-    model_class, seam = module.PreTrainedModel, "should_save_on_this_rank"
-    if not hasattr(model_class, seam):
+    around_train(module, _settle_again)
+    if not hasattr(module.PreTrainedModel, "should_save_on_this_rank"):
         return
 
-    @wraps(model_class, seam)
-    def _should_save(original: Wrapper, model: Any, is_main_process: bool) -> bool:
-        return (
-            is_main_process
-            if getattr(_saver, "active", False)
-            else original(model, is_main_process)
-        )
+    # In 5.x `save_pretrained` writes on global rank 0 alone, whatever the flag says.
+    @wraps(module.PreTrainedModel, "should_save_on_this_rank")
+    def _should_save(call: Call) -> Any:
+        return call[1] if getattr(_thread, "saves_weights", False) else call()
 
     @wraps(module.Trainer, "_save")
-    def _save(original: Wrapper, trainer: Any, *rest: Any, **kwargs: Any) -> Any:
-        split = sharding.by_arguments(trainer.args) or sharding.by_transformers(trainer)
+    def _save(call: Call) -> Any:
+        args = call[0].args
+        split = sharding.by_arguments(args) or sharding.by_transformers(call[0])
         # Within a checkpoint, the commit copies rank 0's weights.
-        _saver.active = trainer.args.should_save and not split and not session.current_save()
-        try:
-            return original(trainer, *rest, **kwargs)
-        finally:
-            _saver.active = False
+        saves = args.should_save and not split and not session.current_save()
+        with shadowed(_thread, saves_weights=saves):
+            return call()
 
 
-# How long a node's leader waits to learn whether rank 0 saves to the same path.
-_SAME_PATH_WAIT = 60.0
+def _settle_again(call: Call, _: object) -> Iterator[None]:
+    """Settle the flag at `train()`: scripts change it and `output_dir` after building them."""
+    args, keep = call[0].args, False
+    if args.world_size > 1 and forced() is None and (group := context.all_ranks("train")):
+        keep = not group.all_equal(absolute(args.output_dir)) and asked_for(args)
+        if keep and not args.save_on_each_node:
+            group.say_once("save_on_each_node is true again: the nodes name different folders")
+    _settle_arguments(args, keep)
+    yield
 
-_saving = threading.local()
-_saves = itertools.count(1)
 
-
+@requires(
+    "Accelerator.project_configuration ProjectConfiguration.automatic_checkpoint_naming",
+    "ProjectConfiguration.save_on_each_node Accelerator.project_dir Accelerator.save(f)",
+    "Accelerator.save_state(output_dir) Accelerator.save_model(save_directory)",
+)
 def fit_in_accelerator(module: Any) -> None:
-    """Each save names its own path, so the flag is settled at each."""
+    """Settle the flag at each save, since each names its own path."""
 
     @wraps(module.Accelerator, "__init__")
-    def _init(original: Wrapper, accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        original(accelerator, *args, **kwargs)
-        if accelerator.project_dir is not None:
-            _settle(accelerator, accelerator.project_dir)
+    def _init(call: Call) -> None:
+        call()
+        if call[0].project_dir is not None:
+            _settle(call[0], call[0].project_dir)
 
-    def fit(method: str, parameter: str) -> None:
-        @wraps(module.Accelerator, method)
-        def _save(original: Wrapper, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            path = bind(original, accelerator, *args, **kwargs).arguments[parameter]
-            config = accelerator.project_configuration
-            if method == "save_state" and config.automatic_checkpoint_naming:
-                path = config.project_dir
-            if not isinstance(path, (str, os.PathLike)) or getattr(_saving, "active", False):
-                return original(accelerator, *args, **kwargs)
-            path = absolute(path)
-            _fit(accelerator, path, os.path.dirname(path) if method == "save" else path)
-            _saving.active = True  # `save_model` calls `save`.
-            try:
-                return original(accelerator, *args, **kwargs)
-            finally:
-                _saving.active = False
+    def save(parameter: str, call: Call) -> Any:
+        path, config = call[parameter], call[0].project_configuration
+        if parameter == "output_dir" and config.automatic_checkpoint_naming:
+            path = config.project_dir
+        if not isinstance(path, (str, os.PathLike)) or getattr(_thread, "is_saving", False):
+            return call()
+        path = absolute(path)
+        _fit(call[0], path, os.path.dirname(path) if parameter == "f" else path)
+        with shadowed(_thread, is_saving=True):  # `save_model` calls `save`.
+            return call()
 
-    fit("save_state", "output_dir")
-    fit("save_model", "save_directory")
-    fit("save", "f")
+    wraps(module.Accelerator, "save_state")(functools.partial(save, "output_dir"))
+    wraps(module.Accelerator, "save_model")(functools.partial(save, "save_directory"))
+    wraps(module.Accelerator, "save")(functools.partial(save, "f"))
 
 
 def _fit(accelerator: Any, path: str, folder: str) -> None:
@@ -218,9 +197,9 @@ def _settle(accelerator: Any, folder: str) -> None:
 
 
 def _is_own(path: str) -> bool:
-    """Whether this node's leader names a path on the shared disk that rank 0 does not write.
+    """Return whether this node's leader names a shared path that rank 0 does not write.
 
-    These saves are no collective, so the leader can only wait a while for rank 0's word.
+    These saves are no collective, so the leader can only wait a while to hear from rank 0.
     """
     job = current_job()
     if not job or forced() is not None:
@@ -241,17 +220,23 @@ def _is_own(path: str) -> bool:
     return not keys.has(saved)
 
 
-_asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-
-
+@requires(
+    "DeepSpeedEngine.save_checkpoint(save_dir) DeepSpeedEngine.use_node_local_storage",
+    "DeepSpeedEngine._config DeepSpeedEngine.save_non_zero_checkpoint",
+    "DeepSpeedEngine.has_moe_layers DeepSpeedEngine.zero_optimization_partition_weights",
+    "DeepSpeedEngine.mp_world_size DeepSpeedEngine.pipeline_parallelism",
+)
 def fit_in_deepspeed(module: Any) -> None:
-    """DeepSpeed picks its writers when the engine is built, before any path is known."""
+    """Set DeepSpeed's `use_node_local_storage`, and have it choose its writers again.
+
+    It chooses them when the engine is built, before any path is known.
+    """
     engine_class = module.DeepSpeedEngine
     choose_writers = engine_class._configure_checkpointing
 
     @wraps(engine_class, "save_checkpoint")
-    def _save(original: Wrapper, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        folder = bind(original, engine, *args, **kwargs).arguments["save_dir"]
+    def _save(call: Call) -> Any:
+        engine, folder = call[0], call["save_dir"]
         now = bool(engine.use_node_local_storage())
         # With NVMe offload the flag also names folders, and a resume must find the same ones.
         if folder and not getattr(engine, "zero_nvme_offload_optimizer", bool)():
@@ -261,17 +246,17 @@ def fit_in_deepspeed(module: Any) -> None:
                 engine.save_non_zero_checkpoint = False
                 unused = [None] * (choose_writers.__code__.co_argcount - 1)  # In old releases.
                 choose_writers(engine, *unused)
-        return original(engine, *args, **kwargs)
+        return call()
 
 
 def _fitting(engine: Any, asked: bool, folder: str) -> bool:
     if save := session.current_save():
-        if save.place.sites > 1:
-            return asked  # The commit brings every disk what it lacks.
-        folder = absolute(save.place.folder)
-    elif (job := context.joined_job()) and forced() is None:
-        collectives.carry_on()
-        if not StoreGroup(job, "save_checkpoint").all_equal(folder):
+        if save.location.writers > 1:
+            return asked  # The commit brings every storage group what it lacks.
+        folder = absolute(save.location.folder)
+    else:
+        group = context.all_ranks("save_checkpoint") if forced() is None else None
+        if group and not group.all_equal(folder):
             return asked
     # With the flag on, only local rank 0 writes model files: too few for a split model.
     return settle("use_node_local_storage", asked, folder, sharding.by_engine(engine))

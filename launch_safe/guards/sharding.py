@@ -1,4 +1,4 @@
-"""Whether a model is split over the ranks, as each library says it.
+"""Tells whether a model is split over the ranks, by what each library says.
 
 Then only rank 0 gets all of its weights, and any other writer would save empty tensors.
 """
@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from launch_safe.checkpoint.resume import LoadRequirements
-from launch_safe.runtime.session import checksums, run_id
+from launch_safe.checkpoint.layouts.base import Layout, LoadRequirements
+from launch_safe.runtime import context
 
 
 def by_arguments(args: Any) -> bool:
@@ -35,12 +35,12 @@ def by_engine(engine: Any) -> bool:
 
 
 def by_transformers(trainer: Any) -> bool:
-    """All ranks write such a model, into one folder."""
+    """Return whether transformers has split it. All ranks write such a model, into one folder."""
     return getattr(trainer, "is_distributed_loading_by_transformers", False)
 
 
 def engine_of(trainer: Any) -> str | None:
-    """What has split the model, if that has happened yet. Then a save needs all ranks."""
+    """Name what has split the model, if that has happened yet. Then a save needs all ranks."""
     if trainer.is_deepspeed_enabled:
         split = getattr(trainer, "deepspeed", None) and by_accelerator(trainer.accelerator)
         return "DeepSpeed's ZeRO-3 or tensor parallelism" if split else None
@@ -51,12 +51,12 @@ def engine_of(trainer: Any) -> str | None:
 
 
 def is_in_fsdp(model: Any) -> bool:
-    """Trainer wraps a model only at its first training or evaluation."""
+    """Return whether it is wrapped, which Trainer does at its first training or evaluation."""
     return any(hasattr(part, "_is_fsdp_managed_module") for part in model.modules())
 
 
 def parameter_count(model: Any) -> int:
-    """Of the whole model. ZeRO-3 empties its parameters, and FSDP1 shows this rank's shard."""
+    """Count the whole model's. ZeRO-3 empties its parameters, and FSDP1 shows one shard."""
     count = sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters())
     if _fsdp1_strategy(model) in (None, "NO_SHARD"):
         return count
@@ -73,7 +73,7 @@ def _by_plugin(plugin: Any) -> bool:
 
 
 def load_requirements(
-    kind: str, ranks: int, accelerator: Any, with_optimizer: bool = True
+    layout: Layout, ranks: int, accelerator: Any, with_optimizer: bool = True
 ) -> LoadRequirements:
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     config = plugin.deepspeed_config if plugin else {}
@@ -81,4 +81,6 @@ def load_requirements(
     resizes = config.get("checkpoint", {}).get("load_universal") or zero.get("elastic_checkpoint")
     split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
     fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
-    return LoadRequirements(kind, ranks, run_id(), fixed, bool(plugin), checksums())
+    return LoadRequirements(
+        layout, ranks, context.run_id(), fixed, bool(plugin), context.checksums()
+    )

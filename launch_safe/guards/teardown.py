@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any
 
 _WORKER = "pt_gloo_runloop"
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 def _status(thread: int) -> dict[str, str]:
-    """Empty once the thread has ended."""
+    """Read a thread's status; empty once it has ended."""
     try:
         text = Path(f"/proc/self/task/{thread}/status").read_text(errors="replace")
     except OSError:
@@ -44,8 +44,8 @@ def _workers(c10d: Any) -> list[int]:
 
 
 def _await_sleep(threads: list[int]) -> None:
-    """Until none has run for a while. One that waits for the GIL wakes every switch interval."""
-    deadline, before = time.monotonic() + _PATIENCE, None
+    """Wait until none has run for a while. One that wants the GIL wakes every switch interval."""
+    deadline, before = time.monotonic() + _TIMEOUT, None
     while threads and time.monotonic() < deadline:
         statuses = [status for thread in threads if (status := _status(thread))]
         asleep = all(status["State"].startswith("S") for status in statuses)
@@ -59,7 +59,7 @@ def _await_sleep(threads: list[int]) -> None:
         time.sleep(min(3 * sys.getswitchinterval(), 0.1))
 
 
-class _LastAct:
+class _AfterExitHandlers:
     """atexit drops its handlers' arguments once all have run, and just before Python finalizes.
 
     A handler of ours would run before those that the script registered ahead of `import torch`.
@@ -74,4 +74,4 @@ class _LastAct:
 
 
 def await_gloo_threads(module: Any) -> None:
-    atexit.register(lambda _: None, _LastAct(module))
+    atexit.register(lambda _: None, _AfterExitHandlers(module))

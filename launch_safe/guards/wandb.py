@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any
 
-from launch_safe.guards.patching import Wrapper, wraps
+from launch_safe.guards.patching import Call, wraps
 from launch_safe.protocol import reports, shm, variables
 
 _OWN_CHOICE = ("id", "resume", "resume_from", "fork_from")
@@ -27,8 +27,9 @@ def one_curve_each(module: Any) -> None:
     resume = os.environ.pop("WANDB_RESUME", None)
 
     @wraps(module, "init")
-    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    def _init(call: Call) -> Any:
         named = {"WANDB_RUN_ID", "WANDB_SWEEP_ID"} & os.environ.keys()
+        kwargs = call.kwargs
         settings = kwargs.get("settings")
         in_settings = dict(settings).get("run_id") if settings else None
         if not named and not in_settings and all(kwargs.get(k) is None for k in _OWN_CHOICE):
@@ -37,15 +38,15 @@ def one_curve_each(module: Any) -> None:
             shared.tracker_runs += 1
             own = f"{run}-{rank}-{number}" if rank or number else run
             kwargs.update(id=own, resume=os.environ.get("WANDB_RESUME", resume))
-        return original(*args, **kwargs)
+        return call()
 
 
 def fold_lost_peers(module: Any) -> None:
-    """wandb's `excepthook` prints each traceback itself, also of a rank that only lost a peer."""
+    """Silence wandb's `excepthook`, which prints each traceback, on ranks that only lost a peer."""
 
     @wraps(module, "init")
-    def _init(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        run, theirs = original(*args, **kwargs), sys.excepthook
+    def _init(call: Call) -> Any:
+        run, theirs = call(), sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             folds = reports.is_collateral(error) and variables.PARENT in os.environ

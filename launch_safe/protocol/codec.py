@@ -37,7 +37,7 @@ def loads(kind: type[T], text: str | bytes) -> T:
 
 
 def decode(kind: type[T], data: object) -> T:
-    """Build a `kind` from JSON data. Unknown fields are ignored, and missing ones get defaults."""
+    """Build a `kind` from JSON data. Unknown fields are ignored; absent ones get defaults."""
     return cast(T, _decoder(cast(object, kind))(data))
 
 
@@ -85,7 +85,7 @@ def _message_decoder(kind: type) -> Callable[[object], object]:
         for field, decoder in fields:
             is_required = field.default is field.default_factory  # Both are MISSING then.
             try:
-                if is_required or field.name in given:
+                if is_required or given.get(field.name) is not None:
                     values[field.name] = decoder(given.get(field.name))
             except DecodeError as error:
                 error.field = error.field or field.name

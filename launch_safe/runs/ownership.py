@@ -7,41 +7,15 @@ manifests decide: those of the job, the command, the environment, the settings a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
+from launch_safe.protocol.checkpoint import Training
 from launch_safe.protocol.config import Launch
 
 # What a manifest says of its training. At `UNFINISHED` another save was due, so a training whose
 # latest checkpoint says so has not completed. `UNKNOWN` covers a training that needs no other save.
 ENDED, UNFINISHED, UNKNOWN = "ended", "unfinished", "unknown"
-
-
-@dataclass(frozen=True)
-class Training:
-    """The manifest's `training` object."""
-
-    id: str = ""
-    job: str = ""
-    launch: str = ""
-    requeues: int = 0
-    command: str = ""
-    shape: str = ""
-    env: str = ""
-    mark: str = ""  # digest of the data and the main settings; some datasets make it random
-    settings: str = ""  # digest of more settings, and of the data's length alone
-    after_launch: bool = False  # another launch of the job had saved in its folder before it
-    after_call: bool = False  # an earlier `train()` of the script had used its folder
-    after_twin: bool = False  # and that call had the same `mark` and `settings`
-    progress: str = UNKNOWN
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Training | None:
-        """Return None for a manifest that has none, or one that is not valid."""
-        values = {each.name: data.get(each.name) for each in fields(cls)}
-        valid = all(type(values[each.name]) is type(each.default) for each in fields(cls))
-        return cls(**values) if valid else None  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -64,7 +38,7 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Recalled:
+class RecordedCall:
     """What the run's record says of a call."""
 
     number: int
@@ -84,7 +58,7 @@ def latest_of_each(checkpoints: Iterable[Saved]) -> list[Saved]:
 
 
 def may_be_of(launch: Launch, saved: Saved) -> bool:
-    """Whether an earlier attempt of this launch may have written it, in any `train()` call."""
+    """Return whether an earlier attempt of this launch may have written it, in any call."""
     theirs = saved.training
     if not theirs or not launch.job or (theirs.job, theirs.shape) != (launch.job, launch.shape):
         return False
@@ -97,19 +71,19 @@ def may_be_of(launch: Launch, saved: Saved) -> bool:
 
 
 def _is_from_this_start(launch: Launch, theirs: Training) -> bool:
-    """Whether another command wrote it since the batch script last began."""
+    """Return whether another command wrote it since the batch script last began."""
     return theirs.launch != launch.id and theirs.requeues >= launch.requeues
 
 
 @dataclass(frozen=True)
-class Call:
+class LaterCall:
     """A `train()` call in a later attempt, which looks for its checkpoints."""
 
     launch: Launch
     run: str
     counted: int  # its number in this attempt; lower than before if the script skips calls
     own: Training
-    recalled: Recalled
+    recorded: RecordedCall
 
     def find(self, checkpoints: Iterable[Saved]) -> Saved | None:
         """Return the last commit of its training, among those of its output folder."""
@@ -120,8 +94,8 @@ class Call:
     def find_elsewhere(self, checkpoints: Iterable[Saved]) -> Saved | None:
         """Do the same for other folders, where a similar training is more likely another's."""
         latest = latest_of_each(checkpoints)
-        if recorded := [saved for saved in latest if self.is_recorded(saved)]:
-            return max(recorded, key=self._preference)
+        if named := [saved for saved in latest if self.is_recorded(saved)]:
+            return max(named, key=self._preference)
         found = self.find(latest)
         if not found or not found.training or found.training.progress != UNFINISHED:
             return None
@@ -141,7 +115,7 @@ class Call:
                 is_earlier = theirs.launch != self.launch.id
                 is_earlier = is_earlier and theirs.requeues < self.launch.requeues
                 return theirs.job == self.own.job and is_earlier
-            job = self.run.partition("-")[0]  # Under Slurm, a run's id starts with the job's.
+            job = self.run.partition("-")[0]  # Under a scheduler, a run's id starts with the job's.
             return bool(self.launch.job) and saved.run.startswith(f"{job}-")
 
         return [
@@ -151,8 +125,8 @@ class Call:
         ]
 
     def is_recorded(self, saved: Saved) -> bool:
-        """Whether the record gives this training to this call."""
-        known, theirs = self.recalled, saved.training
+        """Return whether the record gives this training to this call."""
+        known, theirs = self.recorded, saved.training
         if known.anew:
             return False
         if not theirs:  # Written by 0.1.0, whose manifests name only the run and the call.
@@ -170,7 +144,7 @@ class Call:
         return bool(theirs and same_launch and self._is_alike(theirs))
 
     def _matches(self, saved: Saved) -> bool:
-        """Whether the manifest alone shows that this call wrote it."""
+        """Return whether the manifest alone shows that this call wrote it."""
         theirs, own = saved.training, self.own
         if not theirs or (theirs.job, theirs.settings) != (own.job, own.settings):
             return False

@@ -1,19 +1,18 @@
-"""Notices that this rank has started a collective, whichever library started it.
+"""Follows this rank's collectives, whichever library starts them.
 
-A thread reads the counters that torch keeps for each process group. Nothing is patched, so
-calls from C++ and names imported early are seen too.
+It reads the counters that torch keeps for each process group. Nothing is patched, so calls from
+C++ and names imported early are seen too.
 
-Reads from torch's flight recorder whether this rank has collectives that do not finish.
-
-An NCCL call returns once it is queued, and the rank blocks later, wherever it next needs a result.
-So its stack does not show the wait. The calls used here are private: where one is missing or
-fails, the recorder reports nothing.
+torch's flight recorder tells whether they finish. An NCCL call returns once it is queued, and the
+rank blocks later, wherever it next needs a result, so its stack does not show the wait. The calls
+used here are private: where one is missing or fails, the recorder reports nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +23,11 @@ import torch.distributed as dist
 from launch_safe.util.threads import start_thread
 
 _INTERVAL = 0.05
+_SHORTEST_STALL = 1.0  # NCCL's watchdog notes a completion within 0.1 s.
+# A leader that still runs its script this long after raising has caught the exception.
+_SURVIVAL = 60.0
+
+_after_raise: list[Watcher] = []
 
 
 def _counters(group: Any) -> list[int]:
@@ -45,7 +49,7 @@ def _world_groups() -> dict[str, Any]:
 
 
 def in_world_groups() -> dict[str, int]:
-    """The count of each group that has all ranks. It is the same on ranks that are in step."""
+    """Return the count of each group that has all ranks. Ranks that are in step agree on it."""
     return {name: _calls(group) for name, group in _world_groups().items()}
 
 
@@ -55,24 +59,22 @@ def last_in_world_groups() -> set[int]:
 
 
 def count() -> tuple[int, int]:
-    """Changes whenever this rank enters a collective or makes a group."""
+    """Return numbers that change whenever this rank enters a collective or makes a group."""
     world = dist.distributed_c10d._world
     return world.group_count, sum(_calls(group) for group in list(world.pg_map) if group.size() > 1)
 
 
 def counted_late() -> bool:
-    """torch's debug wrapper waits for all ranks before it lets a collective be counted."""
+    """Return whether torch's debug wrapper is on, which waits for all ranks before counting."""
     return dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
 class Watcher:
-    """Calls back once: at the next collective, or when `also` holds."""
+    """Calls back once: at the next collective, or after `timeout` seconds."""
 
-    def __init__(
-        self, callback: Callable[[], None], also: Callable[[float], bool] = lambda _: False
-    ) -> None:
-        self._callback, self._also = callback, also
-        self._before, self._start = count(), time.monotonic()
+    def __init__(self, callback: Callable[[], None], timeout: float = math.inf) -> None:
+        self._callback, self._deadline = callback, time.monotonic() + timeout
+        self._before = count()
         self._stop = threading.Event()
         self._once = threading.Lock()
         self._thread = start_thread("collectives.watcher", self._run)
@@ -92,12 +94,22 @@ class Watcher:
     def _run(self) -> None:
         # A thread that calls into torch while the interpreter shuts down aborts the process.
         while not self._stop.wait(_INTERVAL) and threading.main_thread().is_alive():
-            if self.seen() or self._also(time.monotonic() - self._start):
+            if self.seen() or time.monotonic() > self._deadline:
                 self.fire()
                 return
 
 
-_SHORTEST_STALL = 1.0  # NCCL's watchdog notes a completion within 0.1 s.
+def when_caught(callback: Callable[[], None]) -> None:
+    """Call back once this rank has plainly outlived the exception that it is raising."""
+    _after_raise.append(Watcher(callback, _SURVIVAL))
+
+
+def note_caught() -> None:
+    """Make those calls now: this rank is about to wait for others, so it is not on its way out."""
+    while _after_raise:
+        watcher = _after_raise.pop()
+        watcher.stop()
+        watcher.fire()
 
 
 class Recorder:
@@ -157,23 +169,12 @@ def _has_live_entry(trace: Any) -> bool:
 
 
 def of_nccl(torch: Any) -> Recorder:
-    """On ROCm the same call also dumps each communicator, which can block."""
+    """Read NCCL's recorder, except on ROCm, where the call also dumps communicators and blocks."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
     return Recorder(None if torch.version.hip else dump, ends_in_order=True)
 
 
 def of_gloo(torch: Any) -> Recorder:
-    """gloo runs a group's work on several threads."""
+    """Read gloo's recorder. gloo runs a group's work on several threads."""
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
     return Recorder(dump, ends_in_order=False)
-
-
-_after_raise: list[Watcher] = []
-
-
-def carry_on() -> None:
-    """This rank is about to wait for others, so it has outlived any exception in a body."""
-    while _after_raise:
-        watcher = _after_raise.pop()
-        watcher.stop()
-        watcher.fire()

@@ -21,7 +21,10 @@ _LONGEST_TRACEBACK = 200_000
 
 
 def install(fully: bool) -> None:
-    """`fully`: with the `progress` guard. Without it, the launcher only learns whom to blame."""
+    """Install the handlers, if this process is a rank.
+
+    `fully`: with the `progress` guard. Without it, the launcher only learns which rank failed.
+    """
     if is_rank():
         report_exceptions(quietly=fully)
         if fully:
@@ -52,7 +55,7 @@ def allow_stacks() -> None:
 
 
 def report_exceptions(quietly: bool) -> None:
-    """`quietly`: leave the printing to the launcher, which prints one traceback for the job."""
+    """Report a fatal exception. `quietly`: the launcher prints it, once for the job."""
     previous, pid, reported = sys.excepthook, os.getpid(), []
     plain = previous is sys.__excepthook__
     quietly = quietly and plain and os.environ.get(variables.PARENT) == str(os.getppid())
@@ -78,7 +81,7 @@ def report_exceptions(quietly: bool) -> None:
 
 
 def _is_over() -> bool:
-    """Whether the exception has left the whole script, and no prompt follows."""
+    """Return whether the exception has left the whole script, and no prompt follows."""
     traceback = sys.last_traceback
     top = traceback.tb_frame if traceback else None
     interactive = sys.flags.inspect or hasattr(sys, "ps1")
@@ -86,24 +89,25 @@ def _is_over() -> bool:
 
 
 def _report(error: BaseException, printed: bool) -> bool:
-    import json
     import traceback
 
+    from launch_safe.protocol import codec
+    from launch_safe.protocol.attempt import ExceptionReport
     from launch_safe.util.stacks import is_ours
 
-    told = traceback.TracebackException.from_exception(error)
-    frames = told.stack
+    formatted = traceback.TracebackException.from_exception(error)
+    frames = formatted.stack
     # The guards' wrappers would double its length. Those at its end may be the cause, and stay.
     last = max((n for n, frame in enumerate(frames) if not is_ours(frame.filename)), default=0)
     frames[:last] = [frame for frame in frames[:last] if not is_ours(frame.filename)]
-    text = "".join(told.format())
-    summary = [line for line in told.format_exception_only() if line[0] != " "]
-    record = {
-        "type": type(error).__name__,
-        "summary": (summary or [""])[0].partition("\n")[0][:500],
-        "place": f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
-        "traceback": "" if printed else text[-_LONGEST_TRACEBACK:],
-        "collateral": reports.is_collateral(error),
-        "timed_out": reports.is_timeout(error),
-    }
-    return reports.send(reports.EXCEPTION, json.dumps(record))
+    text = "".join(formatted.format())
+    summary = [line for line in formatted.format_exception_only() if line[0] != " "]
+    record = ExceptionReport(
+        type=type(error).__name__,
+        summary=(summary or [""])[0].partition("\n")[0][:500],
+        place=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
+        traceback="" if printed else text[-_LONGEST_TRACEBACK:],
+        collateral=reports.is_collateral(error),
+        timed_out=reports.is_timeout(error),
+    )
+    return reports.send(reports.EXCEPTION, codec.dumps(record))

@@ -12,13 +12,13 @@ import functools
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterator
 
+from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import Job
 from launch_safe.distributed.store import Store
 from launch_safe.protocol import ranks
-from launch_safe.runtime import collectives
+from launch_safe.runtime import collectives, session
 from launch_safe.util.threads import repeat
 
 _INTERVAL = 0.25
@@ -26,28 +26,10 @@ _REQUESTS_PER_CHECK = 12
 _CERTAIN_AFTER = 10.0  # for a call that needs all ranks: how long one must have been ahead
 
 _calls: Counter[str] = Counter()
-STEP_END, SAVE_BEGIN, SAVE_END = "step end", "save begin", "save end"
-_passed: dict[int, dict[str, int]] = {}  # by the number of each running `train()` call
-
-
-@contextlib.contextmanager
-def counting(call: int) -> Iterator[None]:
-    """Count the points that one `train()` call passes. A failed one may leave uneven counts."""
-    _passed[call] = dict.fromkeys((STEP_END, SAVE_BEGIN, SAVE_END), 0)
-    try:
-        yield
-    finally:
-        _passed.pop(call, None)
-
-
-def pass_point(point: str) -> None:
-    if _passed:
-        _passed[next(reversed(_passed))][point] += 1
 
 
 def _counts() -> dict[str, int]:
-    points = {f"{p} {call}": n for call, counts in list(_passed.items()) for p, n in counts.items()}
-    return collectives.in_world_groups() | points
+    return collectives.in_world_groups() | session.position()
 
 
 @functools.cache
@@ -87,6 +69,7 @@ def _rank_ahead(job: Job, keys: Store) -> int | None:
 
 def _wait(job: Job, keys: Store, title: str, timeout: float | None) -> int | None:
     """Return None once all ranks have come, or else one that has not. All get the same answer."""
+    collectives.note_caught()
     start_time = time.monotonic()
     ahead_since: float | None = None
 
@@ -128,6 +111,10 @@ def optional(job: Job, title: str, timeout: float) -> StoreGroup | None:
     return StoreGroup(job, title, keys.under(ranks.GROUP))
 
 
-def absent_rank(job: Job, title: str) -> int | None:
-    """For a call that needs all ranks: return None once all have come, or one that never will."""
-    return _wait(job, job.next_round(ranks.OPTIONAL_BARRIER), title, None)
+def require_all(job: Job, title: str, deed: str, fix: str) -> StoreGroup:
+    """Return the group of all ranks, or raise if one will never come to this call."""
+    absent = _wait(job, job.next_round(ranks.OPTIONAL_BARRIER), title, None)
+    if absent is not None:
+        caller, other = job.describe([job.rank]), job.describe([absent])
+        raise CheckpointError(f"{caller} {deed}, and {other} went on without it. {fix}")
+    return StoreGroup(job, title)

@@ -9,55 +9,52 @@ import contextlib
 import os
 import secrets
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from launch_safe.checkpoint import layouts, manifest, validate
-from launch_safe.checkpoint.resume import Origin
-from launch_safe.guards.trainer import rerun
 from launch_safe.protocol import config
-from launch_safe.protocol.config import Launch
+from launch_safe.protocol.checkpoint import CallIdentity, Origin, Training
 from launch_safe.runs import identity, ownership
-from launch_safe.runs.ownership import Call, Recalled, Saved, Training
-from launch_safe.runtime import session
+from launch_safe.runs.ownership import LaterCall, RecordedCall, Saved
+from launch_safe.runtime import context
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
 
 _earlier: list[tuple[str, Training]] = []  # this process's calls, each with its masked folder
 
 
-def launch() -> Launch:
-    return config.current().launch
-
-
 def saved_in(folder: str) -> Iterator[Saved]:
-    """Read the manifests on this node's disk, the highest step first."""
+    """Read the manifests on this node's file system, the highest step first."""
     with contextlib.suppress(OSError):
         for name in validate.candidates(Path(folder), layouts.TRAINER):
             if record := manifest.peek(Path(folder, name)):
-                training = Training.from_json(record.training)
-                yield Saved(name, record.run, record.call, record.time, training)
+                yield Saved(name, record.run, record.call, record.time, record.training)
 
 
 class Search:
-    def __init__(self, trainer: Any, counted: int) -> None:
-        self._folder, given = absolute(trainer.args.output_dir), launch()
+    def __init__(self, folder: str, counted: int, mark: str, settings: str) -> None:
+        """`counted`: the call's number in this attempt. The digests are `Training`'s."""
+        self._folder, given = absolute(folder), config.current().launch
         own = Training(
             id=secrets.token_hex(8),
-            job=given.job or session.run_id(),
+            job=given.job or context.run_id(),
             launch=given.id,
             requeues=given.requeues,
             command=given.command,
             shape=given.shape,
             env=given.env,
-            mark=rerun.data_digest(trainer),
-            settings=rerun.settings_digest(trainer),
+            mark=mark,
+            settings=settings,
+            after_launch=False,
+            after_call=False,
+            after_twin=False,
+            progress=ownership.UNKNOWN,
         )
-        known = Recalled(counted)
+        known = RecordedCall(counted)
         if config.is_later_attempt():
             known = recall(counted, self._folder, own.mark)
-        self._call = Call(given, session.run_id(), counted, own, known)
+        self._call = LaterCall(given, context.run_id(), counted, own, known)
         self._found: Saved | None = None
         self._doubtful: list[str] = []  # paths
 
@@ -85,7 +82,7 @@ class Search:
                 self._doubt(folder, list(saved_in(folder)))
         self._found = found
         ours = sorted((s for s in saved if found and s.id == found.id), key=lambda s: -s.time)
-        return list(dict.fromkeys([*(each.place for each in ours), *call.recalled.elsewhere]))
+        return list(dict.fromkeys([*(each.place for each in ours), *call.recorded.elsewhere]))
 
     def choose_there(self, origins: dict[str, Origin | None]) -> list[str]:
         """Pick the call's checkpoints in one of `other_folders`."""
@@ -94,10 +91,10 @@ class Search:
             self._found = next(recorded, None)
         return self._resumable(origins)
 
-    def conclude(self, path: Path | None) -> dict[str, Any]:
+    def conclude(self, path: Path | None) -> CallIdentity:
         """Return what all ranks must know. `path` is the call's own checkpoint, if it has one."""
         call, found = self._call, self._found if path else None
-        known, own = call.recalled, call.own
+        known, own = call.recorded, call.own
         is_recorded = found and call.is_recorded(found)
         if known.warning and (is_recorded or not found):
             warn(known.warning)
@@ -105,7 +102,7 @@ class Search:
             theirs = found.training or own
             flags = {key: value for key, value in vars(theirs).items() if key.startswith("after_")}
             own = replace(own, id=found.id, **flags)
-            step = layouts.step_of(path.name, layouts.TRAINER)
+            step = layouts.TRAINER.step_of(path.name)
             is_last = found.has_ended and found.place == path.name
             is_over = step == known.ended if is_recorded and known.ended is not None else is_last
             if not is_recorded and not call.is_exact(found):
@@ -127,12 +124,9 @@ class Search:
                     "did."
                 )
         _earlier.append((identity.without_timestamps(self._folder), own))
-        return {
-            "number": found.call if found else known.number,
-            "training": asdict(own),
-            "is_over": is_over,
-            "doubtful": [] if found else self._doubtful,
-        }
+        if found:
+            return CallIdentity(found.call, own, is_over, [])
+        return CallIdentity(known.number, own, is_over, self._doubtful)
 
     def _new_training(self) -> Training:
         own = self._call.own
@@ -154,7 +148,7 @@ class Search:
         )
 
     def _resumable(self, origins: dict[str, Origin | None]) -> list[str]:
-        found, since = self._found, self._call.recalled.since
+        found, since = self._found, self._call.recorded.since
         return [
             saved.place
             for saved in _as_saved({n: o for n, o in origins.items() if o and o.has_optimizer})
@@ -172,27 +166,27 @@ class Search:
 
 def _as_saved(origins: dict[str, Origin | None]) -> list[Saved]:
     return [
-        Saved(name, origin.run, origin.call, origin.time, Training.from_json(origin.training))
+        Saved(name, origin.run, origin.call, origin.time, origin.training)
         for name, origin in origins.items()
         if origin
     ]
 
 
-def recall(number: int, output_dir: str, own_mark: str) -> Recalled:
-    """On rank 0: find the recorded call that is most like this one."""
+def recall(number: int, output_dir: str, own_mark: str) -> RecordedCall:
+    """Find the recorded call that is most like this one."""
     told, here = config.current(), absolute(output_dir)
     calls = told.calls
 
-    def likeness(n: int) -> tuple[bool, bool, bool]:
+    def similarity(n: int) -> tuple[bool, bool, bool]:
         folders = calls[n].folders
         alike = identity.without_timestamps(here) in map(identity.without_timestamps, folders)
         return here in folders, alike, calls[n].mark == own_mark
 
     if number not in calls:
-        return Recalled(number)
+        return RecordedCall(number)
     later = sorted(n for n in calls if n >= number)
-    number = max(later, key=likeness)
-    known, (same_folder, alike, same_mark) = calls[number], likeness(number)
+    number = max(later, key=similarity)
+    known, (same_folder, alike, same_mark) = calls[number], similarity(number)
     is_new = not any(here in call.folders for call in calls.values())
     ended, warning = known.ended, None
     # To take an ended call for this one would be to skip a training.
@@ -201,12 +195,12 @@ def recall(number: int, output_dir: str, own_mark: str) -> Recalled:
         warning = (
             f"an earlier attempt trained in {here} with other data or settings. This starts anew."
         )
-    elif ended is not None and ours and sum(likeness(n) == likeness(number) for n in later) > 1:
+    elif ended is not None and ours and sum(similarity(n) == similarity(number) for n in later) > 1:
         warning = (
             f"this train() is taken for call {number}, which has ended. If the script skips what "
             "it has finished, that is wrong: give each training a folder of its own."
         )
-    return Recalled(
+    return RecordedCall(
         number,
         training=known.training,
         anew=ended is not None and not ours,

@@ -1,10 +1,8 @@
 """`--preload`: one process per launcher makes the script's first imports, and forks the ranks.
 
 That process is started with a rank's own command line, and all this happens inside its start-up
-stub. A fork returns from the stub, and Python goes on to run the script as if nothing had
-happened: `__main__`, `argv`, tracebacks and the exit are the interpreter's own.
-
-The imports at the top of a script that `--preload` may make on behalf of all ranks.
+stub. A fork returns from the stub, and Python then runs the script as if nothing had happened:
+`__main__`, `argv`, tracebacks and the exit are the interpreter's own.
 """
 
 from __future__ import annotations
@@ -12,7 +10,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib.util
-import json
 import os
 import socket
 import sys
@@ -23,7 +20,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from launch_safe.protocol import variables
+from launch_safe.protocol import codec, variables
+from launch_safe.protocol.config import PreloadConfig, PreloadReply
 from launch_safe.runtime import crash_handler
 from launch_safe.util import imports, stacks
 
@@ -31,25 +29,35 @@ _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator has fork handle
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With it, asking for a GPU does not initialise CUDA.
 
 
+# Libraries whose import does nothing that a rank must do for itself: slow ones, and others.
+_SLOW = "accelerate datasets deepspeed diffusers peft torch torchvision transformers trl".split()
+_QUICK = """einops evaluate huggingface_hub launch_safe numpy packaging pandas PIL psutil pyarrow
+requests safetensors scipy sklearn tokenizers torchaudio tqdm typing_extensions yaml""".split()
+
+
+class Unsafe(Exception):
+    """Why the ranks cannot be forked."""
+
+
 def serve() -> None:
-    """Returns only in a rank."""
-    setting = json.loads(os.environ.pop(variables.PRELOAD))
-    line, before = socket.socket(fileno=setting["fd"]), dict(os.environ)
+    """Import, and fork a rank at each request. It returns only in a rank."""
+    setting = codec.loads(PreloadConfig, os.environ.pop(variables.PRELOAD))
+    channel, before = socket.socket(fileno=setting.fd), dict(os.environ)
     try:
-        answer = _import(setting["script"], setting["is_module"])
+        answer = _import(setting.script, setting.is_module)
         _check_fork()
         _leave_streams()
-        _send(line, answer)
+        _send(channel, answer)
     except BaseException as error:
         cause = f"the imports fail here with {type(error).__name__}: {error}"
-        _send(line, {"unsafe": str(error) if isinstance(error, Unsafe) else cause})
+        _send(channel, PreloadReply(unsafe=str(error) if isinstance(error, Unsafe) else cause))
         os._exit(0)
     while True:
-        head, streams, _, _ = socket.recv_fds(line, 8, 2)
+        head, streams, _, _ = socket.recv_fds(channel, 8, 2)
         if not head:
             os._exit(0)
-        env = json.loads(line.recv(int(head), socket.MSG_WAITALL))
-        if _fork(line):
+        env = codec.loads(dict[str, str], channel.recv(int(head), socket.MSG_WAITALL))
+        if _fork(channel):
             _become_rank(before, env, streams)
             return
         for fd in streams:
@@ -57,7 +65,7 @@ def serve() -> None:
 
 
 def _leave_streams() -> None:
-    """They are the first rank's, since Python notes at its start what kind of stream it has."""
+    """Give up stdout and stderr. They were the first rank's, since Python notes their kind."""
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     with open(os.devnull, "wb") as nowhere:
@@ -65,9 +73,9 @@ def _leave_streams() -> None:
             os.dup2(nowhere.fileno(), fd)
 
 
-def _send(line: socket.socket, answer: dict[str, Any]) -> None:
+def _send(channel: socket.socket, answer: PreloadReply) -> None:
     with contextlib.suppress(OSError):
-        line.sendall(json.dumps(answer).encode() + b"\n")
+        channel.sendall(codec.dumps(answer).encode() + b"\n")
 
 
 @contextlib.contextmanager
@@ -87,8 +95,8 @@ def _recording(reads: dict[str, str | None]) -> Iterator[None]:
         kind.__getitem__ = original  # type: ignore[method-assign]
 
 
-def _import(script: str, is_module: bool) -> dict[str, Any]:
-    """Returns the variables that the imports have read, as they were, and any advice."""
+def _import(script: str, is_module: bool) -> PreloadReply:
+    """Run the script's first imports, and note which variables they read."""
     for name in ("sitecustomize", "usercustomize"):  # The first has run, and was not watched.
         file = getattr(importlib.util.find_spec(name), "origin", None)
         if file and not stacks.is_ours(file) and b"RANK" in Path(file).read_bytes():
@@ -110,7 +118,7 @@ def _import(script: str, is_module: bool) -> dict[str, Any]:
     if "torch" not in sys.modules:
         raise Unsafe(head.advice("torch") or f"{script} does not import torch at its top")
     left_out = [name for name in head.later if name not in sys.modules]
-    return {"reads": reads, "advice": head.advice(left_out[0]) if left_out else None}
+    return PreloadReply(reads=reads, advice=head.advice(left_out[0]) if left_out else None)
 
 
 def _check_fork() -> None:
@@ -137,8 +145,8 @@ def _thread_name(task: Path) -> str:
         return ""  # It has just ended.
 
 
-def _fork(line: socket.socket) -> bool:
-    """True in the rank. The fork in between exits, which makes the rank the launcher's child."""
+def _fork(channel: socket.socket) -> bool:
+    """Return True in the rank. A fork in between exits, which makes it the launcher's child."""
     reader, writer = os.pipe()
     if not (between := os.fork()):
         parent = os.getpid()
@@ -146,7 +154,7 @@ def _fork(line: socket.socket) -> bool:
             os.write(writer, str(pid).encode())
             os._exit(0)
         os.setsid()
-        line.close()
+        channel.close()
         while os.getppid() == parent:
             os.sched_yield()
         os.close(reader)
@@ -155,7 +163,7 @@ def _fork(line: socket.socket) -> bool:
     os.close(writer)
     os.waitpid(between, 0)
     with open(reader, "rb") as pipe:
-        _send(line, {"pid": int(pipe.read())})
+        _send(channel, PreloadReply(pid=int(pipe.read())))
     return False
 
 
@@ -176,16 +184,6 @@ def _become_rank(before: dict[str, str], env: dict[str, str], streams: list[int]
     crash_handler.install(variables.guard_is_on("progress"))
 
 
-# Libraries whose import does nothing that a rank must do for itself: slow ones, and others.
-_SLOW = "accelerate datasets deepspeed diffusers peft torch torchvision transformers trl".split()
-_QUICK = """einops evaluate huggingface_hub launch_safe numpy packaging pandas PIL psutil pyarrow
-requests safetensors scipy sklearn tokenizers torchaudio tqdm typing_extensions yaml""".split()
-
-
-class Unsafe(Exception):
-    """Why the ranks cannot be forked."""
-
-
 class Head(NamedTuple):
     code: CodeType
     end: str  # the first statement that could change what an import does
@@ -197,6 +195,7 @@ class Head(NamedTuple):
 
 
 def read_head(script: str, is_module: bool) -> Head:
+    """Find the imports at the top of a script that may be made on behalf of all ranks."""
     path = _find(script, is_module)
     body = ast.parse(Path(path).read_bytes(), path).body
     count, end = len(body), ""

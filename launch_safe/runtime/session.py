@@ -1,95 +1,131 @@
-"""What the checkpoint guards of Trainer, Accelerate and DeepSpeed share."""
+"""A training session: all that the guards of one rank know about one run of a training loop.
+
+It knows no framework. Its owner is whatever object stands for the loop, such as a Trainer.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from launch_safe.checkpoint import dir_lock
+from launch_safe.checkpoint.layouts.base import Layout
 from launch_safe.checkpoint.save import Save, SaveMetadata
-from launch_safe.distributed.group import Group, StoreGroup
-from launch_safe.distributed.job import say_once
-from launch_safe.protocol import events, reports, shm, variables
+from launch_safe.protocol import events, reports, shm
+from launch_safe.protocol.checkpoint import Training
 from launch_safe.protocol.shm import Phase
-from launch_safe.runtime import collectives, context
+from launch_safe.runtime import context
+from launch_safe.runtime.stop import StopController, exit_stopped, has_stopped, note_save
 from launch_safe.util.paths import absolute
 
+# Points of the loop after which a guard makes a rank wait for the others.
+STEP_END, SAVE_BEGIN, SAVE_END = _POINTS = "step end", "save begin", "save end"
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A checkpoint that launch-safe, and not the script, has chosen to resume."""
+
+    path: str
+    is_over: bool  # the training had ended there
+
+
+@dataclass
+class TrainingSession:
+    call: int = 0  # its number among the script's sessions, from 1
+    is_running: bool = False
+    has_begun: bool = False  # it has loaded its checkpoint, and is in the loop
+    points: Counter[str] = field(default_factory=Counter)  # how often it has passed each
+
+    # Resume
+    resumed_from: str | None = None
+    continuation: Continuation | None = None
+    training: Training | None = None  # for its manifests
+    progress: Callable[[], str] | None = None  # says whether it ends with the current save
+
+    # Saves
+    earlier: set[str] = field(default_factory=set)  # what its folder held at its start
+    locked: set[Path] = field(default_factory=set)
+    saving: tuple[Path, str] | None = None  # during a save: the staging, and its real path
+    last_save: Save | None = None
+    awaits_callbacks: bool = False  # which may still change `last_save`
+
+    # Stop
+    stop: StopController | None = None
+    interrupted: bool = False  # it will be resumed, so its newest checkpoint must outlast it
+
+    def renumber(self, call: int) -> None:
+        """Take the number that this session had in an earlier attempt."""
+        self.call = shm.own().call = call
+
+    def metadata(self, layout: Layout, step: int | None, ranks: int) -> SaveMetadata:
+        training = None
+        if self.training and self.progress:
+            training = replace(self.training, progress=self.progress())
+        run, checksums = context.run_id(), context.checksums()
+        return SaveMetadata(layout, step, ranks, run, self.call, checksums, training)
+
+
+# Each owner's latest session, in the order in which they began.
+_sessions: weakref.WeakKeyDictionary[Any, TrainingSession] = weakref.WeakKeyDictionary()
 _thread = threading.local()
-_calls: dict[int, int] = {}  # by the id of each Trainer that is in `train()`
-_longest = 0.0
-# By the number of each running `train()` call: makes the `training` object of its next manifest.
-describers: dict[int, Callable[[], dict[str, Any]]] = {}
 # The paths of checkpoints that rotation must spare, since another launch may resume them.
 spared: set[str] = set()
 
 
-def alone() -> Group:
-    return Group()
-
-
-def group_for(world_size: int, title: str) -> Group | None:
-    """For a call that all of `world_size` ranks make. None if they are not the launcher's."""
-    if world_size == 1:
-        return alone()
-    job = context.joined_job()
-    if not job:
-        say_once(
-            "warning: checkpoints are not guarded, since launch-safe did not start the ranks",
-            topic="own ranks",
-        )
-        return None
-    collectives.carry_on()
-    return StoreGroup(job, title)
-
-
-def run_id() -> str:
-    return os.environ.get(variables.RUN, f"process-{os.getpid()}")
-
-
-def checksums() -> bool:
-    return os.environ.get(variables.CHECKSUMS) == "true"
-
-
-def metadata(kind: str, step: int | None, ranks: int, call: int = 0) -> SaveMetadata:
-    training = describers.get(call, dict)()
-    return SaveMetadata(kind, step, ranks, run_id(), call, checksums(), training=training)
-
-
-def spared_in(folder: Path) -> list[str]:
-    return [path.name for path in map(Path, spared) if str(path.parent) == absolute(folder)]
-
-
-def current_save() -> Save | None:
-    """The save whose staging this thread is writing into."""
-    return getattr(_thread, "save", None)
-
-
 @contextlib.contextmanager
-def numbered(trainer: Any) -> Iterator[int]:
-    """Which `train()` call of this attempt it is, the same for each guard that asks."""
-    if id(trainer) in _calls:
-        yield _calls[id(trainer)]
-        return
-    own = shm.own()  # It keeps the count when one rank is several scripts in a row.
-    own.call, own.step = own.call + 1, 0
-    _calls[id(trainer)] = own.call
+def begin(owner: object) -> Iterator[TrainingSession]:
+    """Run a session. Every rank calls this as its training loop begins."""
+    if has_stopped():
+        exit_stopped()
+    state = shm.own()  # It keeps the count when one rank is several scripts in a row.
+    state.call, state.step = state.call + 1, 0
+    outer = _sessions.pop(owner, None)
+    session = _sessions[owner] = TrainingSession(state.call, is_running=True)
     try:
-        yield own.call
+        yield session
     finally:
-        del _calls[id(trainer)]
+        # The callbacks refer to the owner, which must be free to go.
+        session.progress = session.stop = None
+        session.is_running = session.awaits_callbacks = False
+        for folder in session.locked:
+            dir_lock.release(folder)
+        if outer and outer.is_running:
+            _sessions[owner] = outer
 
 
-def renumber(trainer: Any, number: int) -> None:
-    _calls[id(trainer)] = shm.own().call = number
+def of(owner: object) -> TrainingSession:
+    """Return the owner's latest session. A script may save before any has begun."""
+    return _sessions.setdefault(owner, TrainingSession())
+
+
+def latest() -> list[tuple[Any, TrainingSession]]:
+    """List each owner with its latest session."""
+    references = _sessions.keyrefs()  # One step, since a thread reads while the loop changes them.
+    owners = [owner for reference in references if (owner := reference()) is not None]
+    return [(owner, session) for owner in owners if (session := _sessions.get(owner))]
+
+
+def running() -> list[tuple[Any, TrainingSession]]:
+    """List those that run now, the outermost first: a callback may train another model."""
+    return [(owner, session) for owner, session in latest() if session.is_running]
+
+
+def position() -> dict[str, int]:
+    """Return how often each running session has passed each point. Ranks in step agree on it."""
+    return {f"{point} {s.call}": s.points[point] for _, s in running() for point in _POINTS}
 
 
 @contextlib.contextmanager
 def staged(save: Save) -> Iterator[Path]:
-    global _longest
+    """Run `save`, and record it. Yield the folder to write into."""
     began = time.monotonic()
     with shm.phase(Phase.SAVING), save.staged() as folder:
         _thread.save = save
@@ -97,18 +133,15 @@ def staged(save: Save) -> Iterator[Path]:
             yield folder
         finally:
             _thread.save = None
-    seconds, about = time.monotonic() - began, save.label
-    _longest = max(_longest, seconds)
-    path = absolute(save.target)
-    reports.event(events.Commit(path, about.step, about.call, round(seconds, 3)))
+    seconds, about = time.monotonic() - began, save.about
+    note_save(seconds)
+    reports.event(events.Commit(absolute(save.target), about.step, about.call, round(seconds, 3)))
 
 
-def longest() -> float:
-    """The seconds that this process's longest save took."""
-    return _longest
+def current_save() -> Save | None:
+    """Return the save whose staging this thread is writing into."""
+    return getattr(_thread, "save", None)
 
 
-def as_given(path: Path, given: str | os.PathLike[str]) -> str:
-    """`path`, which lies in `given` unless the ranks disagreed, as upstream would spell it."""
-    same = absolute(path.parent) == absolute(given)
-    return os.path.join(given, path.name) if same else str(path)
+def spared_in(folder: Path) -> list[str]:
+    return [path.name for path in map(Path, spared) if str(path.parent) == absolute(folder)]

@@ -1,10 +1,7 @@
-"""How a process that trains takes SIGTERM and SIGUSR1. A handler only takes note.
+"""A rank's side of a stop: it takes the signals, and all ranks agree on the step at which to save.
 
-When to stop for a deadline, going by how long steps, evaluations and saves have taken.
-
-What the `stop` guard for Trainer and `should_stop` share.
-
-`launch_safe.should_stop`, for hand-written loops, with or without the launcher.
+`StopController` serves any training loop. `should_stop` gives it to hand-written ones, with or
+without the launcher.
 """
 
 from __future__ import annotations
@@ -18,47 +15,124 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from multiprocessing import util
-from typing import Any
+from typing import Any, NoReturn
 
 from launch_safe.distributed.step_consensus import StepConsensus
 from launch_safe.distributed.store import Store
 from launch_safe.protocol import config, events, ranks, reports, shm, variables
+from launch_safe.protocol.exit_codes import EXIT_STOPPED
 from launch_safe.protocol.shm import StopReason
-from launch_safe.runtime import session
+from launch_safe.runtime import context
 from launch_safe.util.polling import poll
 
+SAVE = -1  # The action that is no `StopReason`: save, and continue.
 _REASONS = {signal.SIGUSR1: StopReason.ASKED, signal.SIGTERM: StopReason.TERMINATED}
+# Until a save has been timed: weights and Adam's state, written to a busy network file system.
+_BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6
 
-_replaced: dict[signal.Signals, Any] = {}
-_holding, _received = False, 0
-
-
-def _note(number: int, _: object) -> None:
-    global _received
-    if number == signal.SIGTERM:
-        if _means_death():
-            _die()
-        shm.own().got_sigterm = True
-    _received = max(_received, _REASONS[signal.Signals(number)])
+_replaced: dict[signal.Signals, Any] = {}  # the handlers that we have taken the place of
+_holding, _has_stopped, _received, _longest_save = False, False, 0, 0.0
 
 
-def _means_death() -> bool:
-    orders, own = shm.control(), shm.own()
-    if config.current().under_torchrun:  # It sends SIGTERM when another rank has failed.
-        return not poll(lambda: orders.stop == StopReason.TERMINATED, timeout=1) or orders.ending
-    # With no launcher to notice that the loop is over, a second one must work.
-    return orders.ending if variables.REPORTS in os.environ else own.got_sigterm and not own.stop
+class Stopped(SystemExit):
+    """The training is saved, and resumes in a later attempt."""
 
 
-def _die() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.kill(os.getpid(), signal.SIGTERM)
+@dataclass
+class DeadlineEstimator:
+    """Decides when to stop, by how long steps, evaluations and saves take. It reads no clock."""
+
+    save_before: float | None = None  # the user's margin
+    longest_save: float = 0.0
+    longest_evaluation: float = 0.0
+    parameters: int = 0
+    span: float = 0.0  # the seconds from the launch to the deadline
+    steps: deque[float] = field(default_factory=lambda: deque(maxlen=200))
+
+    @property
+    def margin(self) -> float:
+        """The time to keep for a save, and for the job to end and requeue itself."""
+        guess = min(self.parameters * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND, self.span / 4)
+        save = self.longest_save or guess
+        return self.save_before or 1.5 * save + min(max(self.span / 50, 10), 60)
+
+    def decide(
+        self,
+        request: int,
+        left: float,
+        ahead: int,
+        to_go: int | None = None,
+        evaluates: bool = False,
+    ) -> int:
+        """Return the reason to stop now, with `left` seconds, and not `ahead` steps later; or 0.
+
+        `to_go`: the steps to the training's end. `evaluates`: an evaluation is among those ahead.
+        """
+        if request or left == math.inf:
+            return request
+        mean = sum(self.steps) / len(self.steps) if self.steps else 0.0
+        evaluation = self.longest_evaluation if evaluates else 0.0
+        if to_go is not None and self.steps:
+            to_the_end = to_go * mean + evaluation + self.longest_save
+            if 1.05 * to_the_end < left:
+                return 0
+        until_next = ahead * mean + max(self.steps, default=0.0) + evaluation
+        is_late = left < self.margin + (0 if self.save_before else until_next)
+        return StopReason.DEADLINE if is_late else 0
+
+
+class StopController:
+    """Times the steps of one training loop. Every rank has one, and rank 0's decides."""
+
+    def __init__(self, consensus: StepConsensus) -> None:
+        told = config.current()
+        self.consensus = consensus
+        self.estimator = DeadlineEstimator(told.save_before, told.longest_save)
+
+    def time_left(self) -> float:
+        deadline = shm.control().deadline or math.inf
+        self.estimator.span = deadline - config.current().started
+        return deadline - time.time()
+
+    def note_step(self, seconds: float) -> None:
+        state = shm.own()
+        self.estimator.steps.append(seconds)
+        state.longest_step = max(state.longest_step, seconds)
+        state.progress_count += 1
+
+    def announce(self, reason: int, step: int) -> None:
+        """Tell the launcher that the ranks have agreed to stop."""
+        shm.own().stop = reason
+        reports.event(events.Stop(shm.REASONS[reason], step, shm.own().call))
+
+
+def stop_request() -> int:
+    """Return why this rank would have the job stop, or 0."""
+    return max(_received, shm.control().stop)
+
+
+def exit_stopped() -> NoReturn:
+    """End the script, once its last save is committed."""
+    global _has_stopped
+    _has_stopped = True
+    # torchrun would take any other code for a failure.
+    raise Stopped(0 if config.current().under_torchrun else EXIT_STOPPED)
+
+
+def has_stopped() -> bool:
+    """Return True if the script has caught that exit. Its guards then raise it again."""
+    return _has_stopped
+
+
+def note_save(seconds: float) -> None:
+    global _longest_save
+    _longest_save = max(_longest_save, seconds)
 
 
 def hold_signals() -> None:
-    """Take the signals that the script has left alone.
+    """Handle those of SIGTERM and SIGUSR1 that the script has left alone.
 
-    A launcher's ranks go on ignoring SIGUSR1, and hear of it through the orders. With a handler,
+    A launcher's ranks keep ignoring SIGUSR1, and hear of it through shared memory. With a handler,
     the programs that they start would die of it.
     """
     global _holding
@@ -67,7 +141,7 @@ def hold_signals() -> None:
     _holding = True
     for number in _REASONS:
         if signal.getsignal(number) == signal.SIG_DFL:
-            _replaced[number] = signal.signal(number, _note)
+            _replaced[number] = signal.signal(number, _on_signal)
             signal.siginterrupt(number, False)
     shm.own().holds_sigterm = signal.SIGTERM in _replaced
     # At exit, multiprocessing ends the workers with SIGTERM, and waits until they obey.
@@ -81,101 +155,45 @@ def release_signals() -> None:
     _holding = False
     while _replaced:
         number, before = _replaced.popitem()
-        if signal.getsignal(number) is _note:
+        if signal.getsignal(number) is _on_signal:
             signal.signal(number, before)
     shm.own().holds_sigterm = False
 
 
-# A pool's workers must die when they are terminated. `board` has given the fork its own board.
+# A pool's workers must die when they are terminated. `shm` has given the fork a state of its own.
 os.register_at_fork(after_in_child=release_signals)
 
 
-def stop_request() -> int:
-    """Why this rank would have the job stop, or 0."""
-    return max(_received, shm.control().stop)
+def _on_signal(number: int, _: object) -> None:
+    """Take note of the signal. A save or a collective must not run in a handler."""
+    global _received
+    if number == signal.SIGTERM:
+        if _sigterm_is_final():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+        shm.own().got_sigterm = True
+    _received = max(_received, _REASONS[signal.Signals(number)])
 
 
-# Until a save has been timed: weights and Adam's state, written to a busy network disk.
-_BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6
+def _sigterm_is_final() -> bool:
+    control, own = shm.control(), shm.own()
+    if config.current().under_torchrun:  # It sends SIGTERM when another rank has failed.
+        return not poll(lambda: control.stop == StopReason.TERMINATED, timeout=1) or control.ending
+    # With no launcher to notice that the loop is over, a second one must work.
+    return control.ending if variables.REPORTS in os.environ else own.got_sigterm and not own.stop
 
 
-@dataclass
-class DeadlineEstimator:
-    save_before: float | None = None  # the user's margin
-    longest_save: float = 0.0
-    longest_evaluation: float = 0.0
-    parameters: int = 0
-    span: float = 0.0  # the seconds from the launch to the deadline
-    steps: deque[float] = field(default_factory=lambda: deque(maxlen=200))
-
-    @property
-    def save(self) -> float:
-        guess = self.parameters * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND
-        return self.longest_save or min(guess, self.span / 4)
-
-    @property
-    def last_call(self) -> float:
-        """The time to keep for a save, and for the job to end and requeue itself."""
-        return self.save_before or 1.5 * self.save + min(max(self.span / 50, 10), 60)
-
-    def must_stop(
-        self, left: float, ahead: int, steps_to_go: int | None = None, evaluates: bool = False
-    ) -> bool:
-        """Whether to stop now, with `left` seconds, and not after `ahead` more steps.
-
-        `evaluates`: an evaluation falls within those steps.
-        """
-        mean = sum(self.steps) / len(self.steps) if self.steps else 0.0
-        evaluation = self.longest_evaluation if evaluates else 0.0
-        if steps_to_go is not None and self.steps:
-            to_the_end = steps_to_go * mean + evaluation + self.longest_save
-            if 1.05 * to_the_end < left:
-                return False
-        until_next = ahead * mean + max(self.steps, default=0.0) + evaluation
-        return left < self.last_call + (0 if self.save_before else until_next)
-
-
-def new_estimator() -> DeadlineEstimator:
-    told = config.current()
-    return DeadlineEstimator(told.save_before, told.longest_save)
-
-
-def time_left(pace: DeadlineEstimator) -> float:
-    deadline = shm.control().deadline or math.inf
-    pace.span = deadline - config.current().started
-    return deadline - time.time()
-
-
-def note_step(pace: DeadlineEstimator, seconds: float) -> None:
-    own = shm.own()
-    pace.steps.append(seconds)
-    if seconds > own.longest_step:
-        own.longest_step = seconds
-    own.progress_count += 1
-
-
-def announce(reason: int, step: int) -> None:
-    shm.own().stop = reason
-    reports.event(events.Stop(shm.REASONS[reason], step, shm.own().call))
-
-
-_TITLE = "should_stop(), which every rank must call equally often"
-
-
-def _consensus() -> StepConsensus:
-    """The process group's own store is there under any launcher."""
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return StepConsensus(None, 0, _TITLE)
-    # That store can outlive a restart, or one of several scripts in a row.
-    keys, rank = Store(dist.distributed_c10d._get_default_store()), dist.get_rank()
-    keys = keys.under(ranks.OWN_LOOP.of(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
-    return StepConsensus(keys.next_round(ranks.STEPS, rank), rank, _TITLE)
-
-
-class _Loop:
+class _OwnLoop(StopController):
     def __init__(self) -> None:
-        self._lease, self._pace = _consensus(), new_estimator()
+        dist, keys, rank = context.process_group(), None, 0
+        if dist and dist.get_world_size() > 1:
+            # The process group's own store is there under any launcher. It can outlive a restart.
+            store, rank = Store(dist.distributed_c10d._get_default_store()), dist.get_rank()
+            restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+            keys = store.next_round(ranks.OWN_LOOP.of(restart), rank)
+        title = "should_stop(), which every rank must call equally often"
+        super().__init__(StepConsensus(keys, rank, title))
+        self.estimator.parameters = sys.maxsize  # The model is unknown: guess most cautiously.
         self._calls = self._reason = 0
         self._last = time.monotonic()
         hold_signals()
@@ -184,26 +202,23 @@ class _Loop:
         if not self._reason:
             now = time.monotonic()
             if self._calls:
-                note_step(self._pace, now - self._last)
+                self.note_step(now - self._last)
             self._calls, self._last = self._calls + 1, now
-            self._reason = self._lease.step(stop_request(), self._decide)
+            self._reason = self.consensus.step(stop_request(), self._decide)
             if self._reason:
-                announce(self._reason, self._calls)
+                self.announce(self._reason, self._calls)
         return bool(self._reason)
 
-    def _decide(self, wish: int, ahead: int) -> int:
-        pace = self._pace
-        pace.longest_save = max(pace.longest_save, session.longest())
-        pace.parameters = sys.maxsize  # The model is unknown, so the guess is the most cautious.
-        return wish or (StopReason.DEADLINE if pace.must_stop(time_left(pace), ahead) else 0)
+    def _decide(self, request: int, ahead: int) -> int:
+        self.estimator.longest_save = max(self.estimator.longest_save, _longest_save)
+        return self.estimator.decide(request, self.time_left(), ahead)
 
 
-_loops: list[_Loop] = []
+_own_loop: _OwnLoop | None = None
 
 
 def should_stop() -> bool:
-    if not _loops:
-        if not variables.guard_is_on("stop"):
-            return False
-        _loops.append(_Loop())
-    return _loops[0].should_stop()
+    global _own_loop
+    if not _own_loop and variables.guard_is_on("stop"):
+        _own_loop = _OwnLoop()
+    return bool(_own_loop and _own_loop.should_stop())

@@ -1,7 +1,4 @@
-"""File operations that last through a crash, on mounts that may lack some of them.
-
-What the type of a mount says about how far a measurement on it can be trusted.
-"""
+"""File operations that survive a crash and stale caches, on mounts that may lack some calls."""
 
 from __future__ import annotations
 
@@ -13,21 +10,32 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+from launch_safe.util.log import debug
+from launch_safe.util.polling import poll
 
 T = TypeVar("T")
 
 # NFS can show a stale view for a minute.
 LONGEST_LAG = 65.0
 CHUNK = 8 << 20
-# What object-store and other FUSE mounts answer to a rename or a flush that they do not have.
+# What object-store and other FUSE mounts answer to a rename or an fsync that they do not have.
 _UNSUPPORTED = (errno.EXDEV, errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 # What network file systems answer while a server or a connection recovers.
 _TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 _RETRY_FOR, _RETRY_EVERY = 10.0, 0.5
+
+
+_LOCAL = frozenset(
+    "ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs tmpfs ramfs overlay squashfs erofs rootfs apfs hfs "
+    "vfat exfat ntfs3 fuseblk fuse.fuse-overlayfs proc sysfs devtmpfs devpts".split()
+)
+# Network file systems that ask their server for a name that the client has not looked up before.
+_ASK_THE_SERVER = frozenset("nfs nfs4 lustre gpfs ceph beegfs wekafs panfs".split())
 
 
 def is_transient(error: OSError) -> bool:
@@ -49,7 +57,7 @@ def retried(read: Callable[[], T], folder: Path) -> T:
 
 
 def listing(folder: Path) -> list[str]:
-    """Sorted, and empty if there is no such folder."""
+    """List a folder, sorted; empty if there is no such folder."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -57,7 +65,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def size(path: Path, strict: bool = False) -> int | None:
-    """None unless it is a regular file. `strict`: raise an error that may pass."""
+    """Return the size of a regular file, or else None. `strict`: raise a transient error."""
     try:
         status = path.stat()
     except OSError as error:
@@ -79,7 +87,7 @@ def refresh(path: Path) -> None:
 
 
 def _open_and_close(path: Path) -> bool:
-    """False if it seems not to exist."""
+    """Return False if it seems not to exist."""
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
@@ -100,13 +108,25 @@ def refresh_names(path: Path) -> None:
             os.link("/", part)
 
 
+def wait_for(path: Path, is_visible: Callable[[], bool], refreshed: Collection[Path] = ()) -> bool:
+    """Wait until this node sees what another has written at `path`. Return False after a minute."""
+
+    def check() -> bool:
+        for folder in refreshed:
+            refresh(folder)
+        return is_visible()
+
+    debug("wait: %s to show on this node", path)
+    return bool(poll(check, timeout=LONGEST_LAG))
+
+
 def has_size(path: Path, expected: int) -> bool:
-    """By the server's account, if the cached size differs."""
+    """Compare the size, and ask the server if the cached one differs."""
     return size(path) == expected or fresh_size(path) == expected
 
 
 def fresh_size(path: Path, strict: bool = False) -> int | None:
-    """`size`, after dropping what this node has cached of it.
+    """Return `size`, after dropping what this node has cached of it.
 
     Opening the file does that on NFS and in sshfs and s3fs. Under FUSE, the kernel has a copy too.
     """
@@ -120,7 +140,7 @@ def fresh_size(path: Path, strict: bool = False) -> int | None:
 
 
 def drop_cache(path: Path) -> None:
-    """Have the next read of a flushed file come from the server, not from this node's memory."""
+    """Have the next read of an fsynced file come from the server, not from this node's memory."""
     if hasattr(os, "posix_fadvise"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -138,7 +158,7 @@ def fsync(path: Path) -> None:
 
 
 def fsync_all(folder: Path, files: Iterable[str]) -> None:
-    """The files, and the folders that name them."""
+    """Fsync the files, and the folders that name them."""
     paths = [folder / name for name in files]
     parents = {folder, *(p for path in paths for p in path.parents if folder in p.parents)}
     with ThreadPoolExecutor(8) as pool:
@@ -146,7 +166,7 @@ def fsync_all(folder: Path, files: Iterable[str]) -> None:
 
 
 def sync_mount(folder: Path) -> None:
-    """All that this node has written to the disk that holds `folder`, whoever wrote it."""
+    """Write out all that this node has written to the mount that holds `folder`."""
     import ctypes
 
     syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
@@ -174,7 +194,7 @@ def write(path: Path, text: str) -> None:
 
 
 def try_rename(source: Path, target: Path) -> bool:
-    """False if this mount cannot do it."""
+    """Rename, or return False if this mount cannot."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -196,20 +216,13 @@ def try_exchange(one: Path, other: Path) -> bool:
     return renameat2(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0
 
 
-def move_file(source: Path, target: Path) -> None:
+def move_file(source: Path | str, target: Path | str) -> None:
+    source, target = Path(source), Path(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     if not try_rename(source, target):
         shutil.copyfile(source, target, follow_symlinks=False)
         fsync(target)
         source.unlink()
-
-
-_LOCAL = frozenset(
-    "ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs tmpfs ramfs overlay squashfs erofs rootfs apfs hfs "
-    "vfat exfat ntfs3 fuseblk fuse.fuse-overlayfs proc sysfs devtmpfs devpts".split()
-)
-# Network file systems that ask their server for a name that the client has not looked up before.
-_ASK_THE_SERVER = frozenset("nfs nfs4 lustre gpfs ceph beegfs wekafs panfs".split())
 
 
 class Mount(NamedTuple):
@@ -243,16 +256,16 @@ def _find(path: str, table: dict[str, str]) -> Mount:
 
 
 def mount_of(path: str) -> Mount:
-    """The mount that holds `path` now. A script or an automounter may have just made it."""
+    """Return the mount that holds `path` now. A script or an automounter may have just made it."""
     return _find(path, _table())
 
 
 def may_lag(path: str) -> bool:
-    """Whether `path` can show a stale view. It reads the mount table once, so it is cheap."""
+    """Return whether `path` can show a stale view. It reads the mount table only once."""
     return not _find(path, _first_table()).is_local
 
 
 def read_head(path: os.PathLike[str], limit: int = 1 << 16) -> bytes:
-    """At most `limit` bytes. A larger file is cut, and so fails to parse."""
+    """Read at most `limit` bytes. A larger file is cut, and so fails to parse."""
     with open(path, "rb") as file:
         return file.read(limit)

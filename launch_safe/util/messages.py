@@ -47,13 +47,13 @@ def counted(number: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As Slurm writes one: 1:02:03."""
+    """Format seconds as 1:02:03."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:
-    """A list that stays one line long in a job of any size."""
+    """Join items into a list that stays one line long in a job of any size."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -58,12 +58,12 @@ def is_ours(file: str) -> bool:
 
 
 def parse(text: str) -> list[Frame]:
-    """One thread's frames, the innermost last."""
+    """Parse one thread's frames, the innermost last."""
     return [Frame(*match.groups()) for match in _LINE.finditer(text)][::-1]
 
 
 def of_crash(text: str) -> list[Frame]:
-    """The thread that crashed, or the main one if that ran no Python."""
+    """Parse the thread that crashed, or the main one if that ran no Python."""
     threads = re.split(r"\n(?=(?:Current t|T)hread 0x)", text.rpartition("Fatal Python error")[2])
     current = [thread for thread in threads if thread.startswith("Current") and parse(thread)]
     return parse((current or threads)[-1]) if "Fatal Python error" in text else []

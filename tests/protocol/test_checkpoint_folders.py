@@ -21,14 +21,16 @@ from launch_safe.checkpoint import (
     layouts,
     manifest,
     retention,
-    staging,
     storage_groups,
     transfer,
     validate,
 )
 from launch_safe.checkpoint.errors import CheckpointError
-from launch_safe.checkpoint.resume import LoadRequirements, Resume
+from launch_safe.checkpoint.layouts.base import LoadRequirements
+from launch_safe.checkpoint.resume import Resume
+from launch_safe.checkpoint.staging import Mode
 from launch_safe.distributed.group import Group
+from launch_safe.protocol.checkpoint import Entry, State
 
 
 def command(*words):
@@ -46,7 +48,7 @@ def test_result_is_the_ordinary_folder_and_a_manifest(tmp_path):
 def test_released_manifest_format_still_opens():
     record = manifest.read(ROOT / "tests/support/data" / "manifest-v1")
     assert (record.step, record.ranks, record.kind, record.call) == (8, 2, "trainer", 1)
-    assert record.files["config.json"] == manifest.Entry(2, "44136fa3" + "0" * 56)
+    assert record.files["config.json"] == Entry(2, "44136fa3" + "0" * 56)
     assert [entry.elsewhere for entry in record.files.values()] == [False, True]
     assert (record.shards_elsewhere, record.unlisted_random_states) == (1, 0)
     partial = manifest.read(ROOT / "tests/support/data" / "manifest-v1-partial")
@@ -111,10 +113,8 @@ def test_broken_one_is_moved_aside_when_its_name_is_needed(tmp_path):
     cut(save(tmp_path, 2) / "optimizer.pt")
     save(tmp_path, 2)
     (aside,) = tmp_path.glob("_broken-checkpoint-2-*")
-    assert validate.validate_folder(aside, layouts.TRAINER).state == validate.TORN
-    assert (
-        validate.validate_folder(tmp_path / "checkpoint-2", layouts.TRAINER).state == validate.WHOLE
-    )
+    assert validate.validate_folder(aside, layouts.TRAINER).state == State.TORN
+    assert validate.validate_folder(tmp_path / "checkpoint-2", layouts.TRAINER).state == State.WHOLE
 
 
 def test_step_saved_twice_keeps_what_only_the_first_had(tmp_path):
@@ -126,7 +126,7 @@ def test_step_saved_twice_keeps_what_only_the_first_had(tmp_path):
 def test_existing_folder_of_save_state_is_never_moved(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     inode = tmp_path.stat().st_ino
-    save(tmp_path, None, name=".", mode=staging.MERGE)
+    save(tmp_path, None, name=".", mode=Mode.MERGE)
     assert (tmp_path.stat().st_ino, (tmp_path / "notes.txt").read_text()) == (inode, "mine")
     assert "notes.txt" not in manifest.read(tmp_path).files
 
@@ -141,7 +141,7 @@ def test_none_usable_is_an_error_and_none_at_all_is_not(tmp_path):
 
 
 def test_empty_folder_is_refused_and_a_whole_one_named(tmp_path):
-    save(tmp_path / "step_2", None, name=".", mode=staging.MERGE)
+    save(tmp_path / "step_2", None, name=".", mode=Mode.MERGE)
     (tmp_path / "step_4").mkdir()
     resuming = Resume(
         Group(), storage_groups.locate(Group(), tmp_path), LoadRequirements(layouts.STATE, 1, "run")
@@ -215,9 +215,7 @@ def test_manifest_follows_what_callbacks_change(tmp_path):
     (made.target / "model.safetensors").write_bytes(WEIGHTS[:-1] + b"5")
     made.refresh()
     assert "extra.txt" in manifest.read(made.target).files
-    assert (
-        validate.validate_folder(made.target, layouts.TRAINER, verify=True).state == validate.WHOLE
-    )
+    assert validate.validate_folder(made.target, layouts.TRAINER, verify=True).state == State.WHOLE
 
 
 HOLDER = """

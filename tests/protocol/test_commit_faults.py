@@ -17,8 +17,10 @@ from cluster import unavailable
 from folders import WEIGHTS, begin, cut, fill, resume, save
 from harness import ROOT, need
 
-from launch_safe.checkpoint import dir_lock, files, layouts, manifest, retention, staging, validate
+from launch_safe.checkpoint import dir_lock, files, layouts, manifest, retention, validate
 from launch_safe.checkpoint.errors import CheckpointError
+from launch_safe.checkpoint.staging import Mode
+from launch_safe.protocol.checkpoint import State
 from launch_safe.util import fs
 
 
@@ -82,7 +84,7 @@ def test_weights_that_a_subclass_wrote_just_before_are_kept(tmp_path, any_rename
     for path in checkpoint.iterdir():
         os.utime(path, (1, 1))
     (checkpoint / "adapter_model.safetensors").write_bytes(WEIGHTS)
-    save(tmp_path, 2, mode=staging.SWAP)
+    save(tmp_path, 2, mode=Mode.SWAP)
     assert (checkpoint / "adapter_model.safetensors").read_bytes() == WEIGHTS
 
 
@@ -165,7 +167,7 @@ def test_a_kill_in_a_rename_that_goes_file_by_file_loses_nothing(
             break
         dir_lock.release(out)
         assert resume(out).newest() == out / "checkpoint-2"
-        assert state(out / "checkpoint-2") == validate.WHOLE
+        assert state(out / "checkpoint-2") == State.WHOLE
         assert "new" in (out / "checkpoint-2/config.json").read_text()
         assert (out / "checkpoint-2/samples.txt").exists() == again
         assert os.listdir(out) == ["checkpoint-2"]
@@ -269,7 +271,7 @@ def test_a_mount_that_deletes_nothing_still_gets_its_checkpoints(tmp_path, capfd
         folder.mkdir()
     subprocess.run(["bindfs", "--delete-deny", "--rename-deny", real, view], check=True)
     try:
-        assert state(save(view, 1, 2)) == validate.WHOLE
+        assert state(save(view, 1, 2)) == State.WHOLE
         assert resume(view).newest() == view / "checkpoint-2"
     finally:
         subprocess.run(["umount", "--lazy", view], check=True)
@@ -316,6 +318,6 @@ def test_a_folder_of_save_state_is_sound_under_trainers_name(tmp_path):
     for name in ("optimizer.bin", "scheduler.bin", "random_states_0.pkl"):
         with zipfile.ZipFile(checkpoint / name, "w") as archive:
             archive.writestr("data.pkl", "")
-    assert state(checkpoint) == validate.UNVERIFIED
+    assert state(checkpoint) == State.UNVERIFIED
     cut(checkpoint / "optimizer.bin")
-    assert state(checkpoint) == validate.TORN
+    assert state(checkpoint) == State.TORN

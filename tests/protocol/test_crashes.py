@@ -14,7 +14,8 @@ from disks import BINDFS, SITES, disks
 from harness import ROOT
 from light import COMMON, PER_NODE, LightJob, read
 
-from launch_safe.checkpoint import files, placement, staging
+from launch_safe.checkpoint import files, placement
+from launch_safe.checkpoint.staging import Mode
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
@@ -63,10 +64,10 @@ class Trial:
         outs = [folder / f"out{self.number}" for folder in self.real]
         for torn in torn_names(outs):
             # A folder that is filled or emptied in place has a mark while it holds any file.
-            assert self.kind == "no-rename" or self.mode == staging.MERGE, f"{torn} is torn"
+            assert self.kind == "no-rename" or self.mode == Mode.MERGE, f"{torn} is torn"
             held = {path.name for path in torn.rglob("*") if path.is_file()} - {files.MANIFEST}
             assert not held or files.INCOMPLETE in held, f"{torn} is torn, and not marked"
-        if self.kind not in BINDFS and self.mode != staging.MERGE:
+        if self.kind not in BINDFS and self.mode != Mode.MERGE:
             assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
         committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
 
@@ -83,11 +84,11 @@ class Trial:
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [
-        *((kind, staging.ASIDE) for kind in SITES if "large" not in kind),
-        ("private", staging.MERGE),
-        pytest.param("large shared", staging.ASIDE, marks=pytest.mark.matrix),
-        pytest.param("large private", staging.ASIDE, marks=pytest.mark.matrix),
-        pytest.param("large private", staging.MERGE, marks=pytest.mark.matrix),
+        *((kind, Mode.ASIDE) for kind in SITES if "large" not in kind),
+        ("private", Mode.MERGE),
+        pytest.param("large shared", Mode.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", Mode.ASIDE, marks=pytest.mark.matrix),
+        pytest.param("large private", Mode.MERGE, marks=pytest.mark.matrix),
     ],
 )
 @pytest.mark.timeout(3000)

@@ -11,7 +11,8 @@ import pytest
 from disks import SITES, disks
 from light import COMMON, LightJob, own_files
 
-from launch_safe.checkpoint import files, manifest, placement, staging, transfer
+from launch_safe.checkpoint import files, manifest, placement, transfer
+from launch_safe.checkpoint.staging import Mode
 from launch_safe.util import fs
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
@@ -122,7 +123,7 @@ def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkey
     assert resumed(private_job(tmp_path)) == "1 a"
 
 
-@pytest.mark.parametrize("mode", [staging.MERGE, staging.SWAP])
+@pytest.mark.parametrize("mode", [Mode.MERGE, Mode.SWAP])
 def test_a_name_saved_again_in_another_order_keeps_no_old_shard(tmp_path, large, mode):
     assert not any(private_job(tmp_path, steps=(1,)).run())
     assert not any(private_job(tmp_path, "120", steps=(1,), tag="b", mode=mode).run())

@@ -6,10 +6,11 @@ so that a case takes milliseconds. test_lost_record.py runs real jobs.
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +19,9 @@ import pytest
 from launch_safe.checkpoint import files, layouts, manifest
 from launch_safe.distributed.group import Group
 from launch_safe.guards.trainer import rerun, resume
-from launch_safe.protocol import config, shm, variables
-from launch_safe.runs import event_file, identity, ownership
+from launch_safe.protocol import config, events, shm, variables
+from launch_safe.protocol.checkpoint import Entry, Manifest
+from launch_safe.runs import event_file, identity
 from launch_safe.runtime import own_checkpoints, session
 
 
@@ -37,6 +39,11 @@ class Train:
 class Arguments(SimpleNamespace):
     seed = learning_rate = num_train_epochs = 1
     max_steps, save_strategy, save_on_each_node = 20, "steps", False
+
+
+class Trainer:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
 
 
 class Data(str):
@@ -68,7 +75,7 @@ class Job:
         return resumed[0] if len(resumed) == 1 else resumed
 
     def _train(self, train):
-        trainer = SimpleNamespace(
+        trainer = Trainer(
             args=Arguments(output_dir=train.out, **train.settings),
             train_dataset=Data(train.data),
             accelerator=SimpleNamespace(state=None),
@@ -76,33 +83,28 @@ class Job:
             control=SimpleNamespace(should_training_stop=train.to == 20),
             callback_handler=SimpleNamespace(callbacks=[]),
         )
-        with session.numbered(trainer):
-            own, training, self.doubtful = resume._own_newest(Group(), trainer)
-        call, folder = shm.own().call, os.path.abspath(train.out)
-        named = {} if self.is_old_release else {"training": training["id"]}
-        about = {
-            "folder": folder,
-            "mark": rerun.data_digest(trainer),
-            "goes_on": bool(own),
-            **named,
-        }
-        self.run.write("train", call=call, step=0, **about)
-        if train.to and not (own and own.is_over):
-            self._save(
-                train, call, named and {**training, "progress": rerun.progress_at_save(trainer)}
-            )
+        with session.begin(trainer) as own:
+            self.doubtful = resume.find_own(Group(), trainer, own)
+            training = None if self.is_old_release else own.metadata(layouts.TRAINER, 0, 1).training
+        call, resumed = own.call, own.continuation
+        about = os.path.abspath(train.out), rerun.data_digest(trainer), bool(resumed)
+        self.run.write(
+            "train", **events.Train(call, 0, 20, *about, training and training.id).to_json()
+        )
+        if train.to and not (resumed and resumed.is_over):
+            self._save(train, call, training)
         if train.to == 20:
             self.run.write("trained", call=call, step=20)
-        return own and os.path.relpath(own.path) + "!" * own.is_over
+        return resumed and os.path.relpath(resumed.path) + "!" * resumed.is_over
 
     def _save(self, train, call, training):
         if train.limit:
             shutil.rmtree(train.out, ignore_errors=True)
         (path := Path(train.out, f"checkpoint-{train.to}")).mkdir(parents=True, exist_ok=True)
         (path / "optimizer_state").write_text("x")
-        entries = {"optimizer_state": manifest.Entry(1)}
+        entries = {"optimizer_state": Entry(1)}
         about = (layouts.TRAINER, train.to, 1, time.time(), self.run.run, call, entries)
-        manifest.write(path / files.MANIFEST, manifest.Manifest("id", *about, training=training))
+        manifest.write(path / files.MANIFEST, Manifest("id", *about, training=training))
         self.run.write("commit", path=str(path), call=call, step=train.to)
 
     def requeue(self, loss):
@@ -278,6 +280,10 @@ def test_a_job_that_is_upgraded_between_attempts(job, loss):
         assert job.launch(Train(to)) == f"out/checkpoint-{last}"
 
 
-@pytest.mark.parametrize("training", [{}, {"id": "x"}, asdict(ownership.Training()) | {"id": []}])
-def test_a_manifest_with_no_valid_training_names_none(training):
-    assert ownership.Training.from_json(training) is None
+@pytest.mark.parametrize("change", [dict.clear, lambda t: t.pop("mark"), lambda t: t.update(id=[])])
+def test_a_manifest_with_no_valid_training_names_none(job, change):
+    job.launch(Train(3))
+    data = json.loads(Path("out/checkpoint-3", files.MANIFEST).read_text())
+    assert manifest.parse(json.dumps(data)).training
+    change(data["training"])
+    assert manifest.parse(json.dumps(data)).training is None

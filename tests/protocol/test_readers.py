@@ -105,9 +105,9 @@ def test_the_beat_goes_on_where_no_file_can_be_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "open", no_update)
     dir_lock.acquire(tmp_path, "run")
     try:
-        first = dir_lock._read(tmp_path / dir_lock.FILE)["beat"]
+        first = dir_lock.read(tmp_path / dir_lock.FILE)["beat"]
         until(
-            lambda: (dir_lock._read(tmp_path / dir_lock.FILE) or {}).get("beat", first) != first, 20
+            lambda: (dir_lock.read(tmp_path / dir_lock.FILE) or {}).get("beat", first) != first, 20
         )
     finally:
         dir_lock.release(tmp_path)

@@ -7,6 +7,7 @@ from jobs import Nodes, light_job, on_server, resumed, run
 from sandbox import on
 
 from launch_safe.checkpoint import layouts, validate
+from launch_safe.protocol.checkpoint import State
 
 POINTS = 6
 
@@ -26,7 +27,7 @@ def check_successor(fs, job, renames_file_by_file=False):
         # Half of the one that was being rotated away may stay. It must not pass for a checkpoint.
         assert (
             validate.validate_folder(job.folders[0] / "checkpoint-1", layouts.TRAINER).state
-            == validate.TORN
+            == State.TORN
         )
         del found["checkpoint-1"]
     assert not found, found

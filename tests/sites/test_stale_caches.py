@@ -13,6 +13,7 @@ from jobs import light_job, on_server, resumed, run
 from sandbox import fork, on, succeeds
 
 from launch_safe.checkpoint import dir_lock, layouts, staging, validate
+from launch_safe.protocol.checkpoint import State, Validation
 from launch_safe.util.fs import LONGEST_LAG, refresh
 
 LIMIT = 5.0
@@ -69,7 +70,7 @@ def test_saves_and_resumes_wait_out_no_cache(fs):
     check("a step saved again with other sizes, by the other node")
 
     finding = validate.validate_folder(job.folders[0] / "checkpoint-2", layouts.TRAINER)
-    assert finding == validate.Validation(validate.WHOLE), finding
+    assert finding == Validation(State.WHOLE), finding
     assert resumed(job, steps=(3,), tag="c") == "2 b"
     check("a resume on a node that knew the files which were replaced")
     assert on_server(fs, job) == {"checkpoint-3": {"3 c"}}, on_server(fs, job)

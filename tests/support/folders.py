@@ -3,9 +3,11 @@
 import os
 import zipfile
 
-from launch_safe.checkpoint import dir_lock, layouts, staging, storage_groups
-from launch_safe.checkpoint.resume import LoadRequirements, Resume
+from launch_safe.checkpoint import dir_lock, layouts, storage_groups
+from launch_safe.checkpoint.layouts.base import LoadRequirements
+from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.staging import Mode
 from launch_safe.distributed.group import Group
 
 # The smallest files that are complete in their formats.
@@ -24,7 +26,7 @@ def fill(folder):
     return folder
 
 
-def begin(out, step, checksums=False, name=None, mode=staging.ASIDE, ranks=1):
+def begin(out, step, checksums=False, name=None, mode=Mode.ASIDE, ranks=1):
     label = SaveMetadata(layouts.TRAINER, step, ranks, "run", checksums=checksums)
     return Save(
         Group(), storage_groups.locate(Group(), out), name or f"checkpoint-{step}", label, mode

@@ -18,9 +18,11 @@ from pathlib import Path
 
 import torch.distributed  # noqa: F401  Once here, and not in every fork.
 
-from launch_safe.checkpoint import dir_lock, layouts, retention, staging
-from launch_safe.checkpoint.resume import LoadRequirements, Resume
+from launch_safe.checkpoint import dir_lock, layouts, retention
+from launch_safe.checkpoint.layouts.base import LoadRequirements
+from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.staging import Mode
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.connections import FileChannel
 from launch_safe.distributed.group import StoreGroup
@@ -69,7 +71,7 @@ class LightJob:
     log: Path
     steps: tuple = ()
     limit: int = 1
-    mode: str = staging.ASIDE
+    mode: str = Mode.ASIDE
     tag: str = "a"
     padding: int = 0
     guarded: bool = True
@@ -156,9 +158,8 @@ class LightJob:
             JobConfig("127.0.0.1", port, 0, self.size, node, nodes, node * PER_NODE, nodes), rank
         )
         writes = job.leads_node and self.sites[node] == node
-        place = Location(
+        location = Location(
             self.folders[node],
-            self.sites[node],
             len(set(self.sites)),
             writes,
             self.sites,
@@ -166,21 +167,23 @@ class LightJob:
         self._count_calls(rank)
 
         needs = LoadRequirements(layouts.TRAINER, self.size, self.tag, deepspeed=True)
-        if path := Resume(StoreGroup(job, "resume"), place, needs).newest():
+        if path := Resume(StoreGroup(job, "resume"), location, needs).newest():
             texts = {read(path / name) for name in (*COMMON, *own_files(rank))}
             self.note(resumed=sorted(texts), rank=rank)
         for step in self.steps:
             name, text = f"checkpoint-{step}", f"{step} {self.tag}"
             label = SaveMetadata(layouts.TRAINER, step, self.size, self.tag)
-            save = Save(StoreGroup(job, "save"), place, name, label, self.mode)
+            save = Save(StoreGroup(job, "save"), location, name, label, self.mode)
             with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
                 folder.mkdir(parents=True, exist_ok=True)
                 for file in (*(COMMON if rank == 0 else ()), *own_files(rank)):
                     write(folder / file, text, self.padding)
             self.note(committed=text)
             if writes:
-                retention.rotate(place.folder, layouts.TRAINER, self.limit, (name,), place.folder)
-        dir_lock.release(place.folder)
+                retention.rotate(
+                    location.folder, layouts.TRAINER, self.limit, (name,), location.folder
+                )
+        dir_lock.release(location.folder)
         self.note(calls=self.calls, rank=rank)
 
 

@@ -1,102 +1,50 @@
-"""What upstream's file names say about a file. Paths are relative to the checkpoint, with `/`."""
+"""The table of checkpoint layouts, and what they say together about a file."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-TRAINER, STATE = "trainer", "state"  # the kinds of checkpoint: Trainer's, and `save_state`'s
-FOLDER = {TRAINER: re.compile(r"checkpoint-([0-9]+)"), STATE: re.compile(r"checkpoint_([0-9]+)")}
-JIT_SENTINEL = "checkpoint-is-incomplete.txt"
+from launch_safe.checkpoint.layouts.accelerate import AccelerateLayout
+from launch_safe.checkpoint.layouts.base import Layout, Role
+from launch_safe.checkpoint.layouts.dcp import DcpLayout
+from launch_safe.checkpoint.layouts.deepspeed import DeepSpeedLayout
+from launch_safe.checkpoint.layouts.trainer import TrainerLayout
 
-_RNG = re.compile(r"rng_state(?:_([0-9]+))?\.pth|random_states_([0-9]+)\.pkl")
-_ZERO = re.compile(
-    r"[^/]+/(?:bf16_)?zero_pp_rank_([0-9]+)_?mp_rank_([0-9]+)_?(optim|model)_states\.pt"
-)
-_FSDP_LOCAL = re.compile(r"(?:pytorch_model_fsdp|optimizer)[_0-9]*_rank([0-9]+)\.bin")
-_FSDP_SHARD = re.compile(r"[^/]+/__([0-9]+)_[0-9]+\.distcp")
-WEIGHT_SHARD = re.compile(r"(?:pytorch_)?model-[0-9]{5}-of-[0-9]{5}\.(?:safetensors|bin)")
-_WEIGHTS = re.compile(
-    r"(?:pytorch_)?model(?:_fsdp)?(?:_[0-9]+)?\.(?:safetensors|bin)(?:\.index\.json)?"
-    r"|(?:[^/]+/)?adapter_model\.(?:safetensors|bin)"
-    r"|[^/]+/[^/]*model_states\.pt|pytorch_model_fsdp[^/]*(?:/\.metadata)?"
-)
-_OPTIMIZER = re.compile(r"optimizer[^/]*(?:\.pt|\.bin|/\.metadata)")
-_OFFLOADED = re.compile(r"[^/]+/offloaded_tensors/rank([0-9]+)/.+")
-_OPTIONAL = re.compile(r"optimizer(?:\.pt|\.bin)|scheduler\.pt|scaler\.pt")
-_OTHER = re.compile(
-    r"trainer_state\.json|(?:adapter_)?config\.json|latest|[^/]+/[^/]*optim_states\.pt"
-    r"|(?:scheduler|sampler|scaler|dl_state_dict)[_0-9]*\.(?:pt|bin)|custom_checkpoint_[0-9]+\.pkl"
-)
+TRAINER: Layout = TrainerLayout()
+STATE: Layout = AccelerateLayout()
+ALL = (TRAINER, STATE, DcpLayout(), DeepSpeedLayout())
 
 
-def step_of(folder_name: str, kind: str) -> int | None:
-    match = FOLDER[kind].fullmatch(folder_name)
-    return int(match[1]) if match else None
+@functools.lru_cache(1 << 16)
+def _describe(name: str) -> tuple[Role, int | None]:
+    roles, rank = Role.NONE, None
+    for layout in ALL:
+        for pattern, role in layout.files.items():
+            if match := re.fullmatch(pattern, name):
+                roles |= role
+                if "rank" in match.re.groupindex:
+                    rank = int(match["rank"] or 0)
+    return roles, rank
 
 
-def is_weights(name: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(name))
+def has_role(name: str, role: Role) -> bool:
+    return bool(_describe(name)[0] & role)
 
 
-def is_optimizer(name: str) -> bool:
-    return bool(_OPTIMIZER.fullmatch(name))
+def with_role(names: Iterable[str], role: Role) -> list[str]:
+    return [name for name in names if has_role(name, role)]
 
 
-def is_rng(name: str) -> bool:
-    return bool(_RNG.fullmatch(name))
+def writers(names: Collection[str]) -> dict[str, int | None]:
+    """Map each file of a checkpoint to the rank that writes it, where its name tells."""
+    unknown = dict.fromkeys(name for layout in ALL for name in layout.has_no_rank(names))
+    return {name: _describe(name)[1] for name in names} | unknown
 
 
-def is_zero_shard(name: str) -> bool:
-    return bool(_ZERO.fullmatch(name))
-
-
-def is_optional(name: str) -> bool:
-    """Trainer resumes without it, in silence. People delete these on purpose."""
-    return bool(_OPTIONAL.fullmatch(name) or _RNG.fullmatch(name))
-
-
-def is_essential(name: str) -> bool:
-    """A resume reads it."""
-    patterns = (_WEIGHTS, WEIGHT_SHARD, _OPTIMIZER, _RNG, _ZERO, _FSDP_SHARD, _OFFLOADED, _OTHER)
-    return any(pattern.fullmatch(name) for pattern in patterns)
-
-
-def rank_of(name: str) -> int | None:
-    """The rank that the name carries."""
-    for pattern in (_RNG, _ZERO, _FSDP_LOCAL, _FSDP_SHARD):
-        if match := pattern.fullmatch(name):
-            return next((int(number) for number in match.groups()[:2] if number), 0)
-    return None
-
-
-def writers(files: Collection[str]) -> dict[str, int | None]:
-    """Each file's rank. With a split model, a ZeRO shard's number is no rank of the job."""
-    is_split = any(int(match[2]) for name in files if (match := _ZERO.fullmatch(name)))
-    return {name: None if is_split and is_zero_shard(name) else rank_of(name) for name in files}
-
-
-def zero_partitions(files: Collection[str]) -> int | None:
-    """Over how many ranks ZeRO split the optimizer. None without ZeRO, or with a split model."""
-    shards = [match for name in files if (match := _ZERO.fullmatch(name))]
-    if not shards or any(int(match[2]) for match in shards):
-        return None
-    return 1 + max(int(match[1]) for match in shards)
-
-
-def fsdp_partitions(files: Collection[str]) -> int | None:
-    """The same for FSDP's one-file-per-rank format, which cannot be resharded."""
-    ranks = [int(match[1]) for name in files if (match := _FSDP_LOCAL.fullmatch(name))]
-    return 1 + max(ranks) if ranks else None
-
-
-def offloading_ranks(files: Collection[str]) -> int:
-    """How many ranks' folders of NVMe offload files there are."""
-    return len({match[1] for name in files if (match := _OFFLOADED.fullmatch(name))})
-
-
-def sole_readers(files: Collection[str], ranks: int) -> dict[str, int]:
-    """The large files that one rank alone reads at a resume. All others are needed everywhere."""
-    if zero_partitions(files) != ranks:
-        return {}
-    return {name: int(match[1]) for name in files if (match := _ZERO.fullmatch(name))}
+def missing(names: Collection[str], expected: Layout) -> list[str]:
+    """Name what a checkpoint without a manifest lacks. `expected` goes by the folder's name."""
+    maker = next((layout for layout in ALL if layout.recognizes(names)), expected)
+    involved = (layout for layout in ALL if layout is maker or not layout.kind)
+    return [name for layout in involved for name in layout.missing(names)]

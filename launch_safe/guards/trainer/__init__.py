@@ -1,1 +1,48 @@
-"""The `checkpoint` and `resume` guards: Trainer, Accelerate and DeepSpeed save and load as one."""
+"""The guards of transformers' Trainer. This file has their one wrapper of `Trainer.train`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from launch_safe.guards.patching import Call, replace, wraps
+from launch_safe.runtime import session
+from launch_safe.runtime.session import TrainingSession
+from launch_safe.util.paths import absolute
+
+# A generator that yields once, where upstream's `train` runs. It may change the call's arguments.
+Hook = Callable[[Call, TrainingSession], Iterator[None]]
+_HOOKS = "_launch_safe_train_hooks"
+
+FLAG = "TrainingArguments.save_on_each_node"
+ENGINES = "Trainer.is_fsdp_enabled Trainer.is_deepspeed_enabled"
+
+
+def around_train(module: Any, hook: Hook) -> None:
+    """Run `hook` around each `train()`, outside those that were added before."""
+    hooks = vars(module.Trainer).get(_HOOKS, ())
+    replace(module.Trainer, _HOOKS, (hook, *hooks))
+    if not hooks:
+
+        @wraps(module.Trainer, "train")
+        def _train(call: Call) -> Any:
+            with session.begin(call[0]) as own, contextlib.ExitStack() as stack:
+                for each in getattr(module.Trainer, _HOOKS):
+                    stack.enter_context(contextlib.contextmanager(each)(call, own))
+                return call()
+
+
+def sessions_with(**attributes: Any) -> Iterator[tuple[Any, TrainingSession]]:
+    """Yield each Trainer that has this very state or callback handler, with its session."""
+    for trainer, own in session.latest():
+        if all(getattr(trainer, name, None) is value for name, value in attributes.items()):
+            yield trainer, own
+
+
+def as_given(path: Path, given: str | os.PathLike[str]) -> str:
+    """Spell `path` as upstream would. It lies in `given`, unless the ranks disagreed."""
+    same = absolute(path.parent) == absolute(given)
+    return os.path.join(given, path.name) if same else str(path)

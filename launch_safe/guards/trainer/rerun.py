@@ -1,11 +1,10 @@
-"""The `resume` guard's part in a restart or a requeue: a `train()` call goes on where it was.
+"""The `resume` guard's part in a restart or a requeue: a `train()` call continues where it was.
 
 Upstream, in every version, starts again unless the script asks otherwise. Asked to resume a
 training that had ended, it takes one step too many, and it forgets early stopping's count.
 
-Describe a `train()` call, and look it up in the run's record.
-
-Counting calls is not enough: a script may skip the folds or stages that it has finished.
+A call is recognized by digests of its data and settings. Counting calls is not enough: a script
+may skip the folds or stages that it has finished.
 """
 
 from __future__ import annotations
@@ -14,37 +13,26 @@ import contextlib
 import copy
 import functools
 import hashlib
-import os
 import re
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launch_safe.checkpoint import layouts, validate
-from launch_safe.guards.patching import Wrapper, replace, wraps
+from launch_safe.guards.patching import Call, replace, wraps
+from launch_safe.guards.trainer import sessions_with
 from launch_safe.protocol import config, events, reports
 from launch_safe.runs import ownership
-from launch_safe.runs.ownership import latest_of_each, may_be_of
-from launch_safe.runtime import own_checkpoints, session
+from launch_safe.runtime import context, own_checkpoints, session
+from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.paths import absolute
 
-
-@dataclass(frozen=True)
-class Rerun:
-    path: str
-    is_over: bool  # the call had ended at that checkpoint
-
-
-@dataclass
-class _Call:
-    trainer: Any
-    number: int
-    path: Any
-    rerun: Rerun | None
-    training: dict[str, Any]  # for its manifests; empty in a search trial
-    has_begun: bool = False
+_SETTINGS = ("seed", "learning_rate", "max_steps", "num_train_epochs")
+_MORE_SETTINGS = """
+    data_seed weight_decay warmup_steps warmup_ratio lr_scheduler_type optim adam_beta1 adam_beta2
+    max_grad_norm label_smoothing_factor per_device_train_batch_size save_strategy save_steps
+    """.split()
+_MODEL_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers")
 
 
 class _LastStep(int):
@@ -54,101 +42,69 @@ class _LastStep(int):
         return sys.maxsize
 
 
-_calls: list[_Call] = []
-
-
-@contextlib.contextmanager
-def recorded(
-    trainer: Any, number: int, path: Any, rerun: Rerun | None, training: dict[str, Any]
-) -> Iterator[None]:
-    _calls.append(_Call(trainer, number, path, rerun, training))
-    if training:
-        session.describers[number] = lambda: {**training, "progress": progress_at_save(trainer)}
-    skips = trainer.args.ignore_data_skip
-    try:
-        yield
-    finally:
-        _calls.pop()
-        session.describers.pop(number, None)
-        if rerun:
-            trainer.args.ignore_data_skip = skips
-    reports.event(events.Trained(number, trainer.state.global_step))
-
-
-def chose_checkpoint() -> bool:
-    """Whether launch-safe, and not the script, chose what the running `train()` resumes from."""
-    return bool(_calls and _calls[-1].rerun)
-
-
 def install(module: Any) -> None:
     load = module.TrainerState.load_from_json.__func__
 
     @functools.wraps(load)
     def _load(*args: Any, **kwargs: Any) -> Any:
         state = load(*args, **kwargs)
-        if _calls and (call := _calls[-1]).rerun and not call.has_begun:
-            given = call.trainer.args
-            if call.rerun.is_over or 0 < given.max_steps <= state.global_step:
+        for trainer, own in session.running()[-1:]:
+            if not own.continuation or own.has_begun:
+                break
+            if own.continuation.is_over or 0 < trainer.args.max_steps <= state.global_step:
                 state.global_step = _LastStep(state.global_step)
-                given.ignore_data_skip = True  # 4.x would replay each of those epochs.
+                trainer.args.ignore_data_skip = True  # 4.x would replay each of those epochs.
         return state
 
     replace(module.TrainerState, "load_from_json", classmethod(_load))
 
     @wraps(module.CallbackHandler, "on_train_begin")
-    def _begin(original: Wrapper, handler: Any, *args: Any, **kwargs: Any) -> Any:
-        if _calls and (call := _calls[-1]).trainer.callback_handler is handler:
-            _on_begin(call)
-        return original(handler, *args, **kwargs)
+    def _begin(call: Call) -> Any:
+        for trainer, own in sessions_with(callback_handler=call[0]):
+            if own.is_running:
+                _on_begin(trainer, own)
+        return call()
 
 
-def _on_begin(call: _Call) -> None:
-    trainer, state = call.trainer, call.trainer.state
-    state.global_step, call.has_begun = int(state.global_step), True
-    if call.rerun:
+def _on_begin(trainer: Any, own: TrainingSession) -> None:
+    step = trainer.state.global_step = int(trainer.state.global_step)
+    own.has_begun = True
+    if own.continuation:
         _restore_callbacks(trainer)
-    if isinstance(call.path, (str, os.PathLike)):
-        path = absolute(call.path)
-        reports.event(events.Resume(path, call.number, state.global_step))
-    folder = absolute(trainer.args.output_dir)
-    about = folder, data_digest(trainer), bool(call.rerun), call.training.get("id")
-    reports.event(events.Train(call.number, state.global_step, state.max_steps, *about))
-
-
-def _restore_callbacks(trainer: Any) -> None:
-    """Their counters alone: the script has just built them with the arguments that it wants."""
-    for name, saved in (getattr(trainer.state, "stateful_callbacks", None) or {}).items():
-        callbacks = [c for c in trainer.callback_handler.callbacks if type(c).__name__ == name]
-        states = saved[-len(callbacks) :] if isinstance(saved, list) else [saved]
-        for callback, data in zip(callbacks, states):
-            vars(callback).update(data.get("attributes", {}))
+    if own.resumed_from is not None:
+        reports.event(events.Resume(absolute(own.resumed_from), own.call, step))
+    about = absolute(trainer.args.output_dir), data_digest(trainer), bool(own.continuation)
+    training = own.training.id if own.training else None
+    reports.event(events.Train(own.call, step, trainer.state.max_steps, *about, training))
 
 
 def keep_output(module: Any) -> None:
     """Turn `overwrite_output_dir` off for a resume: with it, scripts wipe or ignore the folder."""
 
     @wraps(module.TrainingArguments, "__post_init__")
-    def _post_init(original: Wrapper, args: Any) -> None:
-        original(args)
-        if getattr(args, "overwrite_output_dir", False) and _will_resume(args.output_dir):
-            args.overwrite_output_dir = False
+    def _post_init(call: Call) -> None:
+        call()
+        if getattr(call[0], "overwrite_output_dir", False) and _will_resume(call[0].output_dir):
+            call[0].overwrite_output_dir = False
 
 
 def _will_resume(folder: str) -> bool:
-    if config.current().resume:
+    told = config.current()
+    if told.resume:
         return bool(validate.candidates(Path(folder), layouts.TRAINER))
-    if not config.is_later_attempt():
-        return False
-    launch, latest = own_checkpoints.launch(), latest_of_each(own_checkpoints.saved_in(folder))
-    return any(s.run == session.run_id() or may_be_of(launch, s) for s in latest)
+    return config.is_later_attempt() and any(
+        saved.run == context.run_id() or ownership.may_be_of(told.launch, saved)
+        for saved in ownership.latest_of_each(own_checkpoints.saved_in(folder))
+    )
 
 
-_SETTINGS = ("seed", "learning_rate", "max_steps", "num_train_epochs")
-_MORE_SETTINGS = """
-    data_seed weight_decay warmup_steps warmup_ratio lr_scheduler_type optim adam_beta1 adam_beta2
-    max_grad_norm label_smoothing_factor per_device_train_batch_size save_strategy save_steps
-    """.split()
-_MODEL_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers")
+def _restore_callbacks(trainer: Any) -> None:
+    """Restore their counters alone: the script has just given them the arguments it wants."""
+    for name, saved in (getattr(trainer.state, "stateful_callbacks", None) or {}).items():
+        callbacks = [c for c in trainer.callback_handler.callbacks if type(c).__name__ == name]
+        states = saved[-len(callbacks) :] if isinstance(saved, list) else [saved]
+        for callback, data in zip(callbacks, states):
+            vars(callback).update(data.get("attributes", {}))
 
 
 def _digest(facts: list[Any]) -> str:
@@ -176,7 +132,7 @@ def settings_digest(trainer: Any) -> str:
     return _digest(facts)
 
 
-def progress_at_save(trainer: Any) -> str:
+def progress(trainer: Any) -> str:
     """Say, during a save, whether the training ends with it."""
     args, state = trainer.args, trainer.state
     if trainer.control.should_training_stop:

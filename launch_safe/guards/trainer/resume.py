@@ -1,109 +1,122 @@
-"""The `resume` guard for Trainer.
+"""The `resume` guard for Trainer and `get_last_checkpoint`: the choice of a checkpoint.
 
-Upstream, in every version, lets each rank take the highest-numbered folder on its own disk
-without a look inside, and goes on in silence if the optimizer or the random state is missing.
-
-The `resume` guard for `get_last_checkpoint`.
-
-Upstream, in every version, answers with the highest-numbered folder, whole or not.
+Upstream, in every version, lets each rank take the highest-numbered folder that it sees without a
+look inside, and continues in silence if the optimizer or the RNG state is missing.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from launch_safe.checkpoint import files, layouts, recovery, resume, storage_groups, validate
+from launch_safe.checkpoint import files, integrity, layouts, recovery, storage_groups, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
-from launch_safe.checkpoint.resume import Origin, Resume
+from launch_safe.checkpoint.layouts.base import Role
+from launch_safe.checkpoint.layouts.trainer import STATE_FILE
+from launch_safe.checkpoint.resume import Resume, none_usable, skip_warning
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import current_job, say_once
 from launch_safe.guards import save_on_each_node, sharding
-from launch_safe.guards.patching import Wrapper, bind, wraps
-from launch_safe.guards.trainer import rerun
-from launch_safe.guards.trainer.rerun import Rerun
-from launch_safe.protocol import config, shm, variables
+from launch_safe.guards.patching import Call, requires, wraps
+from launch_safe.guards.trainer import FLAG, around_train, as_given, rerun
+from launch_safe.protocol import checkpoint as steps
+from launch_safe.protocol import config, events, reports, shm
+from launch_safe.protocol.checkpoint import Origin, ResumeRequest, State
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import context, session
 from launch_safe.runtime.own_checkpoints import Search
+from launch_safe.runtime.session import Continuation, TrainingSession
 from launch_safe.util import fs
 from launch_safe.util.messages import listed, say, warn
 from launch_safe.util.paths import absolute
 
-_trained_in: set[str] = set()
+_trained_in: set[str] = set()  # the output folders of this process's calls under `--resume`
+_answers: set[str] = set()  # of `get_last_checkpoint`. Given to `train`, one means "the newest".
 
 
+@requires(
+    f"{FLAG} TrainingArguments.ignore_data_skip Trainer.train(resume_from_checkpoint,trial)",
+    "Trainer.accelerator Trainer.callback_handler",
+)
 def agree_on_resume(module: Any) -> None:
     rerun.install(module)
-
-    @wraps(module.Trainer, "train")
-    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, trainer, *args, **kwargs)
-        team = session.group_for(trainer.args.world_size, "resume")
-        if not team:
-            return original(*call.args, **call.kwargs)
-        asked, trial = call.arguments["resume_from_checkpoint"], call.arguments["trial"]
-        with session.numbered(trainer):
-            with shm.phase(Phase.LOADING):
-                if trial is None:
-                    own, training, doubtful = _own_newest(team, trainer)
-                    own = own or _folders_newest(team, trainer)
-                else:
-                    own, training, doubtful = None, {}, []
-                path = own.path if own else _choose(team, trainer, asked)
-            _spare(team, doubtful, path)
-            call.arguments["resume_from_checkpoint"] = path
-            with rerun.recorded(trainer, shm.own().call, path, own, training):
-                return original(*call.args, **call.kwargs)
+    around_train(module, _resume)
 
 
-def _resuming(team: Group, trainer: Any, folder: str) -> Resume:
-    place = storage_groups.locate(team, folder, save_on_each_node.asked_for(trainer.args))
-    return Resume(
-        team, place, sharding.load_requirements(layouts.TRAINER, team.size, trainer.accelerator)
-    )
+def _resume(call: Call, own: TrainingSession) -> Iterator[None]:
+    """Choose the checkpoint: the call's own, else that of `--resume`, else the script's."""
+    trainer, path, doubtful = call[0], call["resume_from_checkpoint"], list[str]()
+    if not (group := context.group_for(trainer.args.world_size, "resume")):
+        yield
+        return
+    with shm.phase(Phase.LOADING):
+        if call["trial"] is None:
+            doubtful = find_own(group, trainer, own)
+            own.continuation = own.continuation or _latest_in_folder(group, trainer)
+        path = own.continuation.path if own.continuation else _scripts_choice(group, trainer, path)
+    call["resume_from_checkpoint"] = path
+    own.resumed_from = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
+    _spare(group, [p for p in doubtful if not own.resumed_from or p != absolute(own.resumed_from)])
+    skips = trainer.args.ignore_data_skip
+    try:
+        yield
+    finally:
+        if own.continuation:
+            trainer.args.ignore_data_skip = skips
+    reports.event(events.Trained(own.call, trainer.state.global_step))
 
 
-def _own_newest(team: Group, trainer: Any) -> tuple[Rerun | None, dict[str, Any], list[str]]:
-    """After a restart or a requeue, find where this call of this run had got to.
+def _resuming(group: Group, trainer: Any, folder: str) -> Resume:
+    location = storage_groups.locate(group, folder, save_on_each_node.asked_for(trainer.args))
+    job = sharding.load_requirements(layouts.TRAINER, group.size, trainer.accelerator)
+    return Resume(group, location, job)
 
-    Also return the `training` object for its manifests, and the checkpoints that may be its own.
+
+def find_own(group: Group, trainer: Any, own: TrainingSession) -> list[str]:
+    """Identify the session's training, and after a restart or a requeue find its checkpoint.
+
+    Return the checkpoints that may be its own, and that it does not resume.
     """
     folder, path, resuming = trainer.args.output_dir, None, None
-    # Only rank 0 searches, and only rank 0 calls the functions below.
-    search = cast(Search, Search(trainer, shm.own().call) if team.rank == 0 else None)
+    search = cast(Search, None)  # Only rank 0 searches, and only rank 0 calls the lambdas below.
+    if group.rank == 0:
+        search = Search(
+            folder, own.call, rerun.data_digest(trainer), rerun.settings_digest(trainer)
+        )
     if config.is_later_attempt():
-        resuming = _resuming(team, trainer, folder)
+        resuming = _resuming(group, trainer, folder)
         path = resuming.newest(lambda found: search.choose_here(found))
-        others = () if path else team.exchange("recall", None, lambda _: search.other_folders())
+        others = (
+            () if path else group.agree(steps.OTHER_FOLDERS, None, lambda _: search.other_folders())
+        )
         for folder in others:
-            resuming = _resuming(team, trainer, folder)
+            resuming = _resuming(group, trainer, folder)
             if path := resuming.newest(lambda found: search.choose_there(found)):
                 break
-    known = team.exchange("identify the training", None, lambda _: search.conclude(path))
-    session.renumber(trainer, known["number"])
-    own = None
+    known = group.agree(steps.IDENTIFY_CALL, None, lambda _: search.conclude(path))
+    own.renumber(known.number)
+    own.training, own.progress = known.training, lambda: rerun.progress(trainer)
     if path and resuming:
-        own = Rerun(_take(team, resuming, path, folder), known["is_over"])
-    return own, known["training"], known["doubtful"]
+        own.continuation = Continuation(_take(resuming, path, folder), known.is_over)
+    return known.doubtful
 
 
-def _spare(team: Group, doubtful: list[str], resumed: Any) -> None:
+def _spare(group: Group, paths: list[str]) -> None:
     """Keep from rotation the job's unfinished trainings that this call does not resume."""
-    for path in doubtful:
-        if not isinstance(resumed, (str, os.PathLike)) or absolute(resumed) != path:
-            session.spared.add(path)
-            if team.rank == 0:
-                warn(
-                    f"this job saved {path} before its requeue, but with another command, "
-                    "environment, data or settings, so it is not resumed here. It stays until that "
-                    "step is saved again. If it is this training's, submit the job anew with "
-                    "resume_from_checkpoint set to it."
-                )
+    session.spared.update(paths)
+    for path in paths if group.rank == 0 else ():
+        warn(
+            f"this job saved {path} before its requeue, but with another command, environment, "
+            "data or settings, so it is not resumed here. It stays until that step is saved "
+            "again. If it is this training's, submit the job anew with resume_from_checkpoint "
+            "set to it."
+        )
 
 
 def _outdated(folder: Path, found: dict[str, Origin | None]) -> dict[str, str]:
@@ -115,187 +128,163 @@ def _outdated(folder: Path, found: dict[str, Origin | None]) -> dict[str, str]:
     higher = list(itertools.takewhile(lambda name: name != latest, found))
     for name in set(higher) - set(times):  # Saved without launch-safe.
         with contextlib.suppress(OSError):
-            times[name] = (folder / name / "trainer_state.json").stat().st_mtime
+            times[name] = (folder / name / STATE_FILE).stat().st_mtime
     return {name: latest for name in higher if times.get(name, math.inf) < times[latest]}
 
 
-def _folders_newest(team: Group, trainer: Any) -> Rerun | None:
+def _latest_in_folder(group: Group, trainer: Any) -> Continuation | None:
     """With `--resume`, take the folder's latest commit, whatever the script names."""
     if not config.current().resume:
         return None
-    folder, number = trainer.args.output_dir, shm.own().call
+    folder, number = trainer.args.output_dir, session.of(trainer).call
     is_shared = absolute(folder) in _trained_in
     _trained_in.add(absolute(folder))
 
-    def this_calls(found: dict[str, Origin | None]) -> list[str]:
-        """Where several trainings of one script share the folder, each has its own."""
+    def of_this_call(found: dict[str, Origin | None]) -> list[str]:
         numbers = {origin.call for origin in found.values() if origin}
+        # Where several trainings of one script share the folder, each has its own checkpoints.
         if is_shared or (len(numbers) > 1 and number in numbers):
             found = {name: o for name, o in found.items() if o and o.call == number}
         if older := _outdated(resuming.folder, found):
-            team.say_once(
+            group.say_once(
                 f"--resume: skipping {listed(older)} in {folder}, since "
                 f"{next(iter(older.values()))} was saved later"
             )
         return [name for name in found if name not in older]
 
-    resuming = _resuming(team, trainer, folder)
-    if path := resuming.newest(this_calls):
-        return Rerun(_take(team, resuming, path, folder), is_over=False)
-    team.say_once(f"--resume: {folder} holds no checkpoint of this training yet")
+    resuming = _resuming(group, trainer, folder)
+    if path := resuming.newest(of_this_call):
+        return Continuation(_take(resuming, path, folder), is_over=False)
+    group.say_once(f"--resume: {folder} holds no checkpoint of this training yet")
     return None
 
 
-def _take(team: Group, resuming: Resume, path: Path, folder: str) -> str:
-    answers.clear()
-    _fetch_best(team, resuming, path)
-    team.say_once(f"resuming from {path}", topic=_topic(path))
-    return session.as_given(path, folder)
+def _take(resuming: Resume, path: Path, folder: str, announce: bool = True) -> str:
+    """Fetch the best checkpoint too, which `load_best_model_at_end` reads on every rank."""
+
+    def best(_: object) -> str | None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            name = Path(integrity.read_json(path / STATE_FILE)["best_model_checkpoint"]).name
+            return name if layouts.TRAINER.step_of(name) is not None else None
+        return None
+
+    _answers.clear()
+    group = resuming.group
+    if resuming.location.writers > 1 and (name := group.agree(steps.BEST_CHECKPOINT, None, best)):
+        resuming.also(name)
+    if announce:
+        group.say_once(f"resuming from {path}", topic=f"resume {path.name} {shm.own().call}")
+    return as_given(path, folder)
 
 
-def _topic(path: Path) -> str:
-    return f"resume {path.name} {os.environ.get(variables.ATTEMPT)} {shm.own().call}"
-
-
-def _wish(asked: Any, output_dir: str) -> list[Any] | None:
-    """Folder, name, whether the script chose that name itself, and whether it is `output_dir`."""
+def _request(asked: Any, output_dir: str) -> ResumeRequest | None:
     if asked is None or asked is False:
         return None
     if asked is True:
-        return [absolute(output_dir), None, False, True]
-    path = absolute(asked)
-    folder, name = os.path.split(path)
-    return [
-        folder,
-        name,
-        path not in answers,
-        folder == absolute(output_dir),
-    ]
+        return ResumeRequest(absolute(output_dir), None, by_name=False, in_output_dir=True)
+    folder, name = os.path.split(path := absolute(asked))
+    return ResumeRequest(folder, name, path not in _answers, folder == absolute(output_dir))
 
 
-def _reconcile(wishes: dict[int, Any]) -> list[Any] | None:
-    """The folder, the name or None for the newest, and whether the folder is `output_dir`."""
-    if not wishes:
+def _reconcile(requests: dict[int, ResumeRequest]) -> ResumeRequest | None:
+    """Make one request of all ranks'. Called on rank 0."""
+    if not requests:
         return None
     # A script may find the checkpoint on one rank and send its path to the others.
-    found = {name for _, name, chosen, _ in wishes.values() if not chosen}
-    named = {name: r for r, (_, name, chosen, _) in wishes.items() if chosen and name not in found}
+    found = {each.name for each in requests.values() if not each.by_name}
+    named = {
+        each.name: r for r, each in requests.items() if each.by_name and each.name not in found
+    }
     if len(named) > 1:
         (one, first), (other, second) = list(named.items())[:2]
         raise CheckpointError(
             f"rank {first} is told to resume from {one}, and rank {second} from {other}. Name the "
             "same checkpoint on all ranks, or pass resume_from_checkpoint=True."
         )
-    speaker = next(iter(named.values())) if named else min(wishes)
-    return [wishes[speaker][0], next(iter(named), None), wishes[speaker][3]]
+    if named:
+        return requests[next(iter(named.values()))]
+    return dataclasses.replace(requests[min(requests)], name=None)
 
 
-def _choose(team: Group, trainer: Any, asked: Any) -> Any:
-    args = trainer.args
-    wish = _wish(asked, args.output_dir)
-    answers.clear()  # After this training, the same path is no longer the newest.
-    with collective_errors(team, "cannot resume", Path(args.output_dir)):
-        agreed = team.exchange("start training", wish, _reconcile)
+def _scripts_choice(group: Group, trainer: Any, asked: Any) -> Any:
+    """Return what to give upstream in place of the script's `resume_from_checkpoint`."""
+    output_dir = trainer.args.output_dir
+    request = _request(asked, output_dir)
+    _answers.clear()  # After this training, the same path is no longer the newest.
+    with collective_errors(group, "cannot resume", Path(output_dir)):
+        agreed = group.agree(steps.REQUEST_RESUME, request, _reconcile)
     if agreed is None:
         return asked
-    folder, name, in_output_dir = agreed
-    if wish:
-        folder = wish[0]
-    elif in_output_dir:
-        folder = args.output_dir
-    if absolute(args.output_dir) == folder:
-        folder = args.output_dir  # Keep the script's spelling.
-    resuming = _resuming(team, trainer, folder)
-    if not resuming.place.known:  # Rank 0's view says nothing of the other nodes' files.
+    chosen = request or agreed
+    folder = output_dir if chosen.in_output_dir else chosen.folder  # Keep the script's spelling.
+    resuming, older = _resuming(group, trainer, folder), dict[str, str]()
+    if not resuming.location.known:  # Rank 0's view says nothing of the other nodes' files.
         return asked
-    older: dict[str, str] = {}
 
     def highest_first(found: dict[str, Origin | None]) -> list[str]:
         older.update(_outdated(resuming.folder, found))
         return list(found)
 
-    path = resuming.named(name) if name else resuming.newest(highest_first)
+    path = resuming.named(agreed.name) if agreed.name else resuming.newest(highest_first)
     if path is None:
         return asked if asked is True else None  # For True, upstream says that there is none.
-    _fetch_best(team, resuming, path)
-    if not name:
-        team.say_once(f"resuming from {path}", topic=_topic(path))
+    spelled = _take(resuming, path, folder, announce=not agreed.name)
     if path.name in older:
         warn(
             f"{path} has the highest step, but is left from an older training: "
             f"{older[path.name]} was saved later. To resume that one, name it or use --resume."
         )
-    unchanged = wish and wish[1] and absolute(path) == os.path.join(*wish[:2])
-    return asked if unchanged else session.as_given(path, folder)
-
-
-def _fetch_best(team: Group, resuming: Resume, path: Path) -> None:
-    """`load_best_model_at_end` reads it on every rank."""
-
-    def best(_: object) -> str | None:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            name = Path(
-                validate.read_json(path / "trainer_state.json")["best_model_checkpoint"]
-            ).name
-            return name if layouts.step_of(name, layouts.TRAINER) is not None else None
-        return None
-
-    if resuming.place.sites > 1 and (name := team.exchange("find the best", None, best)):
-        resuming.also(name)
-
-
-# Handed to `train`, such a path means "the newest".
-answers: set[str] = set()
+    is_same = (
+        request and request.name and absolute(path) == os.path.join(request.folder, request.name)
+    )
+    return asked if is_same else spelled
 
 
 def find_usable(module: Any) -> None:
-    """`transformers.trainer` and scripts import the function after this has replaced it."""
+    """Patch `get_last_checkpoint`, before `transformers.trainer` and scripts import it."""
 
     @wraps(module, "get_last_checkpoint")
-    def _last(original: Wrapper, folder: Any) -> str | None:
-        fs.refresh(Path(folder))
-        original(folder)  # For its errors.
-        name = _newest_here(Path(folder))
-        if name is None:
+    def _last(call: Call) -> str | None:
+        fs.refresh(Path(folder := call[0]))
+        call()  # For its errors.
+        if not (name := _newest_here(Path(folder))):
             return None
-        answers.add(absolute(os.path.join(folder, name)))
+        _answers.add(absolute(os.path.join(folder, name)))
         return os.path.join(folder, name)
 
 
-def _newest_here(folder: Path) -> str | None:
-    """Scripts call this on one rank, so it looks at this node's disk alone."""
-    job = None if context.is_worker() else current_job()
-    groups = None
+def _newest_here(folder: Path) -> str:
+    """Name the newest usable checkpoint that this node sees. Scripts call this on one rank."""
+    job, groups = None if context.is_worker() else current_job(), None
     if any(name.startswith(files.OURS) for name in os.listdir(folder)):
         if job:
             groups = storage_groups.measure(job, folder)
-            group = groups.of_node[job.config.node] if groups else 0
-            job.once(f"recover {group} {folder.absolute()}", lambda: _recover(folder))
+            writer = groups.of_node[job.config.node] if groups else 0
+            job.once(f"recover {writer} {folder.absolute()}", lambda: _recover(folder))
         else:
             _recover(folder)
-    reasons = {}
+    torn = {}
     for name in validate.candidates(folder, layouts.TRAINER):
-        finding = validate.validate_folder(folder / name, layouts.TRAINER)
-        if finding.state != validate.TORN:
+        if (found := validate.validate_folder(folder / name, layouts.TRAINER)).state != State.TORN:
             break
-        reasons[name] = finding
+        torn[name] = found
     else:
         name = ""
     if (
-        reasons
+        torn
         and job
         and (groups := groups or storage_groups.measure(job, folder))
         and groups.count > 1
     ):
-        return name or next(iter(reasons))  # Other nodes may have the rest: `train` will ask them.
+        return name or next(iter(torn))  # Other nodes may have the rest: `train` will ask them.
     # A script may want only the weights. If it resumes, `train` refuses such a checkpoint.
-    name = name or next((n for n in reasons if reasons[n].pruned or _has_model(folder / n)), "")
-    broken = {n: finding.reason for n, finding in reasons.items() if not finding.stub}
+    name = name or next((n for n in torn if torn[n].pruned or _has_model(folder / n)), "")
+    broken = {n: found.reason for n, found in torn.items() if not found.stub}
     if broken and not name:
-        raise resume.none_usable(folder, broken)
-    for torn in itertools.takewhile(lambda n: n != name, reasons):
-        say_once(resume.skip_warning(folder / torn, reasons[torn]))
-    return name or None
+        raise none_usable(folder, broken)
+    for skipped in itertools.takewhile(lambda n: n != name, torn):
+        say_once(skip_warning(folder / skipped, torn[skipped]))
+    return name
 
 
 def _recover(folder: Path) -> None:
@@ -308,6 +297,6 @@ def _recover(folder: Path) -> None:
 
 
 def _has_model(checkpoint: Path) -> bool:
-    """A script's own loop may keep `save_pretrained`'s folders under Trainer's names."""
-    holding = validate.scan(checkpoint)
-    return not holding.manifest and not holding.bad and any(map(layouts.is_weights, holding.good))
+    """Recognize a folder of `save_pretrained` that a script's own loop has given Trainer's name."""
+    copy = validate.scan(checkpoint)
+    return not copy.manifest and not copy.bad and bool(layouts.with_role(copy.good, Role.WEIGHTS))

@@ -1,14 +1,12 @@
 """The `resume` guard for the weights that Trainer loads, at a resume and as the best model.
 
-Upstream, up to 5.27 at least, loads them by their names in the file, although `save_pretrained`
-has changed those for many models. In every version, a weight that it does not find keeps the
-value that it had, with a line in the log at most.
-
-Turns weights as `save_pretrained` wrote them into those that the model has in memory.
-
 transformers saves many models in the layout of their first release: from 4.52 on it renames the
-weights of vision-language models, and from 5.0 on it also splits, joins and transposes them.
-The rules used here are its own.
+weights of vision-language models, and from 5.0 on it also splits, joins and transposes them. But
+Trainer, up to 5.27 at least, loads them by their names in the file. This converts them back, by
+upstream's own rules.
+
+In every version, a weight that Trainer does not find keeps the value that it had, with a line in
+the log at most.
 """
 
 from __future__ import annotations
@@ -16,7 +14,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,37 +23,53 @@ import torch
 
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.job import say_once
-from launch_safe.guards.patching import Wrapper, bind, shadowed, wraps
-from launch_safe.guards.trainer import rerun
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
+from launch_safe.guards.trainer import ENGINES, around_train
 from launch_safe.runtime import session
+from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.messages import counted, listed
 
 _COMPILED = "_orig_mod"
 _SAMPLES = 16
 
 
+Weights = dict[str, Any]
+
+
+@requires(ENGINES, "Trainer._issue_warnings_after_load PreTrainedModel is_sagemaker_mp_enabled")
 def load_all_weights(module: Any) -> None:
     upstream_loads = 0
 
-    def load(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    @wraps(module.Trainer, *_REPORTS)
+    def _load(call: Call) -> Any:
         nonlocal upstream_loads
         upstream_loads += 1
-        upstream = partial(original, trainer, *args, **kwargs)
+        trainer = call[0]
         model = getattr(trainer.model, _COMPILED, trainer.model)
         # FSDP and DeepSpeed load files of their own, which have the names that are in memory.
         by_engine = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         if by_engine or not isinstance(model, module.PreTrainedModel):
-            return upstream()
-        if model is trainer.model and not may_differ(model):
-            return upstream()
-        return _load_converted(trainer, model, upstream)
+            return call()
+        if model is trainer.model and not _may_differ(model):
+            return call()
+        return _load_converted(trainer, model, call)
 
-    def checked(trainer: Any, method: Wrapper, report: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        """`method` may be a subclass's, which loads more before or after upstream's."""
+    @wraps(module.Trainer, "_save")
+    def _save(call: Call) -> Any:
+        trainer, folder, result = call[0], call["output_dir"], call()
+        has_own_load = (
+            type(trainer)._load_from_checkpoint is not module.Trainer._load_from_checkpoint
+        )
+        if session.current_save() and not has_own_load and not trainer.is_deepspeed_enabled:
+            _check_adapter(trainer, folder)
+        return result
+
+    def checked(trainer: Any, method: Any, report: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `method`, which may be a subclass's that loads more, and report what it missed."""
         # These write to the weights where no parameter shows it.
         if trainer.is_deepspeed_enabled or module.is_sagemaker_mp_enabled():
             return method(*args, **kwargs)
-        before, loads = _marks(trainer.model), upstream_loads
+        before, loads = _fingerprints(trainer.model), upstream_loads
         result = method(*args, **kwargs)
         # A subclass that never calls upstream's may have loaded the weights at any other time.
         if upstream_loads > loads and (missed := _untouched(before, trainer.model)):
@@ -64,29 +78,13 @@ def load_all_weights(module: Any) -> None:
             report(trainer, f"{what} ({which})", *args, **kwargs)
         return result
 
-    for name in _REPORTS:
-        wraps(module.Trainer, name)(load)
+    def check_loads(call: Call, _: TrainingSession) -> Iterator[None]:
+        trainer = call[0]
+        methods = {n: partial(checked, trainer, getattr(trainer, n), _REPORTS[n]) for n in _REPORTS}
+        with shadowed(trainer, **methods):
+            yield
 
-    @wraps(module.Trainer, "_save")
-    def _save(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(trainer, *args, **kwargs)
-        has_own_load = (
-            type(trainer)._load_from_checkpoint is not module.Trainer._load_from_checkpoint
-        )
-        if session.current_save() and not has_own_load and not trainer.is_deepspeed_enabled:
-            _check_adapter(
-                trainer, bind(original, trainer, *args, **kwargs).arguments["output_dir"]
-            )
-        return result
-
-    @wraps(module.Trainer, "train")
-    def _train(original: Wrapper, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        shadows = {
-            name: partial(checked, trainer, getattr(trainer, name), report)
-            for name, report in _REPORTS.items()
-        }
-        with shadowed(trainer, **shadows):
-            return original(trainer, *args, **kwargs)
+    around_train(module, check_loads)
 
 
 def _check_adapter(trainer: Any, folder: str | None) -> None:
@@ -106,7 +104,9 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
     except (OSError, SafetensorError):  # The commit reports a damaged file.
         return
     # An adapter's own weights have its name in theirs, and are always saved.
-    lost = [n for n in _marks(model) if n not in saved and set(adapters).isdisjoint(n.split("."))]
+    lost = [
+        n for n in _fingerprints(model) if n not in saved and set(adapters).isdisjoint(n.split("."))
+    ]
     if lost:
         say_once(
             f"warning: the checkpoints lack {counted(len(lost), 'trainable weight')} "
@@ -115,8 +115,8 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
         )
 
 
-def _load_converted(trainer: Any, model: Any, upstream: Wrapper) -> Any:
-    """Upstream reads the files. All are read first, since one weight's parts may be in several."""
+def _load_converted(trainer: Any, model: Any, upstream: Call) -> Any:
+    """Have upstream read all files, and then convert: one weight's parts may be in several."""
     saved: dict[str, Any] = {}
 
     def collect(weights: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -126,16 +126,16 @@ def _load_converted(trainer: Any, model: Any, upstream: Wrapper) -> Any:
     with quiet, shadowed(trainer.model, load_state_dict=collect):
         result = upstream()
     if saved:
-        weights = convert(model, saved) if may_differ(model) else saved
+        weights = _convert(model, saved) if _may_differ(model) else saved
         trainer._issue_warnings_after_load(model.load_state_dict(weights, False))
     return result
 
 
-def _marks(model: Any) -> dict[str, tuple[Any, Any]]:
-    """Each weight that a checkpoint must hold, with its mark. Tied weights count once."""
+def _fingerprints(model: Any) -> dict[str, tuple[Any, Any]]:
+    """Fingerprint each weight that a checkpoint must hold. Tied ones count once."""
     never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return {
-        name: (weight, _mark(weight))
+        name: (weight, _fingerprint(weight))
         for name, weight in model.named_parameters()
         if weight.requires_grad and not weight.is_meta and name not in never_saved
         if ".original_module." not in name  # PEFT trains and saves a copy of it.
@@ -143,8 +143,8 @@ def _marks(model: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _mark(weight: Any) -> Any:
-    """torch counts writes to a tensor. Those through `.data` show only in its values."""
+def _fingerprint(weight: Any) -> Any:
+    """Combine torch's count of writes with some values: writes to `.data` are not counted."""
     if type(weight) is not torch.nn.Parameter:
         return weight._version
     flat = weight.detach().flatten()
@@ -153,12 +153,14 @@ def _mark(weight: Any) -> Any:
 
 def _untouched(before: dict[str, tuple[Any, Any]], model: Any) -> list[str]:
     now = dict(model.named_parameters())
-    return [n for n, (old, mark) in before.items() if now.get(n) is old and _mark(old) == mark]
+    return [
+        n for n, (old, seen) in before.items() if now.get(n) is old and _fingerprint(old) == seen
+    ]
 
 
 def _report_resume(trainer: Any, missed: str, *args: Any, **kwargs: Any) -> None:
     path = next(iter((*args, *kwargs.values())), "the checkpoint")
-    if not rerun.chose_checkpoint():
+    if not session.of(trainer).continuation:
         say_once(f"warning: {path} did not load {missed}. Their training starts again.")
         return
     raise CheckpointError(
@@ -177,16 +179,14 @@ def _report_best(trainer: Any, missed: str, *args: Any, **kwargs: Any) -> None:
 
 _REPORTS = {"_load_from_checkpoint": _report_resume, "_load_best_model": _report_best}
 
-Weights = dict[str, Any]
 
-
-def may_differ(model: Any) -> bool:
-    """Whether this transformers model may be saved in another layout than it has."""
+def _may_differ(model: Any) -> bool:
+    """Return whether this transformers model may be saved in another layout than it has."""
     return bool(_transforms(model) or getattr(model, "_checkpoint_conversion_mapping", None))
 
 
-def convert(model: Any, saved: Weights) -> Weights:
-    """Empties `saved`, to free memory. A weight that no rule fits keeps its name."""
+def _convert(model: Any, saved: Weights) -> Weights:
+    """Convert saved weights, and empty `saved` to free memory. Unknown ones keep their names."""
     own = model.state_dict()
     if transforms := _transforms(model):
         return _transform(model, own, copy.deepcopy(transforms), saved)
@@ -195,7 +195,7 @@ def convert(model: Any, saved: Weights) -> Weights:
 
 
 def _transforms(model: Any) -> list[Any]:
-    """Those that the model was loaded with, which are the ones that a save reverts."""
+    """Return the transforms that the model was loaded with, which a save reverts."""
     mappings = sys.modules.get("transformers.conversion_mapping")
     if not mappings:  # Before 5.0.
         return []
