@@ -10,8 +10,9 @@ from launch_safe import cluster
 from launch_safe.cli import launch
 from launch_safe.cli.flags import above_zero
 from launch_safe.doctor import report, result_file
-from launch_safe.doctor.findings import PROBLEM, Finding, Settings
-from launch_safe.protocol import variables
+from launch_safe.doctor.findings import PROBLEM, Finding
+from launch_safe.protocol import codec, variables
+from launch_safe.protocol.doctor import Report, Settings
 from launch_safe.protocol.exit_codes import EXIT_REFUSED, LaunchError
 
 _USAGE = "launch-safe doctor [flags below] [flags of launch-safe, such as --num_processes]"
@@ -74,12 +75,6 @@ def _launch_flags(words: list[str]) -> list[str]:
     return flags
 
 
-def _launch(flags: list[str], settings: Settings) -> int:
-    os.environ.setdefault(variables.PREFIX + "JOIN_TIMEOUT", str(settings.timeout))
-    restarts = f"--max_restarts={int(settings.drill)}"
-    return launch.run([*flags, restarts, "--module", "launch_safe.doctor", settings.dumps()])
-
-
 def _report_failed_launch(settings: Settings, code: int) -> None:
     step = cluster.detect(os.environ)
     if not step or not step.task:
@@ -88,20 +83,24 @@ def _report_failed_launch(settings: Settings, code: int) -> None:
             "The launcher's message on stderr gives the cause. If a node did not reach the lead, "
             "check that it is up and that no firewall is between them, or raise --timeout."
         )
-        print(report.render({}, [Finding(PROBLEM, "launch", text, fix)], settings.json), flush=True)
+        findings = [Finding(PROBLEM, "launch", text, fix)]
+        print(report.render(Report(), findings, settings.json), flush=True)
 
 
 def run(argv: list[str]) -> int:
     args, rest = make_parser().parse_known_args(argv)
     settings, flags = Settings(**vars(args)), _launch_flags(rest)
-    failure = None
-    with result_file.expected() as left:
-        try:
-            code = _launch(flags, settings)
-        except LaunchError as error:
-            code, failure = error.code, error
-    if code and code != EXIT_REFUSED and left.code is None:
+    os.environ.setdefault(variables.PREFIX + "JOIN_TIMEOUT", str(settings.timeout))
+    flags.append(f"--max_restarts={int(settings.drill)}")
+    path, failure = result_file.announce(), None
+    try:
+        code = launch.run([*flags, "--module", "launch_safe.doctor", codec.dumps(settings)])
+    except LaunchError as error:
+        code, failure = error.code, error
+    finally:
+        reported = result_file.collect(path)
+    if code and code != EXIT_REFUSED and reported is None:
         _report_failed_launch(settings, code)
     if failure:
         raise failure
-    return code or left.code or 0
+    return code or reported or 0

@@ -1,4 +1,4 @@
-"""The all-reduce and the speed trials. They run in a child of each rank.
+"""Times a matrix product, an all-reduce and the links between nodes, in a child of each rank.
 
 Each figure is the best of many tries, since noise only ever makes a try slower.
 """
@@ -9,6 +9,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -17,8 +18,8 @@ import torch.distributed as dist
 
 from launch_safe.distributed.job import current_job
 from launch_safe.doctor import hosts
-from launch_safe.doctor.findings import Facts
-from launch_safe.protocol.codec import Name
+from launch_safe.protocol import doctor as keys
+from launch_safe.protocol.doctor import AllReduce, ChildReport, Rank
 
 _MB = 1 << 20
 # By device type: the largest all-reduce, a message between two nodes, and a matrix's side.
@@ -36,8 +37,8 @@ def own_device() -> Any:
     return torch.device("cuda", local_rank)
 
 
-def ring(leaders: list[int]) -> list[tuple[int, int]]:
-    """Pairs that give each node two partners, in an order in which many can run at once."""
+def _ring(leaders: list[int]) -> list[tuple[int, int]]:
+    """Return pairs that give each node two partners, in an order in which many can run at once."""
     pairs = list(zip(leaders, leaders[1:]))
     return pairs[::2] + pairs[1::2] + ([(leaders[-1], leaders[0])] if len(leaders) > 2 else [])
 
@@ -69,7 +70,7 @@ def _slowest(device: Any, seconds: float) -> float:
 
 
 def _all_reduce(device: Any, size: int, tries: int) -> float:
-    """Each element has a sum that float32 holds exactly, so any order of adding must give it."""
+    """Return the best time. Raise if a sum is wrong: float32 holds each exactly, in any order."""
     pattern = (torch.arange(size // 4, dtype=torch.int32, device=device) % 251 + 1).float()
     weights = [rank % 3 + 1 for rank in range(dist.get_world_size())]
     best = math.inf
@@ -83,61 +84,59 @@ def _all_reduce(device: Any, size: int, tries: int) -> float:
 
 
 def _link(device: Any, first: int, second: int) -> float:
-    """Bytes a second, there and back. The message's first element says whether another follows."""
+    """Return the bytes a second between two ranks. Called on both."""
     size = _SIZES[device.type][1]
     message = torch.ones(size // 4, device=device)
-
-    def lead() -> None:
-        dist.send(message, second)
-        dist.recv(message, second)
-
-    def echo() -> None:
-        dist.recv(message, first)
-        dist.send(message, first)
-
     leads = dist.get_rank() == first
-    best = _timed(device, lead if leads else echo)  # It waits for the partner, and connects.
+
+    def round_trip() -> None:
+        for transfer in (dist.send, dist.recv) if leads else (dist.recv, dist.send):
+            transfer(message, second if leads else first)
+
+    best = _timed(device, round_trip)  # It waits for the partner, and connects.
     end = time.monotonic() + _TRIAL
-    while message[0].item():
+    while message[0].item():  # The first element says whether another message follows.
         if leads and time.monotonic() > end:
             message[0] = 0
-        best = min(best, _timed(device, lead if leads else echo))
+        best = min(best, _timed(device, round_trip))
     return 2 * size / best
 
 
-def run(timeout: float) -> Iterator[Facts]:
-    yield {"stage": "opening the device"}
+def run(own: Rank, timeout: float) -> Iterator[ChildReport]:
+    yield ChildReport("opening the device")
     torch.set_num_threads(1)
     job, device = current_job(), own_device()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     backend = "nccl" if device.type == "cuda" else "gloo"
     flops = _flops(device)
-    yield {"device": str(device), "device_name": name, "backend": backend, "flops": flops}
+    own = replace(own, device=str(device), device_name=name, flops=flops)
 
-    yield {"stage": "connecting to the other ranks"}
-    rank, size, store = 0, 1, dist.HashStore()
+    yield ChildReport("connecting to the other ranks", own, result := AllReduce(backend))
+    size, store = 1, dist.HashStore()
     if job:
-        keys = job.rounds.under(Name("doctor/group"))
-        rank, size, store = job.rank, job.world_size, keys.for_torch(Name("torch"))
-        keys.barrier("opened", size)
-        if keys.propose("backend", backend) != backend:
+        size, store = job.world_size, job.rounds.for_torch(keys.PROCESS_GROUP)
+        job.rounds.barrier(keys.DEVICES_OPENED, size)
+        if job.rounds.propose(keys.BACKEND, backend) != backend:
             raise RuntimeError("some ranks have a GPU and others have none")
-    # The rank's own limit comes first: it can say where each rank stands.
-    patience = timedelta(seconds=2 * timeout + 60)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    # The parent's timeout must come first: it can say how far each rank has come.
+    limit = timedelta(seconds=2 * timeout + 60)
+    dist.init_process_group(backend, store=store, rank=own.rank, world_size=size, timeout=limit)
 
-    yield {"stage": "in the all-reduce"}
+    yield ChildReport("in the all-reduce", own, result)
     latency, amount = _all_reduce(device, 4, tries=10), _MB
     while (seconds := _all_reduce(device, amount, tries=3)) < _LONG_ENOUGH:
         if amount >= _SIZES[device.type][0]:
             break
         amount *= 4
-    yield {"latency": latency, "bytes": amount, "seconds": seconds, "stage": "timing the links"}
+    if size > 1:
+        # As nccl-tests count it: what each rank sends in a ring.
+        bus_speed = 2 * (size - 1) / size * amount / seconds
+        result = AllReduce(backend, None, latency, amount, seconds, bus_speed)
 
-    pairs = [pair for pair in ring(job.leaders() if job else []) if rank in pair]
-    links = dict.fromkeys(pairs, 0.0)
+    yield (report := ChildReport("timing the links", own, result))
+    links = {pair: 0.0 for pair in _ring(job.leaders() if job else []) if own.rank in pair}
     for _ in range(_PASSES):
-        links = {pair: max(links[pair], _link(device, *pair)) for pair in pairs}
+        links = {pair: max(speed, _link(device, *pair)) for pair, speed in links.items()}
         _slowest(device, 0.0)
-    own = [[second, speed] for (first, second), speed in links.items() if first == rank]
-    yield {"links": own, "flops": max(flops, _flops(device))}
+    link = next(((to, speed) for (first, to), speed in links.items() if first == own.rank), None)
+    yield replace(report, rank=replace(own, flops=max(flops, _flops(device))), link=link)

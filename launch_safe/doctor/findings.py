@@ -1,25 +1,28 @@
-"""What a check concludes from its measurements.
-
-The doctor's flags, as they travel to its ranks.
-"""
+"""What a check concludes from its measurements, and on which hosts."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from launch_safe.protocol.codec import TextEnum
 
 T = TypeVar("T")
-Facts = dict[str, Any]  # JSON data
 
-# Only a problem fails the doctor.
-PROBLEM, WARNING, NOTE = SEVERITIES = ("problem", "warning", "note")
+
+class Severity(TextEnum):
+    PROBLEM = "problem"  # Only this one fails the doctor.
+    WARNING = "warning"
+    NOTE = "note"
+
+
+PROBLEM, WARNING, NOTE = Severity
 
 
 @dataclass(frozen=True)
 class Finding:
-    severity: str
+    severity: Severity
     check: str
     text: str
     fix: str
@@ -30,25 +33,9 @@ def has_problem(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == PROBLEM for finding in findings)
 
 
-def hosts_of(records: Iterable[Facts]) -> list[str]:
-    return list(dict.fromkeys(record["host"] for record in records))
-
-
 def hosts_by(pairs: Iterable[tuple[T, str]]) -> dict[T, list[str]]:
-    """The hosts that have each value, the most common value first."""
+    """Return the hosts that have each value, the most common value first."""
     found: dict[T, dict[str, None]] = {}
     for value, host in pairs:
         found.setdefault(value, {})[host] = None
     return {value: list(found[value]) for value in sorted(found, key=lambda v: -len(found[v]))}
-
-
-@dataclass(frozen=True)
-class Settings:
-    output_dir: str = "."
-    drill: bool = False
-    json: bool = False
-    min_free: float = 1.0  # GB
-    timeout: float = 60.0
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))

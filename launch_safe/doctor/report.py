@@ -1,173 +1,139 @@
-"""The measurements and all their findings, for people and as JSON."""
+"""Collects the findings of all checks, and renders the report as text or JSON."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
 
-from launch_safe.doctor import disks, hosts, libraries, speed
-from launch_safe.doctor.findings import (
-    NOTE,
-    PROBLEM,
-    SEVERITIES,
-    WARNING,
-    Facts,
-    Finding,
-    Settings,
-    has_problem,
-)
+from launch_safe import cluster
+from launch_safe.doctor import disks, hosts, libraries
+from launch_safe.doctor.findings import NOTE, PROBLEM, WARNING, Finding, Severity, has_problem
+from launch_safe.protocol import doctor
+from launch_safe.protocol.doctor import Report, Settings
 from launch_safe.util.messages import byte_size, counted, listed, table
 
-JSON_VERSION = 1
-EXIT_PROBLEM = 1
+_JSON_VERSION = 1
 
 
-def judge(facts: Facts, settings: Settings) -> list[Finding]:
-    ranks, all_reduce = facts.get("ranks", []), facts.get("all_reduce")
+def judge(report: Report, settings: Settings) -> list[Finding]:
+    """Return all findings, the worst first."""
+    ranks, all_reduce = report.ranks or [], report.all_reduce or doctor.AllReduce()
     findings = [
-        *hosts.judge_ranks(ranks),
-        *hosts.judge_routes(facts.get("network", []), all_reduce and all_reduce["backend"]),
-        *(speed.judge_all_reduce(all_reduce) if all_reduce else ()),
-        *speed.judge_devices(ranks),
-        *(f for disk in facts.get("disks", []) for f in disks.judge(disk, settings.min_free)),
-        *libraries.judge_versions(facts.get("versions", {})),
-        *libraries.judge_faults(facts.get("faults", [])),
+        *hosts.judge_devices(ranks, cluster.scheduler(os.environ).name),
+        *hosts.judge_routes(report.network or [], all_reduce.backend),
+        *hosts.judge_all_reduce(all_reduce),
+        *hosts.judge_speeds(ranks),
+        *(each for disk in report.disks or [] for each in disks.judge(disk, settings.min_free)),
+        *libraries.judge_versions(report.versions or {}),
+        *libraries.judge_faults(report.faults or []),
     ]
-    if settings.drill and "drill" not in facts:
+    if settings.drill and not report.drill:
         text, fix = "the drill has not run", "Solve the problems, and run it again."
         findings.append(Finding(NOTE, "drill", text, fix))
-    elif settings.drill and facts["drill"]["error"]:
+    elif report.drill and report.drill.error:
         fix = (
             "A job that is killed here may not resume. Turn on any guard that is off, and act on "
             "the other findings. Then try another --output-dir, to rule out the disk."
         )
-        text = f"the drill failed: {facts['drill']['error']}"
+        text = f"the drill failed: {report.drill.error}"
         findings.append(Finding(PROBLEM, "drill", text, fix))
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
-def _table(header: str, rows: list[list[object]]) -> Iterator[str]:
-    cells = [header.split(), *(["-" if c is None else str(c) for c in row] for row in rows)]
-    yield from table(cells)
-
-
-def _ranks(ranks: list[Facts]) -> Iterator[str]:
-    rows = [
-        [
-            *(rank[key] for key in ("rank", "host", "local_rank", "cores")),
-            " ".join(filter(None, (rank.get("device"), rank.get("device_name")))) or None,
-            rank.get("flops") and f"{rank['flops'] / 1e9:.0f}",
-        ]
-        for rank in ranks
-    ]
-    return _table("RANK HOST LOCAL CORES DEVICE GFLOP/S", rows)
-
-
-def _network(routes: list[Facts]) -> Iterator[str]:
-    yield f"every node reaches the lead at {routes[0]['lead']} port {routes[0]['port']}"
-    rows = [
-        [
-            *(route[key] for key in ("host", "interface", "address")),
-            f"{route['round_trip'] * 1e3:.2f} ms",
-            " ".join(f"{name}={value}" for name, value in route["settings"].items()) or None,
-        ]
-        for route in routes
-    ]
-    yield from _table("HOST INTERFACE ADDRESS ROUND-TRIP SETTINGS", rows)
-
-
-def _all_reduce(facts: Facts) -> Iterator[str]:
-    line = f"{facts['backend'] or 'no backend'}: {'failed' if facts['error'] else 'sums correct'}"
-    if facts["seconds"]:
-        line += (
-            f"; {byte_size(facts['bytes'])} in {facts['seconds'] * 1e3:.1f} ms, a bus speed of "
-            f"{byte_size(facts['bus_speed'])}/s; latency {facts['latency'] * 1e3:.2f} ms"
-        )
-    yield line
-    if links := sorted(facts["links"], key=lambda link: link["speed"]):
-        speeds = (f"{' to '.join(link['hosts'])} {byte_size(link['speed'])}/s" for link in links)
-        yield f"links, the slowest first: {listed(speeds)}"
-
-
-def _lag(node: Facts) -> str | None:
-    return None if node["lag"] is None else f"{'>' * node['lag_exceeded']}{node['lag']:.1f} s"
-
-
-def _disks(measured: list[Facts]) -> Iterator[str]:
-    for disk in measured:
-        sharing = f": {disk['sharing']}" if len(disk["nodes"]) > 1 else ""
-        yield f"{disks.TITLES[disk['role']]} {disk['path']}{sharing}"
-        rows = [
-            [
-                node["host"],
-                None if node["group"] is None else f"{disk['nodes'][node['group']]['host']}'s",
-                None if node["free"] is None else byte_size(node["free"]),
-                node["error"] or "yes",
-                _lag(node),
-                node["locks"],
-            ]
-            for node in disk["nodes"]
-        ]
-        yield from (f"  {line}" for line in _table("HOST DISK FREE WRITES LAG LOCKS", rows))
-
-
-def _versions(found: Facts) -> Iterator[str]:
-    rows: list[list[object]] = [
-        [name, libraries.spell_out(variants) if variants[1:] else variants[0]["version"]]
-        for name, variants in found.items()
-    ]
-    return _table("LIBRARY VERSION", rows)
-
-
-def _faults(known: list[Facts]) -> Iterator[str]:
-    rows = [
-        [f["guard"], "EXPOSED" if f["exposed"] else "covered", f["applies_to"], f["text"]]
-        for f in known
-    ]
-    return _table("GUARD STATE APPLIES-TO FAULT", rows)
-
-
-def _drill(facts: Facts) -> Iterator[str]:
-    if facts["error"]:
-        yield f"{facts['api']}: failed"
-        return
-    difference = facts["difference"]
-    yield (
-        f"{facts['api']}: killed in the save of step {facts['killed_at']}, resumed from step "
-        f"{facts['resumed_from']}, and ended "
-        + (f"within {difference:.0e} of" if difference else "bit-identical to")
-        + " an unbroken run"
-    )
-
-
-_SECTIONS: dict[str, tuple[str, Callable[[Any], Iterator[str]]]] = {
-    "ranks": ("Ranks", _ranks),
-    "network": ("Network", _network),
-    "all_reduce": ("All-reduce", _all_reduce),
-    "disks": ("Disks", _disks),
-    "versions": ("Versions", _versions),
-    "faults": ("Known faults of these versions", _faults),
-    "drill": ("Drill", _drill),
-}
-
-
-def render(facts: Facts, findings: list[Finding], as_json: bool) -> str:
+def render(report: Report, findings: list[Finding], as_json: bool) -> str:
     if as_json:
-        return json.dumps(
-            {
-                "version": JSON_VERSION,
-                "ok": not has_problem(findings),
-                "findings": [asdict(finding) for finding in findings],
-                **{key: facts.get(key) for key in _SECTIONS},
-            }
-        )
+        parts, found = asdict(report), [asdict(finding) for finding in findings]
+        if not report.all_reduce:  # That check adds these keys, and they are absent until it ends.
+            for rank in parts["ranks"] or ():
+                del rank["device"], rank["device_name"], rank["flops"]
+        ok = not has_problem(findings)
+        return json.dumps({"version": _JSON_VERSION, "ok": ok, "findings": found, **parts})
+    sections: dict[str, Iterable[str] | None] = {
+        "Ranks": _ranks(report.ranks) if report.ranks else None,
+        "Network": _network(report.network) if report.network else None,
+        "All-reduce": _all_reduce(report.all_reduce) if report.all_reduce else None,
+        "Disks": _disks(report.disks) if report.disks else None,
+        "Versions": _versions(report.versions) if report.versions else None,
+        "Known faults of these versions": _faults(report.faults) if report.faults else None,
+        "Drill": [_drill(report.drill)] if report.drill else None,
+    }
     lines = []
-    for key, (title, describe) in _SECTIONS.items():
-        if facts.get(key):
-            lines += [title, *(f"  {line}" for line in describe(facts[key])), ""]
+    for title, section in sections.items():
+        if section:
+            lines += [title, *(f"  {line}" for line in section), ""]
     for finding in reversed(findings):  # The worst comes last, where a log ends.
         lines += [f"{finding.severity}: {finding.text}.", f"  {finding.fix}"]
     counts = (counted(sum(f.severity == s for f in findings), s) for s in (PROBLEM, WARNING))
     return "\n".join([*lines, f"doctor: {', '.join(counts)}"])
+
+
+def _table(header: str, rows: Iterable[Iterable[object]]) -> list[str]:
+    return table([header.split(), *(["-" if c is None else str(c) for c in row] for row in rows)])
+
+
+def _ranks(ranks: list[doctor.Rank]) -> list[str]:
+    def row(rank: doctor.Rank) -> Iterable[object]:
+        device = " ".join(filter(None, (rank.device, rank.device_name))) or None
+        gflops = rank.flops and f"{rank.flops / 1e9:.0f}"
+        return rank.rank, rank.host, rank.local_rank, rank.cores, device, gflops
+
+    return _table("RANK HOST LOCAL CORES DEVICE GFLOP/S", map(row, ranks))
+
+
+def _network(routes: list[doctor.Route]) -> Iterator[str]:
+    def row(route: doctor.Route) -> Iterable[object]:
+        settings = " ".join(f"{name}={value}" for name, value in route.settings.items()) or None
+        round_trip = f"{route.round_trip * 1e3:.2f} ms"
+        return route.host, route.interface, route.address, round_trip, settings
+
+    yield f"every node reaches the lead at {routes[0].lead} port {routes[0].port}"
+    yield from _table("HOST INTERFACE ADDRESS ROUND-TRIP SETTINGS", map(row, routes))
+
+
+def _all_reduce(result: doctor.AllReduce) -> Iterator[str]:
+    line = f"{result.backend or 'no backend'}: {'failed' if result.error else 'sums correct'}"
+    if result.seconds and result.bytes and result.bus_speed and result.latency is not None:
+        line += (
+            f"; {byte_size(result.bytes)} in {result.seconds * 1e3:.1f} ms, a bus speed of "
+            f"{byte_size(result.bus_speed)}/s; latency {result.latency * 1e3:.2f} ms"
+        )
+    yield line
+    if links := sorted(result.links, key=lambda link: link.speed):
+        speeds = (f"{' to '.join(link.hosts)} {byte_size(link.speed)}/s" for link in links)
+        yield f"links, the slowest first: {listed(speeds)}"
+
+
+def _disks(measured: list[doctor.Disk]) -> Iterator[str]:
+    def row(disk: doctor.Disk, node: doctor.NodeDisk) -> Iterable[object]:
+        owner = None if node.group is None else f"{disk.nodes[node.group].host}'s"
+        free = None if node.free is None else byte_size(node.free)
+        lag = None if node.lag is None else f"{'>' * node.lag_exceeded}{node.lag:.1f} s"
+        return node.host, owner, free, node.error or "yes", lag, node.locks
+
+    for disk in measured:
+        sharing = f": {disk.sharing}" if len(disk.nodes) > 1 else ""
+        yield f"{disks.FOLDERS[disk.role][0]} {disk.path}{sharing}"
+        rows = (row(disk, node) for node in disk.nodes)
+        yield from (f"  {line}" for line in _table("HOST DISK FREE WRITES LAG LOCKS", rows))
+
+
+def _versions(found: dict[str, list[doctor.Variant]]) -> list[str]:
+    rows = ((name, libraries.spell_out(v) if v[1:] else v[0].version) for name, v in found.items())
+    return _table("LIBRARY VERSION", rows)
+
+
+def _faults(known: list[doctor.Fault]) -> list[str]:
+    rows = ((f.guard, "EXPOSED" if f.exposed else "covered", f.applies_to, f.text) for f in known)
+    return _table("GUARD STATE APPLIES-TO FAULT", rows)
+
+
+def _drill(drill: doctor.Drill) -> str:
+    if drill.error:
+        return f"{drill.api}: failed"
+    closeness = f"within {drill.difference:.0e} of" if drill.difference else "bit-identical to"
+    return (
+        f"{drill.api}: killed in the save of step {drill.killed_at}, resumed from step "
+        f"{drill.resumed_from}, and ended {closeness} an unbroken run"
+    )

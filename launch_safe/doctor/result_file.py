@@ -1,97 +1,80 @@
-"""Notes from the doctor's ranks to the `launch-safe doctor` process that is their launcher.
+"""The file in which ranks tell their launcher, the `doctor` command, what is left for it to do.
 
-A problem found is no crash. So the ranks exit with 0, and leave the exit code in a note.
-
-The names of what the doctor writes, and the drill's folder.
+A problem found is no crash. So the ranks exit with 0, and write the doctor's exit code here. They
+also name the drill's scratch folder, which the command removes if they are killed.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from launch_safe.doctor.isolate import within
+from launch_safe.protocol import codec
+from launch_safe.protocol.doctor import RESULT_VARIABLE, ResultFile, ResultLine, Scratch
 from launch_safe.util.messages import warn
 
-# Not under `variables.PRIVATE_PREFIX`, which a launcher removes from what it inherits.
-_VARIABLE = "_LAUNCH_DOCTOR"
+_REMOVAL_TIMEOUT = 20.0
 
 
-@dataclass
-class Notes:
-    code: int | None = None
-    scratch: list[Any] | None = None  # the drill's folder, for as long as it exists
-
-
-@contextlib.contextmanager
-def expected() -> Iterator[Notes]:
-    """The notes are filled in after the block, and what the ranks left behind is removed."""
+def announce() -> str:
+    """Choose the file's path, and put it in the environment. Called by the command."""
     # Nothing is made yet: this process may be replaced by an srun that starts the launchers.
     path = os.path.join(tempfile.gettempdir(), f"launch-safe-doctor-{secrets.token_hex(16)}")
-    os.environ[_VARIABLE] = json.dumps([socket.gethostname(), os.getpid(), path])
-    notes = Notes()
-    try:
-        yield notes
-    finally:
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            os.unlink(path)
-            for line in file:
-                vars(notes).update(json.loads(line))
-        if notes.scratch:
-            Scratch(*notes.scratch).remove()
+    os.environ[RESULT_VARIABLE] = codec.dumps(ResultFile(socket.gethostname(), os.getpid(), path))
+    return path
 
 
-def leave(**values: Any) -> bool:
-    """False if no doctor is there to read it."""
-    host, pid, path = json.loads(os.environ.get(_VARIABLE, "[0, 0, 0]"))
-    if (host, pid) != (socket.gethostname(), os.getppid()):
+def append(line: ResultLine) -> bool:
+    """Write a line, or return False if the rank's parent will not read it. Called on a rank."""
+    given = os.environ.get(RESULT_VARIABLE)
+    target = codec.loads(ResultFile, given) if given else None
+    if not target or (target.host, target.pid) != (socket.gethostname(), os.getppid()):
         return False
     try:
-        with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(json.dumps(values) + "\n")
+        with open(target.path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(codec.dumps(line) + "\n")
     except OSError:
         return False
     return True
 
 
-_PATIENCE = 20.0
+def collect(path: str) -> int | None:
+    """Remove what the ranks left behind, and return their exit code. Called by the command."""
+    code = scratch = None
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        os.unlink(path)
+        for line in (codec.loads(ResultLine, text) for text in file):
+            code, scratch = (code, line.scratch) if line.code is None else (line.code, scratch)
+    if scratch:
+        remove_scratch(scratch)
+    return code
 
 
-def scratch_name(token: str) -> str:
+def scratch_path(folder: str, token: str) -> Path:
+    """Return a path that the doctor may write and remove. The token may come from the store."""
     if not token.isalnum():
         raise ValueError("the doctor's token is malformed")
-    return f".launch-safe-doctor-{token}"
+    return Path(folder, f".launch-safe-doctor-{token}")
 
 
-@dataclass(frozen=True)
-class Scratch:
-    output_dir: str
-    token: str
-    made: int  # how many folders above it did not exist before
+def remove_scratch(scratch: Scratch) -> None:
+    path = scratch_path(scratch.output_dir, scratch.token)
 
-    @property
-    def path(self) -> Path:
-        return Path(self.output_dir, scratch_name(self.token))
-
-    def remove(self) -> None:
-        try:
-            within(_PATIENCE, f"removing {self.path}", self._remove)
-        except OSError as error:
-            warn(f"cannot remove {self.path}: {error}. Remove it yourself.")
-
-    def _remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
-        with contextlib.suppress(FileNotFoundError):  # Another node may be at it too.
-            shutil.rmtree(self.path)
-        for folder in list(self.path.parents)[: self.made]:
+    def remove() -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):  # Another node may be removing it too.
+            shutil.rmtree(path)
+        for folder in list(path.parents)[: scratch.made]:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+    try:
+        within(_REMOVAL_TIMEOUT, f"removing {path}", remove)
+    except OSError as error:
+        warn(f"cannot remove {path}: {error}. Remove it yourself.")
