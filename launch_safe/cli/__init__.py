@@ -7,22 +7,24 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util.messages import say
 
 WRAPPERS = ("srun", "mpirun", "sbatch")
-SUBCOMMANDS = (*WRAPPERS, "template", "checkpoints", "doctor", "status", "report", "completion")
-_MODULES = dict.fromkeys((*WRAPPERS, "template"), "wrappers") | {"status": "runs", "report": "runs"}
-
-
-def entry_point(name: str, function: str) -> Any:
-    """Import a subcommand's `run` or `make_parser`."""
-    module = import_module(f"launch_safe.cli.{_MODULES.get(name, name)}")
-    if name in _MODULES:
-        function = f"run_{name}" if function == "run" else f"{name}_parser"
-    return getattr(module, function)
+# Each one's module, its function from arguments to an exit code, and the one that makes its parser.
+SUBCOMMANDS = {
+    "srun": ("wrappers", "run_srun", "wrapper_parser"),
+    "mpirun": ("wrappers", "run_mpirun", "wrapper_parser"),
+    "sbatch": ("wrappers", "run_sbatch", "wrapper_parser"),
+    "template": ("wrappers", "run_template", "template_parser"),
+    "checkpoints": ("checkpoints", "run", "make_parser"),
+    "doctor": ("doctor", "run", "make_parser"),
+    "status": ("runs", "run_status", "status_parser"),
+    "report": ("runs", "run_report", "report_parser"),
+    "completion": ("completion", "run", "make_parser"),
+}
 
 
 def main() -> NoReturn:
@@ -31,14 +33,16 @@ def main() -> NoReturn:
     wraps = "--" in argv and argv[0] in WRAPPERS
     if wraps or (argv and argv[0] in SUBCOMMANDS and not os.path.isfile(argv[0])):
         run_subcommand(argv[0], argv[1:])
-    run_subcommand("launch", argv)
+    run_subcommand(None, argv)
 
 
-def run_subcommand(name: str, argv: list[str]) -> NoReturn:
-    # Hydra hands its tasks the mask with which `launch-safe mpirun` shields it.
+def run_subcommand(name: str | None, argv: list[str]) -> NoReturn:
+    """Run a subcommand, or without one a launch, and exit."""
+    module, function = SUBCOMMANDS[name][:2] if name else ("launch", "run")
+    # Hydra hands its tasks the signal mask that `launch-safe mpirun` gave it.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
-        code = entry_point(name, "run")(argv)
+        code = getattr(import_module(f"{__name__}.{module}"), function)(argv)
     except LaunchError as error:
         if str(error):
             say(f"error: {error}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from importlib import import_module
 
-from launch_safe.cli import SUBCOMMANDS, WRAPPERS, entry_point, flags
+from launch_safe.cli import SUBCOMMANDS, flags
 from launch_safe.guards import GUARDS
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.submit import sbatch
@@ -18,16 +19,8 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _wrapper_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--dry-run", action="store_true")
-    parser.add_argument("--setup")
-    parser.add_argument("--prefix")
-    return parser
-
-
 def _whole_command() -> argparse.ArgumentParser:
-    """All of the command line as one parser, which only describes it."""
+    """Describe all of the command line as one parser."""
     from launch_safe.launcher import accelerate_cli
 
     whole = argparse.ArgumentParser("launch-safe")
@@ -40,8 +33,8 @@ def _whole_command() -> argparse.ArgumentParser:
         if len(choices) > 1:
             whole._option_string_actions[flag.spelling].choices = choices
     commands = whole.add_subparsers()
-    for name in SUBCOMMANDS:
-        parser = _wrapper_parser() if name in WRAPPERS else entry_point(name, "make_parser")()
+    for name, (module, _, make) in SUBCOMMANDS.items():
+        parser = getattr(import_module(f"launch_safe.cli.{module}"), make)()
         if name == "template":
             parser._actions[-1].choices = sbatch.template_names()
         commands.add_parser(name, parents=[parser], add_help=False, help=name)

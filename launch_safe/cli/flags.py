@@ -11,40 +11,40 @@ from dataclasses import dataclass
 from typing import Any
 
 from launch_safe.guards import GUARDS
-from launch_safe.launcher.command import (
-    DEFAULT_HANG_WARNING,
-    DEFAULT_JOIN_TIMEOUT,
-    DEFAULT_MAX_REQUEUES,
-    Options,
-)
+from launch_safe.launcher.command import DEFAULT_HANG_WARNING, DEFAULT_JOIN_TIMEOUT, Options
 from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
 
-_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"([0-9]+(?:\.[0-9]+)?) ?([dhms])(?:(?<=m)in|(?<=s)ec)? ?"
+# The guard without which a flag would do nothing.
+_NEEDS = {
+    **dict.fromkeys(("stop_after", "save_before", "save_every"), "stop"),
+    "resume": "resume",
+    **dict.fromkeys(("hang_warning", "hang_timeout"), "progress"),
+}
 
 
 def _switch(text: str) -> bool:
-    if text.lower() not in _TRUTH:
+    if text.lower() not in _TRUE + _FALSE:
         raise ValueError("use true or false")
-    return _TRUTH[text.lower()]
+    return text.lower() in _TRUE
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def read(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"use one of {', '.join(choices)}")
-        return text.lower()
+def _one_of(text: str, *choices: str) -> str:
+    if text.lower() not in choices:
+        raise ValueError(f"use one of {', '.join(choices)}")
+    return text.lower()
 
-    return read
+
+def _via(text: str) -> str:
+    return _one_of(text, "direct", "accelerate")
 
 
 def _auto_or_switch(text: str) -> str:
-    known = _TRUTH.get(text.lower(), text)
-    return _one_of("auto", "true", "false")(str(known))
+    known = str(_switch(text)) if text.lower() in _TRUE + _FALSE else text
+    return _one_of(known, "auto", "true", "false")
 
 
 def above_zero(text: str) -> float | None:
@@ -61,7 +61,7 @@ def _seconds(text: str) -> float:
 
 
 def _duration(text: str) -> float:
-    """A bare number is refused: Slurm's users mean minutes by it, and others seconds."""
+    """Read a time with its unit. A bare number is minutes to sbatch, and seconds to others."""
     if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])", text):
         parts = zip((number or "0" for number in match.groups()), "dhms")
         text = "".join(number + unit for number, unit in parts)
@@ -80,77 +80,71 @@ def _count(text: str) -> int:
 
 def _guards(text: str) -> tuple[str, ...]:
     names = (name.strip().replace("-", "_") for name in text.split(","))
-    return tuple(dict.fromkeys(map(_one_of(*GUARDS, "all"), filter(None, names))))
+    return tuple(dict.fromkeys(_one_of(name, *GUARDS, "all") for name in names if name))
 
 
 @dataclass(frozen=True)
 class Flag:
     name: str
-    read: Callable[[str], Any]
-    metavar: str | None  # None for a switch
+    read: Callable[[str], object]
     help: str
 
     @property
     def spelling(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    @property
+    def metavar(self) -> str | None:
+        """Return the value's name in the help, or None for a switch."""
+        return _METAVARS.get(self.read)
 
+
+_METAVARS: dict[object, str] = {
+    **{_seconds: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
+    **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false"},
+}
 FLAGS = (
-    Flag("dry_run", _switch, None, "print the plan and start no rank"),
-    Flag("json", _switch, None, "with --dry-run: print the plan as JSON"),
+    Flag("dry_run", _switch, "print the plan and start no rank"),
+    Flag("json", _switch, "with --dry-run: print the plan as JSON"),
     Flag(
         "via",
-        _one_of("direct", "accelerate"),
-        "direct|accelerate",
+        _via,
         "who starts the ranks: launch-safe (default), or `accelerate launch` with corrected flags",
     ),
     Flag(
         "join_timeout",
         _seconds,
-        "SECONDS",
         f"how long to wait for the other nodes (default {DEFAULT_JOIN_TIMEOUT:g})",
     ),
-    Flag("no_guard", _guards, "NAME", f"turn a guard off; repeatable: {', '.join(GUARDS)} or all"),
+    Flag("no_guard", _guards, f"turn a guard off; repeatable: {', '.join(GUARDS)} or all"),
     Flag(
         "save_on_each_node",
         _auto_or_switch,
-        "auto|true|false",
         "auto (default) fits the script's setting to the disks; true and false force it",
     ),
     Flag(
-        "checksums",
-        _switch,
-        None,
-        "record a SHA-256 of each checkpoint file, and check it at a resume",
+        "checksums", _switch, "record a SHA-256 of each checkpoint file, and check it at a resume"
     ),
-    Flag("stop_after", _duration, "DURATION", "save and stop within this time, such as 3h50m"),
+    Flag("stop_after", _duration, "save and stop within this time, such as 3h50m"),
     Flag(
         "save_before",
         _duration,
-        "DURATION",
         "begin the last save this long before the deadline (default: from the measured times)",
     ),
-    Flag("save_every", _duration, "DURATION", "also save whenever this long has passed"),
-    Flag("requeue", _switch, None, "after a stop, put the Slurm job back in the queue"),
-    Flag("max_requeues", _count, "N", f"at most this often (default {DEFAULT_MAX_REQUEUES})"),
-    Flag("resume", _switch, None, "go on from the newest checkpoint in the output folder"),
+    Flag("save_every", _duration, "also save whenever this long has passed"),
+    Flag("requeue", _switch, "after a stop, put the Slurm job back in the queue"),
+    Flag("max_requeues", _count, f"at most this often (default {Options.max_requeues})"),
+    Flag("resume", _switch, "go on from the newest checkpoint in the output folder"),
     Flag(
         "hang_warning",
         _seconds,
-        "SECONDS",
         f"print the stacks after this long without progress (default {DEFAULT_HANG_WARNING:g})",
     ),
-    Flag("hang_timeout", _seconds, "SECONDS", "end or restart a job that stands still this long"),
-    Flag("state_dir", str, "DIR", "where runs are recorded (default ~/.local/state/launch-safe)"),
-    Flag("preload", _switch, None, "import the libraries once per node, and fork the ranks"),
-    Flag("raw_output", _switch, None, "let ranks write straight to the launcher's streams"),
+    Flag("hang_timeout", _seconds, "end or restart a job that stands still this long"),
+    Flag("state_dir", str, "where runs are recorded (default ~/.local/state/launch-safe)"),
+    Flag("preload", _switch, "import the libraries once per node, and fork the ranks"),
+    Flag("raw_output", _switch, "let ranks write straight to the launcher's streams"),
 )
-# The guard without which a flag would do nothing.
-_NEEDS = {
-    "stop": ("stop_after", "save_before", "save_every"),
-    "resume": ("resume",),
-    "progress": ("hang_warning", "hang_timeout"),
-}
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -164,7 +158,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
-    values = {}
+    values: dict[str, Any] = {}
     for flag in FLAGS:
         given = getattr(args, f"our_{flag.name}")
         source = flag.spelling if given else variables.PREFIX + flag.name.upper()
@@ -176,13 +170,11 @@ def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
             values[flag.name] = flag.read(text.strip())
         except ValueError as error:
             raise LaunchError(f"{source} is {text!r}: {error}.") from None
-    options = Options(**values)
+    off = set(values.get("no_guard", ()))
+    options = Options(**values, guards=[name for name in GUARDS if not {name, "all"} & off])
     if args.our_json and not options.dry_run:
         raise LaunchError("--json prints the plan of a dry run. Add --dry-run.")
-    for guard, names in _NEEDS.items():
-        for name in names:
-            if getattr(options, name) and guard not in options.guards:
-                raise LaunchError(
-                    f"--{name.replace('_', '-')} needs the guard {guard}. Turn it on."
-                )
+    for name, guard in _NEEDS.items():
+        if getattr(options, name) and guard not in options.guards:
+            raise LaunchError(f"--{name.replace('_', '-')} needs the guard {guard}. Turn it on.")
     return options

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from launch_safe import __version__
 from launch_safe.cli import flags
+from launch_safe.cluster.block_sigterm import FORWARDED_SIGTERM
 from launch_safe.launcher import signals
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.submit import block_sigterm
 from launch_safe.util import imports
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
@@ -53,9 +53,7 @@ def run(argv: list[str]) -> int:
         own.parse_args(argv[:1])
     signals.hold_early()
     if "OMPI_COMM_WORLD_RANK" in os.environ:
-        signal.signal(
-            block_sigterm.FORWARDED_SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGTERM)
-        )
+        signal.signal(FORWARDED_SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     with imports.without_collecting():
         _import_torch_quietly()
         signal.signal(signal.SIGTERM, _terminated)
@@ -77,13 +75,13 @@ def run(argv: list[str]) -> int:
 
 
 def _with_underscores(word: str) -> str:
-    """Accelerate 0.25 knows no other spelling."""
+    """Respell a flag for Accelerate 0.25, which takes no dashes."""
     name, equals, value = word.partition("=")
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
 
 
 def _import_torch_quietly() -> None:
-    """torch logs a C++ stack for each port that is not our store. Ranks keep their own level."""
+    """Keep torch from logging a C++ stack for each port that is not our store."""
     name = "TORCH_CPP_LOG_LEVEL"
     chosen = name in os.environ
     os.environ.setdefault(name, "FATAL")
@@ -92,5 +90,5 @@ def _import_torch_quietly() -> None:
     except ImportError as error:
         raise LaunchError(f"cannot import torch: {error}. Install it first.") from error
     finally:
-        if not chosen:
+        if not chosen:  # Ranks keep their own level.
             del os.environ[name]

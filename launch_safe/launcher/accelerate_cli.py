@@ -1,4 +1,4 @@
-"""The bridge to `accelerate launch`: its parser, its config files, its environment builders.
+"""Calls the parser, the config loader and the environment builders of `accelerate launch`.
 
 Accelerate's own `launch_command` does the dispatch. We only replace the functions at its end
 that would start processes, so each flag keeps its meaning, those of later releases included.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import enum
 import logging
 import os
 import sys
@@ -23,22 +24,23 @@ from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Request
 from launch_safe.util.messages import warn
 
-SIMPLE, TORCHRUN, DEEPSPEED, STOCK = "simple", "torchrun", "deepspeed", "stock"
+
+class Mode(enum.Enum):
+    SIMPLE = enum.auto()
+    TORCHRUN = enum.auto()
+    DEEPSPEED = enum.auto()
+    STOCK = enum.auto()  # Accelerate itself must start the processes.
+
+
+SIMPLE, TORCHRUN, DEEPSPEED, STOCK = Mode
 _MODES = {
     "simple_launcher": SIMPLE,
     "multi_gpu_launcher": TORCHRUN,
     "deepspeed_launcher": DEEPSPEED,
-    "tpu_launcher": STOCK,
-    "tpu_pod_launcher": STOCK,
-    "sagemaker_launcher": STOCK,
+    **dict.fromkeys(("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"), STOCK),
 }
-_SEAMS = (
-    *_MODES,
-    "launch_command",
-    "prepare_simple_launcher_cmd_env",
-    "prepare_multi_gpu_env",
-    "prepare_deepspeed_cmd_env",
-)
+_BUILDERS = "prepare_simple_launcher_cmd_env prepare_multi_gpu_env prepare_deepspeed_cmd_env"
+DEEPSPEED_VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
 # Flags that real job scripts carry and that some releases lack.
 _ACCEPTED = {
     "--rdzv_backend": "static",
@@ -53,8 +55,9 @@ _ACCEPTED = {
 class AccelerateArgs:
     """The command's settings once Accelerate has merged flags, config file and defaults."""
 
-    mode: str
+    mode: Mode
     args: argparse.Namespace
+    config: Document | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -75,11 +78,13 @@ def _upstream() -> Any:
 
 
 def recognised() -> bool:
-    return all(callable(getattr(_upstream(), name, None)) for name in _SEAMS)
+    """Return whether this Accelerate has the functions that we replace or call."""
+    names = (*_MODES, "launch_command", *_BUILDERS.split())
+    return all(callable(getattr(_upstream(), name, None)) for name in names)
 
 
 def parser() -> argparse.ArgumentParser:
-    """Accelerate's parser, taking dashes for underscores in every release."""
+    """Return Accelerate's parser, which now takes dashes for underscores in every release."""
     made = _upstream().launch_command_parser()
     known = made._option_string_actions
     for flag, default in _ACCEPTED.items():
@@ -91,14 +96,12 @@ def parser() -> argparse.ArgumentParser:
 
 
 @contextlib.contextmanager
-def _explained(args: argparse.Namespace) -> Iterator[None]:
+def _explained(config: Document | None) -> Iterator[None]:
     """Turn Accelerate's refusals into ours."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, AssertionError, OSError, RuntimeError) as error:
-        where = ""
-        if config := _config(args):
-            where = f" (with the config file {config_files.culprit(config, str(error))})"
+        where = f" (with the config file {config.culprit(str(error))})" if config else ""
         raise LaunchError(f"Accelerate refuses these settings{where}: {error}") from error
 
 
@@ -108,21 +111,8 @@ def _config(args: argparse.Namespace) -> Document | None:
     return config_files.read_accelerate_config(path) if os.path.isfile(path) else None
 
 
-@contextlib.contextmanager
-def _config_readable(args: argparse.Namespace) -> Iterator[None]:
-    given, config = args.config_file, _config(args)
-    if config and config.mended:
-        with config_files.readable(config) as args.config_file:
-            try:
-                yield
-            finally:
-                args.config_file = given
-    else:
-        yield
-
-
 def clean_files(parsed: argparse.Namespace, resolved: AccelerateArgs, folder: str) -> list[str]:
-    """Flags that give `accelerate launch` clean copies of the files that it could not read."""
+    """Return flags that give `accelerate launch` clean copies of files that it could not read."""
     flags, config = [], _config(parsed)
     if resolved.mode == DEEPSPEED and (given := resolved.args.deepspeed_config_file):
         clean, warnings = config_files.prepare_deepspeed_config(given, folder)
@@ -130,62 +120,61 @@ def clean_files(parsed: argparse.Namespace, resolved: AccelerateArgs, folder: st
         if clean != given:
             flags.append(f"--deepspeed_config_file={clean}")
             config = config and config_files.with_deepspeed_file(config, clean)
-    if config and config.mended:
+    if config and config.needs_copy:
         flags.append(f"--config_file={config_files.copy_to(folder, config)}")
     return flags
 
 
 def _warn_once(warnings: list[str]) -> None:
-    """Every task reads the same files."""
+    """Warn in the first task only, since all read the same files."""
     if warnings and not ((step := cluster.detect(os.environ)) and step.task):
         for warning in warnings:
             warn(warning)
 
 
 def read_request(args: argparse.Namespace) -> Request:
-    flags = DistributedFlags(
-        **{field.name: getattr(args, field.name) for field in fields(DistributedFlags)}
-    )
+    flags = DistributedFlags(*(getattr(args, field.name) for field in fields(DistributedFlags)))
     configured = DistributedFlags()
     if config := _config(args):
-        with _explained(args), config_files.readable(config) as path:
+        with _explained(config), config_files.readable(config) as path:
             loaded = _upstream().load_config_from_file(path)
-        configured = config_files.distributed_flags(config, loaded, flags)
-        _warn_once(config_files.doubts(config))
+        configured = config_files.rank_settings(config, loaded, flags)
+        _warn_once(config_files.misread_settings(config))
     return Request(flags, configured, by_arrival=args.rdzv_backend != "static")
 
 
 def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> AccelerateArgs:
-    """Accelerate derives its thread count from the job's shape, so give that once it is known."""
+    """Let Accelerate merge the settings. It derives its thread count from the job's shape."""
     upstream, args = _upstream(), copy.deepcopy(parsed)
     args.num_machines, args.machine_rank = tasks, 0
     # Accelerate refuses `--multi_gpu` with a count of 1, but accepts it on a machine with one GPU.
     if tasks * ranks_here > 1 or not args.multi_gpu:
         args.num_processes = tasks * ranks_here
-    found: list[AccelerateArgs] = []
+    found: list[tuple[Mode, argparse.Namespace]] = []
     if not recognised():
         return AccelerateArgs(STOCK, args)
     starters = {name: getattr(upstream, name) for name in _MODES}
-    level = upstream.logger.level
+    level, config = upstream.logger.level, _config(args)
     try:
         upstream.logger.setLevel(logging.ERROR)  # It would list defaults that we then replace.
         for name, mode in _MODES.items():
-            setattr(
-                upstream, name, lambda *given, m=mode: found.append(AccelerateArgs(m, given[-1]))
-            )
-        with _explained(args), _config_readable(args):
+            vars(upstream)[name] = lambda *given, m=mode: found.append((m, given[-1]))
+        with _explained(config), contextlib.ExitStack() as stack:
+            if config and config.needs_copy:
+                args.config_file = stack.enter_context(config_files.readable(config))
             upstream.launch_command(args)
     finally:
+        args.config_file = parsed.config_file
         vars(upstream).update(starters)
         upstream.logger.setLevel(level)
     if args.module and args.no_python:
         raise LaunchError("--module and --no_python exclude each other. Pass one of them.")
-    return found[0]
+    return AccelerateArgs(*found[0], config)
 
 
 @contextlib.contextmanager
 def environment(env: Mapping[str, str]) -> Iterator[None]:
-    """Accelerate reads `os.environ` itself."""
+    """Replace `os.environ` for a block, since Accelerate reads it directly."""
     before = dict(os.environ)
     try:
         os.environ.clear()
@@ -197,14 +186,14 @@ def environment(env: Mapping[str, str]) -> Iterator[None]:
 
 
 def build_environment(resolved: AccelerateArgs, several_ranks: bool) -> dict[str, str]:
-    """`os.environ` with Accelerate's variables. The rank variables are not among them."""
+    """Return `os.environ` with Accelerate's variables, but without the rank variables."""
     upstream, args = _upstream(), copy.deepcopy(resolved.args)
     # One machine and any free port: the builders then probe and start nothing of their own.
     args.num_machines, args.num_processes, args.main_process_port = 1, 1, 0
     args.mpirun_hostfile = None
     if isinstance(args.gpu_ids, int):
         args.gpu_ids = str(args.gpu_ids)
-    with _explained(args):
+    with _explained(resolved.config):
         if resolved.mode == SIMPLE:
             env = upstream.prepare_simple_launcher_cmd_env(args)[1]
         elif resolved.mode == TORCHRUN:
@@ -214,10 +203,8 @@ def build_environment(resolved: AccelerateArgs, several_ranks: bool) -> dict[str
             env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # As importing DeepSpeed does.
         else:
             raise LaunchError("DeepSpeed is not installed. Run `pip install deepspeed`.")
-    if resolved.mode == DEEPSPEED and (given := env.get(config_files.DEEPSPEED_VARIABLE)):
-        env[config_files.DEEPSPEED_VARIABLE], warnings = config_files.prepare_deepspeed_config(
-            given
-        )
+    if resolved.mode == DEEPSPEED and (given := env.get(DEEPSPEED_VARIABLE)):
+        env[DEEPSPEED_VARIABLE], warnings = config_files.prepare_deepspeed_config(given)
         _warn_once(warnings)
     if resolved.mode != SIMPLE:
         # On the way to torchrun Accelerate copies each name in capitals: http_proxy as HTTP_PROXY.

@@ -1,7 +1,4 @@
-"""The user's command line, taken apart.
-
-launch-safe's own settings, beside Accelerate's.
-"""
+"""The user's command line, taken apart: our options, Accelerate's flags, and the script."""
 
 from __future__ import annotations
 
@@ -11,11 +8,13 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from launch_safe.guards import GUARDS
 from launch_safe.protocol.exit_codes import LaunchError
 
+DEFAULT_JOIN_TIMEOUT = 900.0
+DEFAULT_MAX_REQUEUES = 100
+DEFAULT_HANG_WARNING = 300.0
 _HINTS = {
     "checkpoint": "To list checkpoints, run `launch-safe checkpoints DIR`.",
     "launch": "launch-safe stands for both words of `accelerate launch`: leave `launch` out.",
@@ -25,54 +24,6 @@ _HINTS = {
     "axolotl": "For `axolotl train`, run `launch-safe -m axolotl.cli.train`.",
     "llamafactory-cli": "For its `train`, run `launch-safe -m llamafactory.launcher`.",
 }
-
-
-@dataclass(frozen=True)
-class Command:
-    argv: list[str]  # all of it, as typed
-    options: Options
-    args: argparse.Namespace  # Accelerate's reading of it
-    flags: list[str]  # Accelerate's flags alone
-    script: list[str]  # the script and its arguments
-
-    @property
-    def join_timeout(self) -> float:
-        rdzv = re.search(r"(?:^|,)\s*(?:join_)?timeout\s*=\s*([0-9]+)", self.args.rdzv_conf)
-        return self.options.join_timeout or (float(rdzv[1]) if rdzv else DEFAULT_JOIN_TIMEOUT)
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(os.fsencode("\0".join(self.script))).hexdigest()
-
-    def again(self) -> list[str]:
-        """This command, for another launcher."""
-        return [sys.executable, "-m", "launch_safe", *self.argv]
-
-    def via_accelerate(self) -> Command:
-        return replace(self, options=replace(self.options, via="accelerate"))
-
-    def stock(self, *more_flags: str) -> list[str]:
-        launch = [sys.executable, "-m", "accelerate.commands.launch"]
-        return [*launch, *self.flags, *more_flags, *self.script]
-
-    def check_script(self) -> None:
-        """One clear error here, in place of one from every rank."""
-        script = self.args.training_script
-        if self.args.no_python:
-            if not shutil.which(script):
-                raise LaunchError(
-                    f"{script} is not an executable program. Check its path and mode."
-                )
-        elif not self.args.module and script != "-" and not os.path.exists(script):
-            raise LaunchError(
-                f"there is no script {script} in {os.getcwd()} on {os.uname().nodename}. "
-                + _HINTS.get(script, "Check its path, and that every node can see it.")
-            )
-
-
-DEFAULT_JOIN_TIMEOUT = 900.0
-DEFAULT_MAX_REQUEUES = 100
-DEFAULT_HANG_WARNING = 300.0
 
 
 @dataclass(frozen=True)
@@ -95,7 +46,45 @@ class Options:
     state_dir: str | None = None
     preload: bool = False
     raw_output: bool = False
+    guards: list[str] = field(default_factory=list)  # those that `no_guard` leaves on
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]  # all of it, as typed
+    options: Options
+    args: argparse.Namespace  # Accelerate's reading of it
+    flags: list[str]  # Accelerate's flags alone
+    script: list[str]  # the script and its arguments
 
     @property
-    def guards(self) -> list[str]:
-        return [name for name in GUARDS if not {name, "all"} & set(self.no_guard)]
+    def join_timeout(self) -> float:
+        rdzv = re.search(r"(?:^|,)\s*(?:join_)?timeout\s*=\s*([0-9]+)", self.args.rdzv_conf)
+        return self.options.join_timeout or (float(rdzv[1]) if rdzv else DEFAULT_JOIN_TIMEOUT)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(os.fsencode("\0".join(self.script))).hexdigest()
+
+    def again(self, *more_flags: str) -> list[str]:
+        """Return this command, for another launcher."""
+        flags = self.argv[: -len(self.script)]
+        return [sys.executable, "-m", "launch_safe", *flags, *more_flags, *self.script]
+
+    def via_accelerate(self) -> Command:
+        return replace(self, options=replace(self.options, via="accelerate"))
+
+    def stock(self, *more_flags: str) -> list[str]:
+        launch = [sys.executable, "-m", "accelerate.commands.launch"]
+        return [*launch, *self.flags, *more_flags, *self.script]
+
+    def check_script(self) -> None:
+        """Raise one clear error here, in place of one from every rank."""
+        script = self.args.training_script
+        if self.args.no_python and not shutil.which(script):
+            raise LaunchError(f"{script} is not an executable program. Check its path and mode.")
+        if not (self.args.no_python or self.args.module or script == "-" or os.path.exists(script)):
+            raise LaunchError(
+                f"there is no script {script} in {os.getcwd()} on {os.uname().nodename}. "
+                + _HINTS.get(script, "Check its path, and that every node can see it.")
+            )

@@ -1,10 +1,7 @@
-"""YAML and JSON files of settings. What is wrong with one is said with its line.
+"""Reads Accelerate's and DeepSpeed's config files, and names the line of what is wrong.
 
-Accelerate's config file. Accelerate reads it itself, or a clean copy if it could not.
-
-DeepSpeed's config file, which each rank reads as strict JSON.
-
-A script may bring its own config and never open this one, so a fault in it is only a warning.
+Accelerate and the ranks read these files themselves, or a clean copy where they could not. A script
+may never open DeepSpeed's, so a fault in that one is only a warning.
 """
 
 from __future__ import annotations
@@ -31,6 +28,10 @@ MAX_BYTES = 100_000
 _STRING = r'"(?:\\.|[^"\\\n])*"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[]}}])")
+_SWITCHES = ("debug", "same_network", "enable_cpu_affinity", "tpu_use_cluster", "tpu_use_sudo")
+FALSE_WORDS = ("false", "no", "off", "n", "f", "0")
+_QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|true|false)"', re.I)
+_TEXT_SETTINGS = ("name", "path", "dir", "file", "project", "group", "team", "key", "workspace")
 
 
 class Malformed(LaunchError):
@@ -41,19 +42,27 @@ class Malformed(LaunchError):
 class Document:
     path: str
     text: str
-    settings: dict[Any, Any]
-    mended: bool  # Accelerate could not read the file as it is.
+    settings: dict[object, Any]
+    needs_copy: bool  # Accelerate could not read the file as it is.
 
     def place(self, name: object) -> str:
-        """The file, and the line that sets `name`. Of several, the last one counts."""
+        """Return the file, and the line that sets `name`. Of several, the last one counts."""
         key = re.compile(rf"""(?<![\w-]){re.escape(str(name))}["']?\s*:""")
         lines = enumerate(self.text.split("\n"), 1)
         found = [number for number, line in lines if key.search(line.partition("#")[0])]
         return f"{self.path}, line {found[-1]}" if found else self.path
 
+    def culprit(self, error: str) -> str:
+        """Return the place of the first setting that Accelerate's error quotes, or the file."""
+        quotes = []
+        for name, value in self.settings.items():
+            values = (repr(value), f": {value}.") if isinstance(value, str) else ()
+            quotes += [(error.find(s), str(name)) for s in (repr(name), *values) if s in error]
+        return self.place(min(quotes)[1]) if quotes else self.path
+
 
 def read_document(path: str, what: str, is_json: bool) -> Document:
-    text = textfile.read(path, what, MAX_BYTES).decode(errors="replace")
+    text = textfile.read(path, what, MAX_BYTES)
     try:
         parsed, settings = (_json if is_json else _yaml)(text, path)
     except RecursionError:
@@ -61,11 +70,11 @@ def read_document(path: str, what: str, is_json: bool) -> Document:
     if not isinstance(settings, dict):
         raise Malformed(f"{path} holds no `name: value` settings. Check that it is {what}.")
     with open(path, encoding="utf-8", errors="surrogateescape") as file:
-        return Document(path, parsed, settings, mended=parsed != file.read(MAX_BYTES))
+        return Document(path, parsed, settings, needs_copy=parsed != file.read(MAX_BYTES))
 
 
-def _json(text: str, path: str) -> tuple[str, Any]:
-    """Comments and last commas are blanked out. hjson would read a mistyped `False` as text."""
+def _json(text: str, path: str) -> tuple[str, object]:
+    """Blank out comments and last commas, and parse. hjson would take `False` for text."""
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
     try:
@@ -77,7 +86,7 @@ def _json(text: str, path: str) -> tuple[str, Any]:
         raise Malformed(f"{path} has a value that cannot be read: {error}") from None
 
 
-def _yaml(text: str, path: str) -> tuple[str, Any]:
+def _yaml(text: str, path: str) -> tuple[str, object]:
     try:
         with contextlib.suppress(yaml.YAMLError):
             return text, _load_yaml(text, path)
@@ -96,8 +105,8 @@ def _yaml(text: str, path: str) -> tuple[str, Any]:
         raise Malformed(f"{path} has a value that cannot be read ({error}). Quote it.") from None
 
 
-def _load_yaml(text: str, path: str) -> Any:
-    """A few lines of aliases can stand for gigabytes, so they are measured first."""
+def _load_yaml(text: str, path: str) -> object:
+    """Measure the aliases, which can stand for gigabytes, and then parse."""
     size, waiting = 0, [yaml.compose(text, yaml.SafeLoader)]
     while waiting and (node := waiting.pop()):
         size += len(node.value)
@@ -121,28 +130,24 @@ def _malformed(path: str, language: str, text: str, line: int, cause: str) -> Ma
     )
 
 
-_SWITCHES = ("debug", "same_network", "enable_cpu_affinity", "tpu_use_cluster", "tpu_use_sudo")
-FALSE_WORDS = ("false", "no", "off", "n", "f", "0")
-
-
 def read_accelerate_config(path: str) -> Document:
     config = read_document(path, "the Accelerate config", path.endswith(".json"))
     # Accelerate wants text for these, and YAML makes something else of `no`, `0` and `[0, 1]`.
-    mends, gpus = {}, config.settings.get("gpu_ids")
+    fixes: dict[object, str] = {}
     if config.settings.get("mixed_precision") is False:
-        mends["mixed_precision"] = "no"
-    if isinstance(gpus, (int, list)):
-        mends["gpu_ids"] = ",".join(map(str, gpus if isinstance(gpus, list) else [gpus]))
-    return replace(config, settings=config.settings | mends, mended=config.mended or bool(mends))
+        fixes["mixed_precision"] = "no"
+    if isinstance(gpus := config.settings.get("gpu_ids"), (int, list)):
+        fixes["gpu_ids"] = ",".join(map(str, gpus if isinstance(gpus, list) else [gpus]))
+    return replace(config, settings=config.settings | fixes, needs_copy=True) if fixes else config
 
 
 def with_deepspeed_file(config: Document, path: str) -> Document:
-    """In Accelerate 0.25, a path in the config wins over the flag."""
+    """Replace the config's own path, which in Accelerate 0.25 wins over the flag."""
     section = config.settings.get("deepspeed_config") or {}
     if "deepspeed_config_file" not in section:
         return config
     settings = config.settings | {"deepspeed_config": section | {"deepspeed_config_file": path}}
-    return replace(config, settings=settings, mended=True)
+    return replace(config, settings=settings, needs_copy=True)
 
 
 def copy_to(folder: str, config: Document) -> str:
@@ -153,8 +158,8 @@ def copy_to(folder: str, config: Document) -> str:
 
 @contextlib.contextmanager
 def readable(config: Document) -> Iterator[str]:
-    """A path from which Accelerate can read these settings."""
-    if not config.mended:
+    """Give a path from which Accelerate can read these settings."""
+    if not config.needs_copy:
         yield config.path
         return
     with tempfile.TemporaryDirectory(prefix="launch-safe-") as folder:
@@ -165,10 +170,8 @@ def readable(config: Document) -> Iterator[str]:
             raise ValueError(str(error).replace(copy, config.path)) from error
 
 
-def distributed_flags(
-    config: Document, loaded: object, flags: DistributedFlags
-) -> DistributedFlags:
-    """`loaded`: Accelerate's reading of the file, with its defaults."""
+def rank_settings(config: Document, loaded: object, flags: DistributedFlags) -> DistributedFlags:
+    """Take the rank settings from `loaded`, which is Accelerate's reading of the file."""
     values: dict[str, Any] = {}
     for name in (field.name for field in fields(DistributedFlags)):
         value = getattr(loaded, name, None)
@@ -185,8 +188,8 @@ def distributed_flags(
     return DistributedFlags(**values)
 
 
-def doubts(config: Document) -> list[str]:
-    """What Accelerate accepts, and takes for something else."""
+def misread_settings(config: Document) -> list[str]:
+    """Return a warning for each setting that Accelerate takes for something else."""
     found = [
         f"{config.place(name)}: Accelerate takes the text {value!r} for true. Write {name}: false, "
         "without quotes."
@@ -207,24 +210,8 @@ def doubts(config: Document) -> list[str]:
     return found
 
 
-def culprit(config: Document, complaint: str) -> str:
-    """The place of the first setting that Accelerate's complaint quotes, or else the file."""
-    quotes = []
-    for name, value in config.settings.items():
-        spellings = (repr(value), f": {value}.") if isinstance(value, str) else ()
-        quotes += [
-            (complaint.find(s), str(name)) for s in (repr(name), *spellings) if s in complaint
-        ]
-    return config.place(min(quotes)[1]) if quotes else config.path
-
-
-DEEPSPEED_VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
-_QUOTED = re.compile(r'"(\w+)"\s*:\s*"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?|true|false)"', re.I)
-_TEXT_SETTINGS = ("name", "path", "dir", "file", "project", "group", "team", "key", "workspace")
-
-
 def prepare_deepspeed_config(given: str, folder: str | None = None) -> tuple[str, list[str]]:
-    """What the ranks get in place of the path, and the warnings. A copy may go to `folder`."""
+    """Return what the ranks get in place of the path, and warnings. A copy may go to `folder`."""
     if not os.path.isfile(given):
         is_missing = given.endswith(".json") and not os.path.exists(given)
         missing = f"there is no DeepSpeed config {absolute(given)}. Check its path."
@@ -233,11 +220,11 @@ def prepare_deepspeed_config(given: str, folder: str | None = None) -> tuple[str
         config = read_document(given, "the DeepSpeed config", is_json=True)
     except Malformed as error:
         return given, [f"{error} A rank that reads it will fail."]
-    if config.mended and folder:
+    if config.needs_copy and folder:
         given = os.path.join(folder, "deepspeed.json")
         with open(given, "w") as copy:
             json.dump(config.settings, copy)
-    elif config.mended:  # Every Accelerate takes base64 for a path, so no file has to reach a rank.
+    elif config.needs_copy:  # Accelerate takes base64 for a path, so no file has to reach a rank.
         inline = base64.urlsafe_b64encode(json.dumps(config.settings).encode()).decode()
         if len(inline) > MAX_BYTES:  # Linux allows a variable little more.
             return given, [f"ranks cannot read {given}. Save it as plain JSON in UTF-8."]
@@ -246,7 +233,7 @@ def prepare_deepspeed_config(given: str, folder: str | None = None) -> tuple[str
 
 
 def _quoted_values(config: Document) -> list[str]:
-    """Accelerate does not see ZeRO-3 in `"stage": "3"`, and DeepSpeed takes `"false"` for true."""
+    """Warn of `"stage": "3"`, which is no ZeRO-3 to Accelerate, and of `"false"`, which is true."""
     return [
         f'{config.path}, line {number}: "{name}" is the text "{value}", which Accelerate and '
         f"DeepSpeed may misread. Write {value.lower()} without quotes."

@@ -1,24 +1,23 @@
-"""Decides what this invocation is, and runs it."""
+"""Decides whether a launcher runs ranks, starts the other launchers, or calls Accelerate."""
 
 from __future__ import annotations
 
 import os
 import secrets
-import socket
 import tempfile
 
 from launch_safe import cluster
-from launch_safe.cluster.slurm import step
 from launch_safe.distributed import nested_launch
 from launch_safe.launcher import accelerate_cli, machine, output, remote_start, worker_spec
-from launch_safe.launcher.accelerate_cli import AccelerateArgs
+from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.agent import Agent
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.processes import Spec
-from launch_safe.protocol import variables
+from launch_safe.protocol import codec, variables
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Allocation, Environment, Placement, Request
+from launch_safe.protocol.plan import Allocation, Environment, Placement, RemoteStart, Request
 from launch_safe.topology import locate
+from launch_safe.util.log import debug
 from launch_safe.util.messages import say, warn
 from launch_safe.util.polling import poll
 
@@ -29,9 +28,9 @@ _PEER_START_WAIT = 3.0
 def launch(command: Command) -> int:
     request = accelerate_cli.read_request(command.args)
     resolved = accelerate_cli.resolve(command.args)
-    if resolved.mode == accelerate_cli.STOCK and accelerate_cli.recognised():
+    if resolved.mode == Mode.STOCK and accelerate_cli.recognised():
         return _run_stock(command, resolved)
-    if resolved.mode == accelerate_cli.STOCK:
+    if resolved.mode == Mode.STOCK:
         warn("this Accelerate has changed inside, so the job runs with --via accelerate.")
         command = command.via_accelerate()
     elif output.needs_stock(command.args):
@@ -42,19 +41,18 @@ def launch(command: Command) -> int:
     nested = os.environ.get(variables.STEP) == cluster.step_of(os.environ)
     if nested and variables.guard_is_on(nested_launch.NAME) and not command.options.dry_run:
         _refuse_copies(command, request, resolved)
-    env = {} if nested else machine.scheduler_environment(os.environ)
-    started = remote_start.RemoteStart.read(os.environ)
+    env = {} if nested else cluster.corrected_env(os.environ, machine.ancestors())
+    text = os.environ.get(variables.STARTED)
+    started = None if text is None else codec.loads(RemoteStart, text)
     task = cluster.detect(env)
-    launcher = None if started else remote_start.hostfile_launcher(resolved, request)
-    if launcher and remote_start.is_given_once(launcher, request, task):
+    debug("started as %s; inside a rank: %s; by a launcher: %s", task, nested, bool(started))
+    if not started and (launcher := remote_start.hostfile_launcher(resolved, request, task)):
         if request.flags.machine_rank:
             say(f"machine 0 starts every node with {launcher}; nothing to do on this one")
             return 0
-        return remote_start.run(
-            command, remote_start.from_hostfile(command, resolved, request, launcher)
-        )
+        return remote_start.from_hostfile(command, resolved, request, launcher)
 
-    allocation = step.allocation(env)
+    allocation = cluster.scheduler(env).allocation()
     if started and task:
         located = locate.Located(task)
     elif _torchrun_joins(command, request, resolved, env, task):
@@ -66,19 +64,17 @@ def launch(command: Command) -> int:
             return _run_stock(command, resolved)
         request, located = locate.by_torchrun_variables(env, request)
     else:
-        in_shell = allocation and not task
-        shell = _shell(request, resolved, allocation) if allocation and in_shell else locate.Shell()
+        shell = _shell(request, resolved, allocation) if allocation and not task else locate.Shell()
         located = locate.locate(request, task, allocation, shell)
     if located.note:
         warn(located.note)
     placement = located.outcome
+    debug("located as %s", placement)
     if placement == locate.LOCAL and not task and (note := locate.unjoined_tasks(env, request)):
         warn(note)
     if isinstance(placement, locate.StartStep):
         assert allocation
-        return remote_start.run(
-            command, remote_start.srun_step(command, allocation, placement.nodes)
-        )
+        return remote_start.in_allocation(command, allocation, placement.nodes)
     slots = started.slots[placement.task or 0] if started and started.slots else None
     return Agent(command, request, resolved, placement, slots).run()
 
@@ -88,50 +84,43 @@ def _torchrun_joins(
     request: Request,
     resolved: AccelerateArgs,
     env: Environment,
-    step: Placement | None,
+    task: Placement | None,
 ) -> bool:
-    """Whether `accelerate launch` would make one job of the nodes that PET_* describes."""
-    if step and step.tasks > 1 and "PET_NODE_RANK" not in env:
+    """Return whether `accelerate launch` would make one job of the nodes that PET_* describes."""
+    if task and task.tasks > 1 and "PET_NODE_RANK" not in env:
         return False
     if not locate.torchrun_describes_job(env, request):
         return False
     processes = request.merged.num_processes
     if processes == 1:  # `resolved` is for two.
         resolved = accelerate_cli.resolve(command.args, tasks=1)
-    return resolved.mode != accelerate_cli.SIMPLE or (processes or 1) > 1
+    return resolved.mode != Mode.SIMPLE or (processes or 1) > 1
 
 
-def _gpus(resolved: AccelerateArgs) -> int:
+def _count_gpus(resolved: AccelerateArgs) -> int:
     gpus = machine.visible_gpus(os.environ, *machine.devices(), resolved.args.gpu_ids)
     return 0 if resolved.on_cpu else len(gpus.labels)
 
 
 def _refuse_copies(command: Command, request: Request, resolved: AccelerateArgs) -> None:
-    machines = request.merged.num_machines or 1
-    processes = request.merged.num_processes or machines * max(_gpus(resolved), 1)
+    processes = request.merged.num_processes or request.machines * max(_count_gpus(resolved), 1)
     script = nested_launch.spelled(command.args.module, command.args.no_python, command.script)
     try:
-        nested_launch.refuse_copies(nested_launch.outer_job(), script, processes, machines)
+        nested_launch.refuse_copies(nested_launch.outer_job(), script, processes, request.machines)
     except SystemExit:  # It has said why. A launcher ends without Python's own shutdown.
         raise LaunchError("") from None
 
 
 def _shell(request: Request, resolved: AccelerateArgs, allocation: Allocation) -> locate.Shell:
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    wiring = request.merged
-    peers = None
-    if (wiring.num_machines or 1) > 1 and wiring.machine_rank == 0 and wiring.main_process_ip:
+    host, peers = cluster.scheduler(os.environ).node_name(), None
+    if request.machines > 1 and request.merged.machine_rank == 0 and request.merged.main_process_ip:
         peers = poll(lambda: machine.shell_starts_peers(allocation.job), timeout=_PEER_START_WAIT)
-    return locate.Shell(
-        gpus=_gpus(resolved),
-        cores=machine.cores(),
-        on_node=bool({host, host.partition(".")[0]} & set(allocation.hosts)),
-        peers_started=bool(peers),
-    )
+    on_node = bool({host, host.partition(".")[0]} & set(allocation.hosts))
+    return locate.Shell(_count_gpus(resolved), machine.cores(), on_node, bool(peers))
 
 
 def _run_stock(command: Command, resolved: AccelerateArgs) -> int:
-    """TPU, SageMaker and elastic jobs: Accelerate places the processes, and we add the guards."""
+    """Let Accelerate place the processes of a TPU, SageMaker or elastic job, with our guards."""
     if command.options.dry_run:
         return remote_start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)

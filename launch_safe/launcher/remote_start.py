@@ -1,6 +1,6 @@
-"""Commands that are given once and must start the launchers of the other nodes themselves.
+"""Starts the launchers of all nodes, for a command that is given once.
 
-`--mpirun_hostfile` and DeepSpeed's launchers: from a hostfile to the commands that start it.
+It runs in an allocation without srun, or has `--mpirun_hostfile` or a DeepSpeed hostfile.
 """
 
 from __future__ import annotations
@@ -13,168 +13,146 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
 
-from launch_safe.launcher import accelerate_cli, summary
-from launch_safe.launcher.accelerate_cli import AccelerateArgs
+from launch_safe import cluster
+from launch_safe.cluster import block_sigterm, commands
+from launch_safe.cluster.base import Start
+from launch_safe.launcher import summary
+from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
-from launch_safe.protocol import variables
+from launch_safe.protocol import codec, variables
 from launch_safe.protocol.attempt import AttemptResult
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Allocation, Placement, Request
-from launch_safe.submit import block_sigterm, mpirun, remote
-from launch_safe.submit.mpirun import is_open_mpi
+from launch_safe.protocol.plan import Allocation, Placement, RemoteStart, Request, Starter
 from launch_safe.topology.hosts import parse_hostfile
 from launch_safe.util import textfile
+from launch_safe.util.log import debug
 from launch_safe.util.messages import counted, listed, say, warn
 
-
-@dataclass(frozen=True)
-class RemoteStart:
-    """What a launcher learns from the one that started it."""
-
-    slots: list[list[int]] | None = None  # each task's devices, under DeepSpeed's host filters
-
-    @classmethod
-    def read(cls, env: Mapping[str, str]) -> RemoteStart | None:
-        return cls(**json.loads(env[variables.STARTED])) if variables.STARTED in env else None
-
-    def environment(self) -> dict[str, str]:
-        return {**os.environ, variables.STARTED: json.dumps(vars(self))}
+_MAX_FILE = 4_000_000
+# Runs on the far side of ssh. That passes on no signals, so the end of stdin tells it to stop.
+_REMOTE = """
+import json, os, subprocess, sys, threading
+argv, env, cwd = json.loads(sys.stdin.readline())
+child = subprocess.Popen(argv, env={**os.environ, **env}, cwd=cwd, stdin=subprocess.DEVNULL)
+threading.Thread(target=lambda: (os.read(0, 1), child.terminate()), daemon=True).start()
+code = child.wait()
+sys.exit(code if code >= 0 else 128 - code)
+"""
 
 
 def supervise(specs: list[Spec], scratch: str, on_terminal: bool = False) -> AttemptResult:
     """Run programs that are no ranks. `scratch` is removed afterwards."""
     reaper = Reaper(scratch)
     processes = Processes(reaper, on_terminal, deaf=True)
-    verdict = Supervisor(processes, LocalControl(), Signals(), socket.gethostname()).run(specs)
+    result = Supervisor(processes, LocalControl(), Signals(), socket.gethostname()).run(specs)
     reaper.close()
-    return verdict
+    return result
 
 
 def run(command: Command, specs: list[Spec]) -> int:
     """Run the programs that start the job, and end as they do."""
-    for spec in specs:
-        if not shutil.which(spec.argv[0]):
-            raise LaunchError(
-                f"this command needs {spec.argv[0]} to start the other nodes, and it is not on "
-                "the PATH. Install it, or start launch-safe on every node yourself."
-            )
-    lines = [spec.shown or shlex.join(spec.argv) for spec in specs]
+    argv = specs[0].argv
+    if not shutil.which(argv[0]):
+        raise LaunchError(
+            f"this command needs {argv[0]} to start the other nodes, and it is not on the PATH. "
+            "Install it, or start launch-safe on every node yourself."
+        )
     if command.options.dry_run:
-        plan = {
-            "version": summary.JSON_VERSION,
-            "action": "start",
-            "commands": [s.argv for s in specs],
-        }
-        print(json.dumps(plan) if command.options.json else "\n".join(lines), flush=True)
+        plan = {"version": summary.JSON_VERSION, "action": "start"}
+        text = "\n".join(spec.shown or shlex.join(spec.argv) for spec in specs)
+        if command.options.json:
+            text = json.dumps(plan | {"commands": [spec.argv for spec in specs]})
+        print(text, flush=True)
         return 0
+    debug("starting the other launchers with %d of %s", len(specs), argv[0])
     if len(specs) == 1:
-        argv = specs[0].argv
-        if argv[0].startswith("mpi") and mpirun.is_open_mpi(argv[0]):
+        if argv[0].startswith("mpi") and commands.is_open_mpi(argv[0]):
             argv = [*block_sigterm.FOR_MPIRUN, *argv]
         sys.stdout.flush()
         os.execvpe(argv[0], argv, specs[0].env)
-    verdict = supervise(specs, tempfile.mkdtemp(prefix="launch-safe-"))
-    if verdict.code == 255:
-        say(f"error: {verdict.text}. Check that ssh reaches that host without a password.")
-    return verdict.code
+    result = supervise(specs, tempfile.mkdtemp(prefix="launch-safe-"))
+    if result.code == 255:
+        say(f"error: {result.text}. Check that ssh reaches that host without a password.")
+    return result.code
 
 
-def srun_step(command: Command, allocation: Allocation, nodes: int) -> list[Spec]:
-    say(f"starting srun on {counted(nodes, 'node')} of Slurm job {allocation.job}")
-    srun = remote.srun_in_allocation(os.environ, allocation, nodes)
-    return [Spec("srun", srun + command.again(), remote.for_srun(RemoteStart().environment()))]
+def _run_behind(start: Start, command: Command) -> int:
+    prefix, env = start
+    return run(command, [Spec(prefix[0], prefix + command.again(), env)])
 
 
-_MAX_FILE = 4_000_000
-_HYDRA = ("mpich", "mvapich", "impi")
+def _environment(slots: list[list[int]] | None = None) -> dict[str, str]:
+    return {**os.environ, variables.STARTED: codec.dumps(RemoteStart(slots))}
 
 
-def hostfile_launcher(resolved: AccelerateArgs, request: Request) -> str | None:
-    """The name of the launcher with which Accelerate would start every node from here."""
+def in_allocation(command: Command, allocation: Allocation, nodes: int) -> int:
+    prefix, env = cluster.scheduler(_environment()).start_step(allocation, nodes)
+    say(f"starting {prefix[0]} on {counted(nodes, 'node')} of {allocation}")
+    return _run_behind((prefix, env), command)
+
+
+def hostfile_launcher(
+    resolved: AccelerateArgs, request: Request, task: Placement | None
+) -> str | None:
+    """Return the launcher with which Accelerate would start every node from here.
+
+    There is none if a scheduler, or a loop of one-node steps, runs the command on every node.
+    """
     args = resolved.args
-    if resolved.mode == accelerate_cli.SIMPLE and getattr(args, "mpirun_hostfile", None):
-        return "mpirun"
-    several = (request.merged.num_machines or 1) > 1
-    if resolved.mode == accelerate_cli.DEEPSPEED and args.deepspeed_hostfile and several:
+    if resolved.mode == Mode.SIMPLE and getattr(args, "mpirun_hostfile", None):
+        launcher = "mpirun"
+    elif resolved.mode == Mode.DEEPSPEED and args.deepspeed_hostfile and request.machines > 1:
         launcher = args.deepspeed_multinode_launcher or "pdsh"
-        return None if launcher in ("standard", "nossh") else launcher
-    return None
-
-
-def is_given_once(launcher: str, request: Request, placement: Placement | None) -> bool:
-    """False if a scheduler, or a loop of one-node steps, already runs it on every node."""
-    if placement is None:
-        return True
-    in_loop = placement.kind == "slurm" and request.flags.machine_rank is not None
-    return placement.tasks == 1 and not (in_loop and launcher != "pdsh")
+    else:
+        return None
+    in_loop = task and task.kind == Starter.STEP and request.flags.machine_rank is not None
+    is_everywhere = (task and task.tasks != 1) or (in_loop and launcher != "pdsh")
+    return None if is_everywhere or launcher in ("standard", "nossh") else launcher
 
 
 def from_hostfile(
-    command: Command, resolved: AccelerateArgs, request: Request, name: str
-) -> list[Spec]:
-    if name == "mpirun":
-        return _mpirun_per_rank(command, resolved.args.mpirun_hostfile, request)
-    hosts, started = _deepspeed_hosts(resolved, request)
-    env = {**_deepspeed_env_files(), **started.environment()}
+    command: Command, resolved: AccelerateArgs, request: Request, launcher: str
+) -> int:
+    if launcher == "mpirun":
+        return _run_behind(_mpirun_per_rank(resolved.args.mpirun_hostfile, request), command)
+    hosts, slots = _deepspeed_hosts(resolved, request)
+    env = _deepspeed_env_files() | _environment(slots)
     if not command.options.dry_run:
-        say(f"starting {listed(hosts)} with {name}")
-    if name == "pdsh":
-        return _over_ssh(command, request, hosts, env)
-    if name == "slurm":
-        prefix, env = remote.srun_on(hosts), remote.for_srun(env)
-    elif name == "openmpi":
-        prefix = remote.open_mpi_on(_mpirun(open_mpi=True), hosts, remote.carried(env))
-    elif name in _HYDRA:
-        prefix = remote.hydra_on(_mpirun(open_mpi=False), hosts)
-    else:
-        known = listed(("pdsh", "standard", "openmpi", *_HYDRA, "slurm", "nossh"))
-        raise LaunchError(f"--deepspeed_multinode_launcher {name} is not one of {known}.")
-    return [Spec(name, prefix + command.again(), env)]
+        say(f"starting {listed(hosts)} with {launcher}")
+    if launcher == "pdsh":
+        return run(command, _over_ssh(command, request, hosts, env))
+    return _run_behind(commands.per_host(launcher, hosts, env), command)
 
 
-def _read(path: str, what: str) -> str:
-    return textfile.read(path, f"the {what}", _MAX_FILE).decode(errors="replace")
+def _read_hostfile(path: str) -> dict[str, int]:
+    return parse_hostfile(textfile.read(path, "the hostfile", _MAX_FILE), path)
 
 
-def _mpirun(open_mpi: bool | None = None) -> str:
-    """Debian installs both families side by side, each under a suffix."""
-    names = ("mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.hydra")
-    for name in filter(shutil.which, names):
-        if open_mpi in (None, is_open_mpi(name)):
-            return name
-    family = {None: "", True: " of Open MPI", False: " of MPICH, MVAPICH or Intel MPI"}[open_mpi]
-    raise LaunchError(f"this command needs the mpirun{family}, and it is not on the PATH.")
-
-
-def _mpirun_per_rank(command: Command, path: str, request: Request) -> list[Spec]:
-    """One MPI task per rank, as under Accelerate, so that scripts can use `MPI.COMM_WORLD`."""
-    hosts = list(parse_hostfile(_read(path, "hostfile"), path))
-    wiring = request.merged
-    machines = wiring.num_machines or 1
-    ranks = wiring.num_processes or machines
+def _mpirun_per_rank(path: str, request: Request) -> Start:
+    """Start one MPI task per rank, as Accelerate does, so that scripts can use `COMM_WORLD`."""
+    hosts, machines = list(_read_hostfile(path)), request.machines
+    ranks = request.merged.num_processes or machines
     if ranks % machines or machines > len(hosts):
         raise LaunchError(
             f"{counted(ranks, 'rank')} cannot be spread evenly over {counted(machines, 'machine')} "
             f"with the {counted(len(hosts), 'host')} of {path}. Correct --num_processes or "
             "--num_machines."
         )
-    program, env = _mpirun(), RemoteStart().environment()
-    carried = remote.carried(env) if is_open_mpi(program) else None
-    prefix = remote.mpirun_per_rank(program, hosts[:machines], ranks // machines, carried)
-    return [Spec(program, prefix + command.again(), env)]
+    return commands.per_rank(hosts[:machines], ranks // machines, _environment())
 
 
-def _deepspeed_hosts(resolved: AccelerateArgs, request: Request) -> tuple[list[str], RemoteStart]:
+def _deepspeed_hosts(
+    resolved: AccelerateArgs, request: Request
+) -> tuple[list[str], list[list[int]] | None]:
+    """Return the hosts and, under a host filter, the devices of each."""
     args, path = resolved.args, resolved.args.deepspeed_hostfile
-    slots = parse_hostfile(_read(path, "hostfile"), path)
+    slots = _read_hostfile(path)
     exclude = args.deepspeed_exclusion_filter or ""
     include = "" if exclude else args.deepspeed_inclusion_filter or ""
     if include or exclude:
@@ -186,74 +164,51 @@ def _deepspeed_hosts(resolved: AccelerateArgs, request: Request) -> tuple[list[s
             raise LaunchError(f"the host filter does not fit {path}: {error}") from error
         if not chosen:
             raise LaunchError(f"the host filter leaves none of the hosts of {path}.")
-        return list(chosen), RemoteStart(list(chosen.values()))
-    machines = request.merged.num_machines or 1
-    if len(slots) < machines:
-        raise LaunchError(
-            f"{request.quote('num_machines')}, but {path} has {counted(len(slots), 'host')}. "
-            "Add the others to it."
-        )
-    if len(slots) > machines:
-        warn(
-            f"{path} has {len(slots)} hosts; {request.quote('num_machines')} takes the first ones."
-        )
-    return list(slots)[:machines], RemoteStart()
+        return list(chosen), list(chosen.values())
+    asked, has = request.quote("num_machines"), f"{path} has {counted(len(slots), 'host')}"
+    if len(slots) < request.machines:
+        raise LaunchError(f"{asked}, but {has}. Add the others to it.")
+    if len(slots) > request.machines:
+        warn(f"{has}; {asked} takes the first ones.")
+    return list(slots)[: request.machines], None
 
 
 def _deepspeed_env_files() -> dict[str, str]:
-    """The user's own `.deepspeed_env`, which DeepSpeed's launchers export on every host."""
-    found = {}
+    """Read the user's own `.deepspeed_env`, which DeepSpeed's launchers export on every host."""
+    found: dict[str, str] = {}
     for folder in (os.path.expanduser("~"), os.curdir):
         path = os.path.join(folder, os.environ.get("DS_ENV_FILE", ".deepspeed_env"))
-        for line in _read(path, "variable file").splitlines() if os.path.isfile(path) else ():
-            name, equals, value = line.strip().partition("=")
-            if equals and name.isidentifier():
-                found[name] = value
+        text = textfile.read(path, "the variable file", _MAX_FILE) if os.path.isfile(path) else ""
+        found.update(line.strip().partition("=")[::2] for line in text.splitlines() if "=" in line)
     # Accelerate appends the whole environment to that file on each launch. So the shell's
     # values win, and its own settings from earlier launches are left out.
     stale = ("ACCELERATE_", variables.PRIVATE_PREFIX)
-    return {name: found[name] for name in remote.carried(found) if not name.startswith(stale)}
+    return {name: found[name] for name in commands.carried(found) if not name.startswith(stale)}
 
 
 def _over_ssh(
     command: Command, request: Request, hosts: list[str], env: dict[str, str]
 ) -> list[Spec]:
-    """pdsh's job. The environment goes through stdin, to keep tokens off command lines."""
+    """Do pdsh's work. The environment goes through stdin, to keep tokens off command lines."""
     address = request.merged.main_process_ip or _ssh_host_name(hosts[0])
-    specs = []
+    carried = {name: env[name] for name in commands.carried(env)}
+    ssh = ["ssh", "-T", "-o", "BatchMode=yes", *shlex.split(env.get("PDSH_SSH_ARGS_APPEND", ""))]
+    remote, specs = shlex.join([sys.executable, "-c", _REMOTE]), []
     for index, host in enumerate(hosts):
-        wiring = [f"--num_machines={len(hosts)}", f"--machine_rank={index}"]
-        argv = command.again()
-        split = len(argv) - len(command.script)
-        argv[split:split] = [*wiring, f"--main_process_ip={address}"]
-        order = {
-            "argv": argv,
-            "env": {name: env[name] for name in remote.carried(env)},
-            "cwd": os.getcwd(),
-        }
-        ssh = remote.ssh_to(host, env, [sys.executable, "-c", _REMOTE])
-        feed, shown = json.dumps(order).encode() + b"\n", f"over ssh on {host}: {shlex.join(argv)}"
-        specs.append(Spec(f"ssh to {host}", ssh, env, feed=feed, shown=shown))
+        numbers = (f"--num_machines={len(hosts)}", f"--machine_rank={index}")
+        argv = command.again(*numbers, f"--main_process_ip={address}")
+        feed = codec.dumps([argv, carried, os.getcwd()]).encode() + b"\n"
+        shown = f"over ssh on {host}: {shlex.join(argv)}"
+        specs.append(
+            Spec(f"ssh to {host}", [*ssh, "--", host, remote], env, feed=feed, shown=shown)
+        )
     return specs
 
 
 def _ssh_host_name(host: str) -> str:
-    """A hostfile may name an alias from the user's ssh config."""
+    """Resolve an alias from the user's ssh config, which a hostfile may name."""
     if shutil.which("ssh"):
         for line in subprocess.run(["ssh", "-G", host], capture_output=True).stdout.splitlines():
             if line.startswith(b"hostname "):
                 return os.fsdecode(line.split()[1])
     return host
-
-
-# ssh passes on no signals, so the end of stdin tells the far side to stop.
-_REMOTE = """
-import json, os, subprocess, sys, threading
-order = json.loads(sys.stdin.readline())
-child = subprocess.Popen(
-    order["argv"], env={**os.environ, **order["env"]}, cwd=order["cwd"], stdin=subprocess.DEVNULL
-)
-threading.Thread(target=lambda: (os.read(0, 1), child.terminate()), daemon=True).start()
-code = child.wait()
-sys.exit(code if code >= 0 else 128 - code)
-"""

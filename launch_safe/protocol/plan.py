@@ -1,10 +1,13 @@
-"""The records that topology passes around. They travel through the store as JSON."""
+"""What a launcher is told and finds out at its start, and the plan that the lead makes of it."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Optional
+from dataclasses import dataclass, field
+from typing import Optional
+
+from launch_safe.protocol import codec
 
 Environment = Mapping[str, str]
 
@@ -36,19 +39,32 @@ class Request:
         given = {k: v for k, v in vars(self.flags).items() if v is not None}
         return DistributedFlags(**{**vars(self.config), **given})
 
+    @property
+    def machines(self) -> int:
+        return self.merged.num_machines or 1
+
     def quote(self, name: str) -> str:
-        """A setting, with its value and origin, for a message."""
+        """Return a setting, with its value and origin, for a message."""
         if getattr(self.flags, name) is not None:
             return f"--{name} {getattr(self.flags, name)}"
         return f"the config file's {name}: {getattr(self.config, name)}"
+
+
+class Starter(codec.TextEnum):
+    """What has started a task, and numbered it."""
+
+    STEP = "step"  # a scheduler
+    MPI = "mpi"
+    FLAGS = "flags"  # the user, with --machine_rank or the like
+    LOCAL = "local"
 
 
 @dataclass(frozen=True)
 class Placement:
     """What this task's environment says about it."""
 
-    source: str  # for messages: "Slurm step 12.0"
-    kind: str  # slurm, mpi, flags or local
+    source: str  # for messages: "Open MPI"
+    kind: str  # a `Starter`
     task: Optional[int] = 0  # None: numbered on arrival
     tasks: int = 1
     job: str = ""  # the same in all tasks of one launch, and in no others
@@ -60,12 +76,12 @@ class Placement:
 
     @property
     def ends_with_first_failure(self) -> bool:
-        """Whether the starter signals all tasks as soon as one exits with an error."""
-        return self.kind == "slurm"
+        """Return whether the starter signals all tasks as soon as one exits with an error."""
+        return self.kind == Starter.STEP
 
     @property
     def scheduled(self) -> bool:
-        return self.kind in ("slurm", "mpi")
+        return self.kind not in (Starter.FLAGS, Starter.LOCAL)
 
 
 @dataclass(frozen=True)
@@ -89,17 +105,12 @@ class Task:
     slots: Optional[int] = None  # a rank count fixed by DeepSpeed's host filters
     cores: int = 0  # that the launcher may run on
     machine_cores: int = 0
-    # What the task's own variables and flags say against the scheduler: (setting, value).
+    # The rank variables that the task has inherited, which the plan may contradict.
     claims: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Task:
-        values = {f.name: data[f.name] for f in fields(cls)}
-        request = values["request"]
-        wirings = {name: DistributedFlags(**request[name]) for name in ("flags", "config")}
-        values["request"] = Request(**{**request, **wirings})
-        values["gpus"] = Gpus(**{k: tuple(v) for k, v in values["gpus"].items()})
-        return cls(**values)
+    def from_json(cls, data: object) -> Task:
+        return codec.decode(cls, data)
 
 
 @dataclass(frozen=True)
@@ -140,14 +151,46 @@ class Plan:
 
     @property
     def groups(self) -> int:
-        """How many times LOCAL_RANK starts at 0."""
+        """Return how many times LOCAL_RANK starts at 0."""
         return 1 + max(share.group_rank for share in self.shares)
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes of a scheduler's job."""
+
+    scheduler: str  # its name
     job: str
     hosts: tuple[str, ...]
     components: int = 1  # above 1 in a heterogeneous job
     tasks: Optional[int] = None
     gpus_per_node: Optional[int] = None
+
+    def __str__(self) -> str:
+        return f"{self.scheduler} job {self.job}"
+
+
+@dataclass(frozen=True)
+class RemoteStart:
+    """What a launcher learns from the one that started it."""
+
+    slots: Optional[list[list[int]]] = None  # each task's devices, under DeepSpeed's host filters
+
+
+@dataclass(frozen=True)
+class Resubmission:
+    """What a batch script needs to submit itself again. Stored scripts hold it as a JSON list."""
+
+    flags: list[str]  # of the command that submits it
+    first: str = ""  # the first job's id; empty in that job
+    requeues: int = 0  # before this job
+
+    def dumps(self) -> str:
+        return json.dumps([self.flags, self.first, self.requeues])
+
+    @classmethod
+    def loads(cls, text: str) -> Optional[Resubmission]:
+        try:
+            return cls(*codec.loads(tuple[list[str], str, int], text))
+        except (ValueError, TypeError):
+            return None

@@ -1,1 +1,1 @@
-"""Builds srun, mpirun, sbatch and ssh command lines, and asks Slurm about the job. No torch."""
+"""Builds the wrappers' srun, mpirun and sbatch commands, and supervises them. No torch."""

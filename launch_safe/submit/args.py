@@ -1,7 +1,4 @@
-"""A wrapper's command line: `[its own and the program's flags] -- [the launcher's words]`.
-
-Words and setup files, as text for bash.
-"""
+"""Reads a wrapper's command line: `[its own and the program's flags] -- [the launcher's]`."""
 
 from __future__ import annotations
 
@@ -19,8 +16,10 @@ from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import textfile
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
-from launch_safe.util.textfile import shell_join, shell_quote
+from launch_safe.util.shell import shell_join, shell_quote
 
+_MAX_SETUP = 100_000
+_THIS_COMMAND = (sys.executable, "-m", "launch_safe")
 _NOT_FILES = ("-m", "--module", "--no_python", "--no-python")
 _HELP = """\
 usage: launch-safe {0} [{0}'s flags] [flags below] -- [launch-safe's flags] script [arguments]
@@ -42,25 +41,25 @@ class WrapperArgs(NamedTuple):
     prefix: str = ""
 
     def launcher(self, in_container: bool = False) -> list[str]:
-        """A container has its own launch-safe, on its own PATH."""
-        own = ["launch-safe"] if self.prefix or in_container else this_command()
+        """Return the launcher's command. A container has its own launch-safe, on its own PATH."""
+        own = ["launch-safe"] if self.prefix or in_container else _THIS_COMMAND
         return [*shlex.split(self.prefix), *own, *self.words]
 
     def again(self, program: str, flags: Sequence[str]) -> str:
-        """The shell line that runs a wrapper, once the setup lines have run."""
-        own = this_command() if self.setup is None else ["launch-safe"]
+        """Return the shell line that runs a wrapper, once the setup lines have run."""
+        own = _THIS_COMMAND if self.setup is None else ["launch-safe"]
         prefix = [f"--prefix={self.prefix}"] if self.prefix else []
         return shell_join([*own, program, *flags, *prefix, "--", *self.words])
 
     def setup_lines(self) -> str:
-        """If they lead to no other launch-safe, this one serves."""
+        """Return them, and a line that adds this launch-safe if they bring no other."""
         if self.setup is None:
             return ""
         folder = _commands_folder()
         return f"{self.setup}\ntype launch-safe &>/dev/null || PATH=$PATH:{shell_quote(folder)}\n"
 
     def script(self) -> str | None:
-        """As far as that can be told without Accelerate's parser, which imports torch."""
+        """Guess the script without Accelerate's parser, which imports torch."""
         if not self.words[0].startswith("-"):
             return self.words[0]
         for word in self.words:
@@ -71,7 +70,7 @@ class WrapperArgs(NamedTuple):
         return None
 
     def check_script(self, folder: str = "") -> None:
-        """Now, and not after hours in the queue."""
+        """Refuse a missing script now, and not after hours in the queue."""
         script = self.script()
         if not script or script == "doctor" or self.prefix or self.setup is not None:
             return
@@ -89,12 +88,8 @@ class WrapperArgs(NamedTuple):
         warn(f"this host has no {path}. The job will fail unless the nodes have it.")
 
 
-def this_command() -> list[str]:
-    return [sys.executable, "-m", "launch_safe"]
-
-
 def _commands_folder() -> str:
-    """Where this copy's `launch-safe` is. `pip install --target` puts it beside the package."""
+    """Find this copy's `launch-safe`. `pip install --target` puts it beside the package."""
     found = absolute(sys.argv[0])
     if not found.endswith(".py"):
         return os.path.dirname(found)
@@ -103,54 +98,50 @@ def _commands_folder() -> str:
 
 
 def _is_open_mpi_prefix(value: str) -> bool:
-    """Open MPI's --prefix is the folder that it is installed in. Ours is a command."""
+    """Tell Open MPI's --prefix, the folder that it is installed in, from ours, a command."""
     return os.path.isdir(value) or (value.startswith("/") and not shutil.which(value.split()[0]))
 
 
-def parse(program: str, argv: Sequence[str]) -> WrapperArgs | None:
-    """None if help was asked for, and printed."""
+def parse(program: str, argv: Sequence[str]) -> WrapperArgs:
     split = argv.index("--") if "--" in argv else len(argv)
-    rest, request = list(argv[:split]), WrapperArgs(program, [], list(argv[split + 1 :]))
+    rest, args = list(argv[:split]), WrapperArgs(program, [], list(argv[split + 1 :]))
     if {"-h", "--help"} & set(rest if split < len(argv) else rest[:1]):
         print(_HELP.format(program, "batch script" if program == "sbatch" else "command"), end="")
-        return None
+        raise LaunchError("", 0)
     example = f"launch-safe {program} {'-n 2' if program == 'mpirun' else '-N2'} -- train.py"
     if split == len(argv):
         raise LaunchError(f"put `--` between {program}'s flags and the script, as in `{example}`.")
-    if all(word.startswith("-") for word in request.words):
+    if all(word.startswith("-") for word in args.words):
         raise LaunchError(f"no script follows the `--`. Name one, as in `{example}`.")
     while rest:
         word = rest.pop(0)
         name, equals, value = word.partition("=")
         if word in ("--dry-run", "--dry_run"):
-            request = request._replace(dry_run=True)
+            args = args._replace(dry_run=True)
         elif name not in ("--setup", "--prefix"):
-            request.flags.append(word)
+            args.flags.append(word)
         elif not (value := value if equals or not rest else rest.pop(0)).strip():
             raise LaunchError(f"{name} needs a value before the `--`.")
         elif name == "--setup":
-            request = request._replace(setup=(request.setup or "") + read_setup(value))
+            args = args._replace(setup=(args.setup or "") + read_setup(value))
         elif program == "mpirun" and _is_open_mpi_prefix(value):
-            request.flags.extend((name, value))
+            args.flags.extend((name, value))
         else:
-            request = request._replace(prefix=value)
+            args = args._replace(prefix=value)
     try:
-        shlex.split(request.prefix)
+        shlex.split(args.prefix)
     except ValueError as error:
-        raise LaunchError(f"--prefix {request.prefix!r} is no command: {error}.") from None
-    return request
-
-
-_MAX_SETUP = 100_000
+        raise LaunchError(f"--prefix {args.prefix!r} is no command: {error}.") from None
+    return args
 
 
 def read_setup(path: str) -> str:
-    """The file's lines, whichever editor saved them."""
-    data = textfile.read(path, "--setup", _MAX_SETUP)
+    # bash gets the bytes of a file in another encoding as they are.
+    text = textfile.read(path, "--setup", _MAX_SETUP, errors="surrogateescape")
+    data = text.encode(errors="surrogateescape")
     # An open quote or here-document would swallow the line that starts the job.
     check = subprocess.run(["bash", "-nO", "extglob"], input=data, capture_output=True)
-    complaint = re.search(r"line [0-9]+: .*", check.stderr.decode(errors="replace"))
-    if complaint:
+    if complaint := re.search(r"line [0-9]+: .*", check.stderr.decode(errors="replace")):
         raise LaunchError(f"bash cannot read --setup {path}: {complaint[0]}")
     if re.search(rb"(?m)^#SBATCH\b", data):
         warn(f"the #SBATCH lines of {path} have no effect. Give those flags before the `--`.")

@@ -1,7 +1,7 @@
-"""Which GPU each rank of one node gets.
+"""Chooses a GPU for each rank of one node.
 
-Accelerate, DDP and DeepSpeed all take GPU number LOCAL_RANK. When Slurm binds GPUs to tasks,
-each task sees only its own, and that number is out of range. There are two ways out:
+Accelerate, DDP and DeepSpeed all take GPU number LOCAL_RANK. A task that is bound to its GPUs
+sees only those, and that number is out of range. There are two ways out:
 
 - Widen: show every task the node's GPUs, ordered so that LOCAL_RANK picks its own.
 - Keep tasks apart: leave each its own list, and start LOCAL_RANK at 0 in each. This is the only
@@ -31,7 +31,7 @@ DEVICE_VARIABLES = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL", *OTHER_MAKES.values()
 
 
 def _pool(task: Task) -> dict[str, str]:
-    """Label to physical GPU."""
+    """Return the physical GPU of each label."""
     return dict(zip(task.gpus.labels, task.gpus.physical or task.gpus.labels))
 
 
@@ -40,7 +40,7 @@ def count_gpus(tasks: Sequence[Task]) -> int:
 
 
 def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list[str]]:
-    """For each task, the label of each rank's GPU, none twice. `source` is that of the counts."""
+    """Return each task's GPU labels, one per rank and none twice. `source` gave the counts."""
     gpus = count_gpus(tasks)
     if not gpus:
         return [[] for _ in tasks]
@@ -65,7 +65,7 @@ def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list
 
 
 def may_be_hidden(tasks: Sequence[Task]) -> bool:
-    """Whether a task may be unable to open a GPU of another task on its node.
+    """Return whether a task may be unable to open a GPU of another task on its node.
 
     Numbers show that: one number then stands for different GPUs. UUIDs do not, and CUDA drops a
     list from the first entry that it cannot open, so lists of UUIDs are never widened.
@@ -84,7 +84,7 @@ def must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
 
 
 def views(tasks: Sequence[Task], picks: Sequence[list[str]], apart: bool) -> list[list[str] | None]:
-    """Each task's new list of visible GPUs, or None where its own is right."""
+    """Return each task's new list of visible GPUs, or None where its own is right."""
     in_order = [label for picked in picks for label in picked]
     labels = [label for task in tasks for label in task.gpus.labels]
     result: list[list[str] | None] = []

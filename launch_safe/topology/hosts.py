@@ -1,6 +1,7 @@
-"""Slurm's host lists: `n[01-03,7],gpu[1-2]-ib`. The order is kept, as `scontrol` keeps it.
+"""Reads host lists, hostfiles and a scheduler's numbers.
 
-Hostfiles as DeepSpeed, Open MPI and MPICH spell them: `n1 slots=8`, `n1:8`, or `n1` a slot.
+A host list is `n[01-03,7],gpu[1-2]-ib`, expanded in the order that `scontrol` gives. A hostfile has
+`n1 slots=8`, `n1:8`, or `n1` for each slot, as DeepSpeed, Open MPI and MPICH spell them.
 """
 
 from __future__ import annotations
@@ -17,11 +18,16 @@ MAX_HOSTS = 65536
 _MAX_NAME = 255
 _ENTRY = re.compile(r"(?:[^\[\],\s]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_COMMENT = re.compile(r"(?:#|//).*|/\*[\s\S]*?(?:\*/|\Z)")
+_HOST = re.compile(r"(\w[\w.@-]{0,254})(?::([0-9]{1,6}))?")
+_SLOTS = ("slots", "cpu", "count")
+# What else Open MPI and MPICH take.
+_IGNORED = re.compile(r".*max.*|user.*|port|ifhn|binding|boards|sockets.*|cores.*", re.IGNORECASE)
 
 
 def expand_hostlist(text: str) -> list[str]:
     if _ENTRY.sub("", text).strip(", \t\r\n"):
-        raise LaunchError(f"the host list {text[:200]!r} has a bracket without its partner")
+        raise _bad_list(text, "has a bracket without its partner")
     hosts: list[str] = []
     for entry in _ENTRY.findall(text):
         # Splitting on brackets leaves plain text at even places, and ranges at odd ones.
@@ -32,10 +38,8 @@ def expand_hostlist(text: str) -> list[str]:
             count, length = count * len(parts[-1]), length + max(map(len, parts[-1]))
             _check_size(len(hosts) + count, text)
             if length > _MAX_NAME:
-                raise LaunchError(
-                    f"the host list {text[:200]!r} has a name of more than {_MAX_NAME} characters"
-                )
-        # Slurm counts through the last bracket fastest, then the first, the second and so on.
+                raise _bad_list(text, f"has a name of more than {_MAX_NAME} characters")
+        # scontrol counts through the last bracket fastest, then the first, the second and so on.
         starts = ["".join(reversed(start)) for start in itertools.product(*reversed(parts[:-2]))]
         hosts += map("".join, itertools.product(starts, *parts[-2:]))
     return hosts
@@ -46,7 +50,7 @@ def _numbers(ranges: str, text: str) -> list[str]:
     for item in ranges.split(","):
         match = _RANGE.fullmatch(item)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise LaunchError(f"the host list {text[:200]!r} has {item!r} where 3 or 1-4 belongs")
+            raise _bad_list(text, f"has {item!r} where 3 or 1-4 belongs")
         span = range(int(match[1]), int(match[2] or match[1]) + 1)
         _check_size(len(numbers) + len(span), text)
         numbers += (str(n).zfill(len(match[1])) for n in span)
@@ -55,18 +59,15 @@ def _numbers(ranges: str, text: str) -> list[str]:
 
 def _check_size(size: int, text: str) -> None:
     if size > MAX_HOSTS:
-        raise LaunchError(f"the host list {text[:200]!r} names more than {MAX_HOSTS} hosts")
+        raise _bad_list(text, f"names more than {MAX_HOSTS} hosts")
 
 
-_COMMENT = re.compile(r"(?:#|//).*|/\*[\s\S]*?(?:\*/|\Z)")
-_HOST = re.compile(r"(\w[\w.@-]{0,254})(?::([0-9]{1,6}))?")
-_SLOTS = ("slots", "cpu", "count")
-# What else Open MPI and MPICH take.
-_IGNORED = re.compile(r".*max.*|user.*|port|ifhn|binding|boards|sockets.*|cores.*", re.IGNORECASE)
+def _bad_list(text: str, fault: str) -> LaunchError:
+    return LaunchError(f"the host list {text[:200]!r} {fault}")
 
 
 def parse_hostfile(text: str, path: str) -> dict[str, int]:
-    """Each host's slots, in the file's order."""
+    """Return each host's slots, in the file's order."""
     slots: dict[str, int] = {}
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     for number, line in enumerate(text.split("\n"), 1):
@@ -102,7 +103,7 @@ def _host(word: str) -> tuple[str, int]:
 
 
 def _slots(words: list[str], default: int) -> int:
-    """As in DeepSpeed, whatever follows the count is ignored."""
+    """Read the count of slots. As in DeepSpeed, whatever follows it is ignored."""
     for word in words:
         name, equals, value = word.partition("=")
         if not equals:
@@ -117,7 +118,7 @@ def _slots(words: list[str], default: int) -> int:
 
 
 def env_number(env: Environment, name: str) -> int:
-    """A count or index that a scheduler must have set."""
+    """Read a count or index that a scheduler must have set."""
     value = env.get(name, "")
     if not value.isdecimal():
         raise LaunchError(

@@ -1,9 +1,8 @@
 """Decides what one launcher is: a job of its own, a task of a larger one, or its starter.
 
-torchrun's PET_* variables, with which Kubeflow describes a job to each of its pods.
-
-For one machine, Accelerate leaves the node count, the node's number and the address to torchrun's
-parser, which reads them from these. It still sets the ranks per node, the port and the backend.
+Kubeflow describes a job to its pods with torchrun's PET_* variables. For one machine, Accelerate
+leaves the node count, the node's number and the address to torchrun's parser, which reads those.
+It still sets the ranks per node, the port and the backend.
 """
 
 from __future__ import annotations
@@ -12,11 +11,19 @@ import re
 from dataclasses import dataclass, replace
 
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Allocation, Environment, Placement, Request
+from launch_safe.protocol.plan import (
+    Allocation,
+    DistributedFlags,
+    Environment,
+    Placement,
+    Request,
+    Starter,
+)
 from launch_safe.topology.hosts import env_number
 from launch_safe.util.messages import counted
 
-LOCAL = Placement("this machine", "local", one_node=True)
+LOCAL = Placement("this machine", Starter.LOCAL, one_node=True)
+_C10D_PORT = 29400
 # What starters that we cannot join say: MPI's process managers, Cray's PALS and ALPS, Flux, IBM's
 # jsrun, and Kubernetes operators. Each shows several tasks if it is above this number.
 _OTHER_STARTERS = {
@@ -38,7 +45,7 @@ class Shell:
 
 @dataclass(frozen=True)
 class StartStep:
-    """Nobody has started the other nodes: run srun on this many."""
+    """Nobody has started the other nodes: start a step on this many."""
 
     nodes: int
 
@@ -57,23 +64,13 @@ def locate(
         return _in_step(request, step, allocation)
     if allocation:
         return _in_shell(request, allocation, shell)
-    if (request.merged.num_machines or 1) > 1 and request.flags.num_processes != 1:
+    if request.machines > 1 and request.flags.num_processes != 1:
         return Located(_by_flags(request, None))
     return Located(LOCAL)
 
 
-def by_torchrun_variables(env: Environment, request: Request) -> tuple[Request, Located]:
-    """For a command that Accelerate would hand to torchrun, if `torchrun.describes_job`."""
-    request = _with_torchrun_flags(env, request)
-    _check_counts(request)
-    fewest, most = _node_range(env)
-    note = f"PET_NNODES is {fewest}:{most}. The job is not elastic, and waits for {most} nodes."
-    placement = replace(_by_flags(request, None), source=_TORCHRUN_SOURCE)
-    return request, Located(placement, note if fewest < most else None)
-
-
 def unjoined_tasks(env: Environment, request: Request) -> str | None:
-    """A warning for a launcher that runs alone, although its starter has more tasks."""
+    """Return a warning for a launcher that runs alone, although its starter has more tasks."""
     if 1 in (request.flags.num_processes, request.flags.num_machines):
         return None
     for name, most in _OTHER_STARTERS.items():
@@ -99,7 +96,7 @@ def _check_counts(request: Request) -> None:
 
 
 def _in_step(request: Request, step: Placement, allocation: Allocation | None) -> Located:
-    flags, wiring = request.flags, request.merged
+    flags, merged, machines = request.flags, request.merged, request.machines
     alone = "num_processes" if flags.num_processes == 1 else None
     if flags.num_machines == 1 and not step.one_node:
         alone = alone or "num_machines"
@@ -109,74 +106,64 @@ def _in_step(request: Request, step: Placement, allocation: Allocation | None) -
             "is a job of its own. Leave it out to make them one job."
         )
         return Located(LOCAL, note if step.tasks > 1 and step.task == 0 else None)
-    machines = wiring.num_machines or 1
     if machines > step.tasks:
         room = allocation is None or machines <= len(allocation.hosts)
-        described = wiring.main_process_ip and (room or wiring.machine_rank)
+        described = merged.main_process_ip and (room or merged.machine_rank)
         if flags.machine_rank is not None or (step.tasks == 1 and described):
             return Located(_by_flags(request, allocation))
     return Located(step)
 
 
 def _in_shell(request: Request, allocation: Allocation, shell: Shell) -> Located:
-    wiring, nodes = request.merged, len(allocation.hosts)
+    machines, nodes, scheduler = request.machines, len(allocation.hosts), allocation.scheduler
     if request.flags.num_processes == 1:
         return Located(LOCAL)
-    machines = wiring.num_machines or 1
     if machines > 1:
         across_allocations = machines > nodes and request.flags.machine_rank is not None
-        if wiring.machine_rank or shell.peers_started or across_allocations:
+        if request.merged.machine_rank or shell.peers_started or across_allocations:
             return Located(_by_flags(request, allocation))
         if machines > nodes and request.flags.num_machines:
             raise LaunchError(
                 f"{request.quote('num_machines')} is more than the {counted(nodes, 'node')} of "
-                f"Slurm job {allocation.job}. Ask Slurm for more nodes, or leave the flag out."
+                f"{allocation}. Ask {scheduler} for more nodes, or leave the flag out."
             )
         if nodes > 1 or not shell.on_node:
             return Located(StartStep(min(machines, nodes)))
-        return Located(
-            LOCAL,
-            f"{request.quote('num_machines')}, but Slurm job {allocation.job} has 1 node. "
-            "Following Slurm.",
-        )
+        note = f"{request.quote('num_machines')}, but {allocation} has 1 node."
+        return Located(LOCAL, f"{note} Following {scheduler}.")
     if nodes == 1:
         return Located(LOCAL)
     if request.flags.num_machines is None and (needed := _nodes_for(request, allocation, shell)):
         return Located(StartStep(needed))
     return Located(
         LOCAL,
-        f"Slurm job {allocation.job} has {nodes} nodes, and this command runs on this host alone. "
+        f"{allocation} has {nodes} nodes, and this command runs on this host alone. "
         f"To use them all, put srun before it or pass --num_machines {nodes}.",
     )
 
 
 def _nodes_for(request: Request, allocation: Allocation, shell: Shell) -> int | None:
-    """How many nodes --num_processes asks for, if this host alone cannot be meant."""
+    """Return how many nodes --num_processes asks for, if this host alone cannot be meant."""
     ranks, nodes = request.flags.num_processes, len(allocation.hosts)
     if not ranks:
         return None
-    if shell.gpus and shell.on_node:
-        if ranks <= shell.gpus:
-            return None
-    elif shell.on_node and ranks <= shell.cores and ranks != allocation.tasks:
+    fits_cores = ranks <= shell.cores and ranks != allocation.tasks
+    if shell.on_node and (ranks <= shell.gpus if shell.gpus else fits_cores):
         return None
     gpus = shell.gpus if shell.on_node else allocation.gpus_per_node
-    if gpus and ranks % gpus == 0:
-        return min(nodes, ranks // gpus)
-    return min(nodes, ranks)
+    return min(nodes, ranks // gpus if gpus and ranks % gpus == 0 else ranks)
 
 
 def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
-    wiring = request.merged
-    machines = wiring.num_machines or 1
-    if not wiring.main_process_ip and not allocation:
+    merged, machines = request.merged, request.machines
+    if not merged.main_process_ip and not allocation:
         raise LaunchError(
             f"{request.quote('num_machines')}, but nothing says where the others are. Start this "
             "command with srun or mpirun, or give every machine --main_process_ip and its own "
             "--machine_rank."
         )
-    task = None if request.by_arrival and wiring.main_process_ip else wiring.machine_rank
-    if task is None and not wiring.main_process_ip:
+    task = None if request.by_arrival and merged.main_process_ip else merged.machine_rank
+    if task is None and not merged.main_process_ip:
         raise LaunchError(f"{request.quote('num_machines')} needs --machine_rank here.")
     if task is not None and not 0 <= task < machines:
         raise LaunchError(
@@ -184,10 +171,10 @@ def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
             f"Number the machines from 0 to {machines - 1}."
         )
     # The machines may spell the address differently, and may be in different allocations.
-    job = allocation.job if allocation and not wiring.main_process_ip else ""
+    job = allocation.job if allocation and not merged.main_process_ip else ""
     return Placement(
         source="order of arrival" if task is None else "--machine_rank",
-        kind="flags",
+        kind=Starter.FLAGS,
         task=task,
         tasks=machines,
         job=f"flags {machines} {job}",
@@ -195,12 +182,8 @@ def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
     )
 
 
-_TORCHRUN_SOURCE = "torchrun's PET_* variables"
-_C10D_PORT = 29400
-
-
 def _node_range(env: Environment) -> tuple[int, int]:
-    """PET_NNODES=2, or 1:4 for an elastic job."""
+    """Read PET_NNODES=2, or 1:4 for an elastic job."""
     text = env.get("PET_NNODES") or "1"
     if not (match := re.fullmatch(r"\s*([0-9]+)(?::([0-9]+))?\s*", text)):
         raise LaunchError(f"PET_NNODES is {text!r}. Set it to the number of nodes, or unset it.")
@@ -208,7 +191,7 @@ def _node_range(env: Environment) -> tuple[int, int]:
 
 
 def torchrun_describes_job(env: Environment, request: Request) -> bool:
-    if (request.merged.num_machines or 1) > 1 or env.get("PET_STANDALONE", "0") != "0":
+    if request.machines > 1 or env.get("PET_STANDALONE", "0") != "0":
         return False
     return _node_range(env)[1] > 1
 
@@ -219,28 +202,27 @@ def is_elastic(env: Environment, request: Request) -> bool:
     return fewest < most and request.by_arrival
 
 
-def _with_torchrun_flags(env: Environment, request: Request) -> Request:
-    """`request` with PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=job-0.job filled in.
+def by_torchrun_variables(env: Environment, request: Request) -> tuple[Request, Located]:
+    """Locate a command that Accelerate would hand to torchrun, if `torchrun_describes_job`.
 
+    It reads PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=job-0.job into the request.
     PET_RDZV_ENDPOINT=job-0.job:29400 takes the place of the address and the port.
     """
     address, port = env.get("PET_MASTER_ADDR") or "127.0.0.1", request.merged.main_process_port
     if match := re.fullmatch(r"\[?(.+?)]?(?::([0-9]+))?", env.get("PET_RDZV_ENDPOINT", "").strip()):
         address, port = match[1], int(match[2] or _C10D_PORT)
-    nodes = _node_range(env)[1]
+    fewest, nodes = _node_range(env)
     node = env_number(env, "PET_NODE_RANK") if "PET_NODE_RANK" in env else 0
     if node >= nodes:
         raise LaunchError(
             f"PET_NODE_RANK={node} does not fit PET_NNODES={env['PET_NNODES']}. "
             f"Number the nodes from 0 to {nodes - 1}."
         )
-    flags = replace(
-        request.flags,
-        num_machines=nodes,
-        machine_rank=node,
-        main_process_ip=address,
-        main_process_port=port,
-    )
+    flags = DistributedFlags(request.flags.num_processes, nodes, node, address, port)
     # An elastic job gives its nodes an endpoint and no numbers.
     by_arrival = request.by_arrival or ("PET_NODE_RANK" not in env and match is not None)
-    return replace(request, flags=flags, by_arrival=by_arrival, counts_per_node=True)
+    request = Request(flags, request.config, by_arrival, counts_per_node=True)
+    _check_counts(request)
+    note = f"PET_NNODES is {fewest}:{nodes}. The job is not elastic, and waits for {nodes} nodes."
+    placement = replace(_by_flags(request, None), source="torchrun's PET_* variables")
+    return request, Located(placement, note if fewest < nodes else None)

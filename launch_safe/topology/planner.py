@@ -1,7 +1,4 @@
-"""From what the launchers report to where every rank runs.
-
-How many ranks each task starts.
-"""
+"""Decides from what the launchers report how many ranks each starts, and on which GPUs."""
 
 from __future__ import annotations
 
@@ -14,11 +11,13 @@ from launch_safe.protocol.plan import Placement, Plan, Request, Task, TaskAssign
 from launch_safe.topology import devices
 from launch_safe.util.messages import counted, listed
 
+_ByNode = Sequence[tuple[list[Task], list[int]]]  # each node's tasks, and their counts of ranks
+
 
 def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool = False) -> Plan:
-    """Ranks follow the order of `tasks`, so one rank per task keeps the scheduler's numbers."""
+    """Number the ranks in the order of `tasks`, so one rank per task keeps the task's number."""
     nodes = _number_nodes(tasks)
-    counts, source, warnings = count_ranks(tasks, nodes)
+    counts, source, warnings = _count_ranks(tasks, nodes)
     if via_accelerate and len(set(counts)) > 1:
         raise LaunchError(
             f"--via accelerate needs the same number of ranks in every task, not {listed(counts)}. "
@@ -28,8 +27,8 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     for index, node in enumerate(nodes):
         members.setdefault(node, []).append(index)
     by_node = [([tasks[i] for i in m], [counts[i] for i in m]) for m in members.values()]
-    crowded = len(members) < len(tasks)
-    apart = crowded and (via_accelerate or any(devices.must_stay_apart(*n) for n in by_node))
+    apart = via_accelerate or any(devices.must_stay_apart(*node) for node in by_node)
+    apart = apart and len(members) < len(tasks)
     if apart:
         warnings.append(
             "tasks that share a node keep their own GPUs, so LOCAL_RANK starts at 0 in each. "
@@ -90,17 +89,17 @@ def _fits_local_tasks(tasks: Sequence[Task], nodes: Sequence[int]) -> bool:
 def _contradictions(
     placement: Placement, tasks: Sequence[Task], shares: Sequence[TaskAssignment], nodes: int
 ) -> list[str]:
-    """One warning, with the first example of each setting that the scheduler overrules."""
+    """Return one warning, with the first example of each setting that the scheduler overrules."""
     world_size = sum(share.count for share in shares)
     found: dict[str, str] = {}
     for index, (task, share) in enumerate(zip(tasks, shares)):
-        request, wiring = task.request, task.request.merged
+        request, merged = task.request, task.request.merged
         # A config file for one machine says nothing about the others.
-        describes_job = request.flags.num_machines or (wiring.num_machines or 1) > 1
-        if describes_job and wiring.num_machines not in (nodes, len(tasks)):
+        describes_job = request.flags.num_machines or request.machines > 1
+        if describes_job and merged.num_machines not in (nodes, len(tasks)):
             found.setdefault("machines", f"{request.quote('num_machines')} (there are {nodes})")
         numbered = request.flags.machine_rank is not None or describes_job
-        if numbered and wiring.machine_rank not in (None, share.node, index):
+        if numbered and merged.machine_rank not in (None, share.node, index):
             example = f"{request.quote('machine_rank')} on {task.host} (it is node {share.node})"
             found.setdefault("machine", example)
         # Scripts for one launcher per node export these as the node's number and count.
@@ -117,7 +116,7 @@ def _contradictions(
     return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
 
 
-def _idle_gpus(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
+def _idle_gpus(by_node: _ByNode) -> list[str]:
     idle, slices = [], []
     for tasks, counts in by_node:
         gpus = devices.count_gpus(tasks)
@@ -138,10 +137,8 @@ def _idle_gpus(by_node: Sequence[tuple[list[Task], list[int]]]) -> list[str]:
     return warnings
 
 
-def _single_cores(
-    placement: Placement, by_node: Sequence[tuple[list[Task], list[int]]]
-) -> list[str]:
-    """Open MPI binds each of one or two tasks to a core, and Slurm gives a task one by default."""
+def _single_cores(placement: Placement, by_node: _ByNode) -> list[str]:
+    """Warn of tasks with one core: srun's default, and Open MPI's for one or two tasks."""
     squeezed, bound = [], []
     for tasks, counts in by_node:
         for task, count in zip(tasks, counts):
@@ -158,10 +155,10 @@ def _single_cores(
     return []
 
 
-def count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int], str, list[str]]:
-    """Each task's count, where it came from, and warnings."""
-    crowd = Counter(nodes)
-    sharing = [crowd[node] for node in nodes]
+def _count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int], str, list[str]]:
+    """Return each task's count, where it came from, and warnings."""
+    tasks_on = Counter(nodes)
+    sharing = [tasks_on[node] for node in nodes]
     natural = [(len(t.gpus.labels) if n == 1 else 0) or 1 for t, n in zip(tasks, sharing)]
     request = tasks[0].request
     if all(task.slots for task in tasks):
@@ -176,7 +173,7 @@ def count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int],
         source = request.quote("num_processes")
         if set(totals) == {sum(natural)}:
             return natural, source, []
-        unit = "node" if len(crowd) == len(tasks) else "task"
+        unit = "node" if len(tasks_on) == len(tasks) else "task"
         counts = [
             _divide(task.request, total, len(tasks), unit) if total else default
             for task, total, default in zip(tasks, totals, natural)
@@ -207,11 +204,11 @@ def count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int],
 
 
 def _total(request: Request) -> int | None:
-    """The count for the whole job, if one is given."""
+    """Return the count for the whole job, if one is given."""
     flags, config = request.flags, request.config
     if flags.num_processes:
         return flags.num_processes
-    # A command that wires its machines by hand already works under Accelerate, which takes
+    # A command that numbers its machines by hand already works under Accelerate, which takes
     # the config file's count for the whole job.
     by_hand = flags.machine_rank is not None or request.by_arrival
     if by_hand and flags.num_machines and config.num_processes:

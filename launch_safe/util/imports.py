@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Imports leave little garbage, and the collector would search all their objects many times."""
+    """Pause the garbage collector, which would search the imported objects often and in vain."""
     thresholds = gc.get_threshold()
     gc.set_threshold(0, *thresholds[1:])
     try:

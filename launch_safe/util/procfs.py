@@ -1,4 +1,4 @@
-"""This user's processes on this host, from /proc. psutil takes too long to import."""
+"""Reads this user's processes on this host from /proc. psutil takes too long to import."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def read(pid: int, name: str) -> str:
-    """Empty if the process has ended, or is not ours."""
+    """Return a file's text, or nothing if the process has ended or is not ours."""
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
     except OSError:
@@ -15,7 +15,7 @@ def read(pid: int, name: str) -> str:
 
 
 def environment(pid: int) -> dict[str, str]:
-    """As it was when the process started its program."""
+    """Return the variables as they were when the process started its program."""
     entries = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
     return {name: value for name, _, value in entries if name}
 

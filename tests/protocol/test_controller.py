@@ -7,7 +7,8 @@ import sys
 import pytest
 from harness import until
 
-from launch_safe.cluster.slurm import job, job_logs, scontrol
+from launch_safe.cluster.base import JobInfo
+from launch_safe.cluster.slurm import Slurm, job, requeue
 from launch_safe.launcher import restart_policy
 from launch_safe.launcher.command import Options
 from launch_safe.runs.history import History
@@ -41,7 +42,7 @@ if [ -s "$1" ]; then
     [ "$1" = requeue ] && [ -e carried-out ] && mv carried-out record
     head -n1 "$1" >&2; sed -i 1d "$1"; exit 1
 fi
-[ "$1" = write ] && echo '#!/bin/sh'
+[ "$1" = write ] && exec cat script
 [ "$1" = requeue ] || cat record
 """
 TIMED_OUT = "Socket timed out on send/recv operation\n"
@@ -51,10 +52,14 @@ class Controller:
     def __init__(self, folder):
         self.folder = folder
         self.env = {"PATH": f"{folder}:/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURM_OPEN_MODE": "a"}
-        self.env |= {job.LINK: '7 [[], "", 0]', "SLURM_CONF": os.devnull}
+        self.env |= {"_LAUNCH_SAFE_LINK": '7 [[], "", 0]', "SLURM_CONF": os.devnull}
         self.write("scontrol", SCONTROL).chmod(0o755)
-        self.write("sbatch", f'#!/bin/sh\nprintf "%s\\n" "$@" >{folder}/submitted; echo 8')
+        self.write(
+            "sbatch",
+            f'#!/bin/sh\nprintf "%s\\n" "$@" >{folder}/submitted; cat >{folder}/next; echo 8',
+        )
         (folder / "sbatch").chmod(0o755)
+        self.write("script", "#!/bin/sh\n")
         self.set_job()
 
     def write(self, name, text):
@@ -76,27 +81,36 @@ class Controller:
 
 @pytest.fixture
 def slurm(tmp_path, monkeypatch):
-    monkeypatch.setattr(scontrol, "_PAUSE", 0.01)
+    monkeypatch.setattr(job, "_RETRY_PAUSE", 0.01)
     return Controller(tmp_path)
 
 
 def test_the_users_words_are_no_fields(slurm):
-    job = scontrol.show_job(slurm.env)
+    fields = job.Job(slurm.env)
     expected = {"Partition": "gpu", "JobState": "RUNNING", "Restarts": "0", "Requeue": "1"}
-    assert (expected | {"WorkDir": str(slurm.folder)}).items() <= job.items()
-    assert not {"ArrayTaskId", "PreemptTime"} & job.keys()
+    assert (expected | {"WorkDir": str(slurm.folder)}).items() <= fields.items()
+    assert not {"ArrayTaskId", "PreemptTime"} & fields.keys()
 
 
-def test_a_chained_job_without_an_error_file_keeps_one_log(slurm):
+def test_a_resubmitted_job_without_an_error_file_keeps_one_log(slurm):
     slurm.set_job(requeue=0)
-    assert job.requeue(slurm.env, False)
+    assert Slurm(slurm.env).requeue(False)
     assert {f"--{flag}={slurm.folder}/my log" for flag in ("output", "error")} <= {*slurm.submitted}
+
+
+def test_a_script_from_the_first_release_is_resubmitted_with_its_count(slurm):
+    line = """export _LAUNCH_SAFE_LINK="$SLURM_JOB_ID "'[["-N2"], "{}", {}]'"""
+    slurm.env["_LAUNCH_SAFE_LINK"] = '7 [["-N2"], "", 0]'
+    slurm.write("script", line.format("", 0))
+    slurm.set_job(requeue=0)
+    assert Slurm(slurm.env).requeue(False)
+    assert (slurm.folder / "next").read_text() == line.format("7", 1)
 
 
 def test_a_busy_controller_is_asked_again(slurm):
     slurm.write("show", "Unable to contact slurm controller (connect failure)\n" + TIMED_OUT)
     slurm.write("requeue", "Rate limit exceeded, please retry momentarily\n")
-    assert job.requeue(slurm.env, False)
+    assert Slurm(slurm.env).requeue(False)
     assert (slurm.requeues, slurm.submitted) == (2, None)
 
 
@@ -104,37 +118,35 @@ def test_a_busy_controller_is_asked_again(slurm):
 def test_the_job_is_looked_at_before_a_requeue_is_repeated(slurm, state, requeued):
     slurm.write("requeue", TIMED_OUT)
     slurm.set_job("carried-out", state)
-    assert job.requeue(slurm.env, False) == requeued
+    assert Slurm(slurm.env).requeue(False) == requeued
     assert (slurm.requeues, slurm.submitted) == (1, None)
 
 
-def test_no_job_is_chained_to_one_whose_requeue_may_yet_happen(slurm, capfd):
+def test_no_job_follows_one_whose_requeue_may_yet_happen(slurm, capfd):
     slurm.write("requeue", TIMED_OUT * 999)
-    assert not job.requeue(slurm.env, False, patience=0.2)
+    assert not Slurm(slurm.env).requeue(False, timeout=0.2)
     assert slurm.submitted is None
     assert "may not be requeued" in capfd.readouterr().err
 
 
 def test_a_refused_requeue_is_not_repeated(slurm):
     slurm.write("requeue", "Requested operation is presently disabled\n")
-    assert job.requeue(slurm.env, False)
+    assert Slurm(slurm.env).requeue(False)
     assert slurm.requeues == 1
     assert "--dependency=afterany:7" in slurm.submitted
 
 
 def test_the_start_of_a_job_waits_for_no_controller(slurm):
     slurm.write("show", TIMED_OUT * 2)
-    job.supervised_env(slurm.env)
+    Slurm(slurm.env).launcher_env()
     assert (slurm.folder / "show").read_text() == TIMED_OUT
 
 
 @pytest.mark.parametrize(("code", "exits", "requeues"), [(76, 75, 1), (3, 1, 0)])
 def test_a_requeue_after_an_out_of_memory_kill(slurm, code, exits, requeues):
     """srun then exits with 1, whatever its tasks exit with."""
-    launcher = (
-        "import os; from launch_safe.submit.batch_supervisor import send_requeue_request as send"
-    )
-    srun = f"#!/bin/sh\n{sys.executable} -c '{launcher}; send(os.environ, {code})'\nexit 1\n"
+    launcher = "import os; from launch_safe.cluster import scheduler"
+    srun = f"#!/bin/sh\n{sys.executable} -c '{launcher}; scheduler(os.environ).request_requeue({code})'\nexit 1\n"
     slurm.write("srun", srun).chmod(0o755)
     argv = [sys.executable, "-m", "launch_safe", "srun", "--", __file__]
     done = subprocess.run(argv, env=slurm.env, stdin=subprocess.DEVNULL)
@@ -155,11 +167,13 @@ def test_the_log_of_open_mpi_5s_mpirun_is_kept(slurm):
         )
     with mpirun:
         until(lambda: procfs.having("SLURM_JOB_ID", number))
-        assert job_logs.keep(slurm.env, {"JobId": number}) == {log.name: f"{log.name}.1"}
+        fields = job.Job(slurm.env)
+        fields["JobId"] = number
+        assert requeue.rename_logs(fields) == {log.name: f"{log.name}.1"}
 
 
 def test_a_stop_that_nothing_can_resume_is_not_requeued(capfd):
     history = History([{"event": "unresumable", "attempt": 0, "time": 1.0}])
-    life = job.JobInfo("7", "", 0, batch=True)
-    assert restart_policy.follow(75, False, Options(requeue=True), life, history) == 75
+    info = JobInfo("7", "", 0, batch=True)
+    assert restart_policy.follow(75, False, Options(requeue=True), info, history) == 75
     assert "not requeued: no later attempt" in capfd.readouterr().err

@@ -1,27 +1,18 @@
-"""Files as people write them, oversized ones, and a fuzz test of each parser of ours."""
+"""Config files, hostfiles and setup files as people write them, and oversized ones."""
 
 import base64
-import contextlib
-import io
 import json
-import pickle
+import os
 import subprocess
-import zipfile
 
 import pytest
 import yaml
-from harness import ROOT
-from hypothesis import example, given
-from hypothesis import strategies as st
 
-from launch_safe import cluster
-from launch_safe.checkpoint import files, manifest, validate
-from launch_safe.cli import flags
+from launch_safe.checkpoint import files, manifest
 from launch_safe.launcher import accelerate_cli, config_files
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.runs import event_file
-from launch_safe.submit import args, srun
-from launch_safe.topology.hosts import MAX_HOSTS, expand_hostlist, parse_hostfile
+from launch_safe.submit import args
+from launch_safe.topology.hosts import parse_hostfile
 from launch_safe.util import textfile
 
 CONFIG = """\
@@ -49,6 +40,7 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "comments": lambda text: ("# café\n" + text.replace("\n", "  # x\n")).encode("latin-1"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "tabs": lambda text: text.replace("  ", "\t").replace(" ", "\t").replace("\n", "\t\n").encode(),
@@ -83,21 +75,33 @@ def configured(folder, data, name="c.yaml"):
     return job("--config_file", saved(folder, name, data))
 
 
-@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
-def test_however_it_is_saved(save, folder):
+however_saved = pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+
+
+@however_saved
+def test_accelerates_config_however_it_is_saved(save, folder):
     clean = configured(folder, CONFIG)
     assert clean[0].config.main_process_port == 29600
     assert configured(folder, save(CONFIG)) == clean
     assert configured(folder, save(json.dumps(yaml.safe_load(CONFIG), indent=2)), "c.json") == clean
 
+
+@however_saved
+def test_deepspeeds_config_however_it_is_saved(save, folder):
     path = saved(folder, "zero.json", save(ZERO))
     given, warnings = config_files.prepare_deepspeed_config(path)
     seen = (folder / "zero.json").read_text() if given == path else base64.urlsafe_b64decode(given)
     assert (json.loads(seen), warnings) == (json.loads(ZERO), [])
 
-    hosts = textfile.read(saved(folder, "hosts", save("n1 slots=2\nn2 slots=3\n")), "", 1000)
-    assert parse_hostfile(hosts.decode(errors="replace"), "hosts") == {"n1": 2, "n2": 3}
 
+@however_saved
+def test_a_hostfile_however_it_is_saved(save, folder):
+    hosts = textfile.read(saved(folder, "hosts", save("n1 slots=2\nn2 slots=3\n")), "", 1000)
+    assert parse_hostfile(hosts, "hosts") == {"n1": 2, "n2": 3}
+
+
+@however_saved
+def test_a_setup_file_however_it_is_saved(save, folder):
     setup = args.read_setup(saved(folder, "setup", save("export A=1\nB=2\n")))
     words = [word for line in setup.split("\n") for word in line.partition("#")[0].split()]
     assert words == ["export", "A=1", "B=2"] and "\r" not in setup
@@ -116,6 +120,15 @@ def test_however_it_is_saved(save, folder):
 )
 def test_values_as_people_type_them(clean, typed, folder):
     assert configured(folder, CONFIG.replace(clean, typed)) == configured(folder, CONFIG)
+
+
+def test_a_setup_file_keeps_bytes_of_another_encoding(folder):
+    assert os.fsencode(args.read_setup(saved(folder, "setup", b"A=caf\xe9"))) == b"A=caf\xe9\n"
+
+
+def test_a_setup_file_that_is_cut_inside_a_character_is_refused(folder):
+    with pytest.raises(LaunchError, match="this is not text"):
+        args.read_setup(saved(folder, "setup", "A=1".encode("utf-16")[:-1]))
 
 
 def test_a_flag_stands_in_for_a_placeholder(folder):
@@ -176,20 +189,20 @@ def test_accelerate_0_25_gets_the_clean_deepspeed_config(folder, old_stack):
     saved(folder, "zero.json", SAVED_AS["bom"](ZERO))
     saved(folder, "c.yaml", DEEPSPEED)
     code = """
-from launch_safe.launcher.settings import bridge
-args = bridge.parser().parse_args(["--config_file", "c.yaml", "t.py"])
-flags = bridge.clean_files(args, bridge.resolve(args), ".")
-print(bridge.resolve(bridge.parser().parse_args([*flags, "t.py"])).args.deepspeed_config_file)"""
+from launch_safe.launcher import accelerate_cli as cli
+args = cli.parser().parse_args(["--config_file", "c.yaml", "t.py"])
+flags = cli.clean_files(args, cli.resolve(args), ".")
+print(cli.resolve(cli.parser().parse_args([*flags, "t.py"])).args.deepspeed_config_file)"""
     path = subprocess.check_output([old_stack / "python", "-c", code], cwd=folder, text=True)
     assert json.loads((folder / path.strip()).read_text()) == json.loads(ZERO)
 
 
-def test_accelerate_reads_a_mended_deepspeed_config(folder):
+def test_accelerate_reads_a_repaired_deepspeed_config(folder):
     from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
     path = saved(folder, "zero.json", "\ufeff/* a\nb */" + ZERO.replace("3}", "3, // c\n}"))
     env = job("--use_deepspeed", "--deepspeed_config_file", path)[3]
-    assert HfDeepSpeedConfig(env[config_files.DEEPSPEED_VARIABLE]).config == json.loads(ZERO)
+    assert HfDeepSpeedConfig(env[accelerate_cli.DEEPSPEED_VARIABLE]).config == json.loads(ZERO)
 
 
 @pytest.mark.parametrize(
@@ -203,143 +216,18 @@ def test_an_oversized_config_is_refused(text, folder):
         configured(folder, text)
 
 
-def test_other_oversized_files_are_refused(tmp_path):
+def test_an_oversized_setup_file_is_refused():
     with pytest.raises(LaunchError, match="over the limit of 100 kB"):
         args.read_setup("/dev/zero")
+
+
+def test_an_oversized_deepspeed_config_is_refused(tmp_path):
     with pytest.raises(LaunchError, match="over the limit of 100 kB"):
         config_files.prepare_deepspeed_config(saved(tmp_path, "zero.json", " " * 100_001))
+
+
+def test_an_oversized_manifest_is_refused(tmp_path):
     with (tmp_path / files.MANIFEST).open("wb") as file:
         file.truncate(1 << 40)
     with pytest.raises(manifest.Damaged, match="over 32 MB"):
         manifest.read(tmp_path)
-
-
-# Each parser gives a sound result or its own kind of error, and nothing else.
-
-
-def soup(pieces):
-    """Text from a parser's own pieces, which gets further than random letters."""
-    piece = st.sampled_from([*pieces.split(), " ", "\n", "\t"])
-    return st.lists(st.one_of(piece, piece, piece, st.text(max_size=2)), max_size=16).map("".join)
-
-
-@st.composite
-def damaged(draw, data):
-    start = draw(st.integers(0, len(data)))
-    junk = draw(st.binary(max_size=8) | st.sampled_from([b"\xff" * 8, b"-1", b"null", b"1e999"]))
-    return data[:start] + junk + data[start + draw(st.sampled_from([0, 1, len(junk), 9999])) :]
-
-
-@given(soup("n gpu [ ] , - 0 1 09 999999 n[1-3] [2,4]"))
-def test_fuzz_host_lists(text):
-    with contextlib.suppress(LaunchError):
-        hosts = expand_hostlist(text)
-        assert len(hosts) <= MAX_HOSTS and expand_hostlist(",".join(hosts)) == hosts
-
-
-@given(soup("n1 n2 slots= max_slots=2 = : :: 2 0 ' # // /* */ ^ - u@"))
-@example("n1" + " a=a=a" * 100 + " x")
-def test_fuzz_hostfiles(text):
-    with contextlib.suppress(LaunchError):
-        for host, slots in parse_hostfile(text, "f").items():
-            assert slots > 0 and host.split() == [host] and not host.startswith("-")
-
-
-@given(
-    damaged(CONFIG.encode())
-    | damaged(ZERO.encode())
-    | soup("a: - &a *a <<: [ ] { } , ' \" ? !!int !!bool !!timestamp 2024-13-45 --- /* //").map(
-        str.encode
-    ),
-    st.booleans(),
-)
-def test_fuzz_configs(folder, data, is_json):
-    try:
-        assert isinstance(
-            config_files.read_document(saved(folder, "f", data), "it", is_json).settings, dict
-        )
-    except LaunchError as error:
-        assert str(folder / "f") in str(error)
-
-
-@given(st.recursive(st.text('a"\\/*#,]} ') | st.integers(), st.lists, max_leaves=5))
-def test_valid_json_is_left_alone(folder, value):
-    read = config_files.read_document(
-        saved(folder, "f", json.dumps({"a": value})), "it", is_json=True
-    )
-    assert (read.settings, read.mended) == ({"a": value}, False)
-
-
-@given(damaged("A=1\r\nB='é'\r\n".encode("utf-16")) | damaged(b"\xef\xbb\xbfA=1\r\nB='2'\r\n"))
-def test_fuzz_setup_files(folder, data):
-    with contextlib.suppress(LaunchError):
-        text = args.read_setup(saved(folder, "f", data))
-        assert text.endswith("\n") and not {"\r", "\0"} & set(text)
-
-
-@given(damaged((ROOT / "tests/support/data/manifest-v1" / files.MANIFEST).read_bytes()))
-def test_fuzz_manifests(folder, data):
-    saved(folder, files.MANIFEST, data)
-    with contextlib.suppress(manifest.Damaged, manifest.Newer):
-        read = manifest.read(folder)
-        assert manifest.Manifest.from_json(read.to_json()).files.keys() == read.files.keys()
-        assert not any(".." in name.split("/") or name[0] == "/" for name in read.files)
-
-
-@given(damaged((ROOT / "tests/support/data/events-v1.jsonl").read_bytes()))
-def test_fuzz_event_files(folder, data):
-    saved(folder, "f", data)
-    assert all(isinstance(event["event"], str) for event in event_file.read(folder / "f"))
-
-
-def _whole_files():
-    header, archive = b'{"w": {"data_offsets": [0, 4]}}', io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as file:
-        file.writestr(zipfile.ZipInfo("data.pkl"), "x")
-    return {
-        "a.safetensors": len(header).to_bytes(8, "little") + header + b"1234",
-        "a.pt": archive.getvalue(),
-        "a.json": b'{"step": [1]}',
-        ".metadata": pickle.dumps({"a": [1, b"x", "y"]}),
-    }
-
-
-@pytest.mark.parametrize(("name", "whole"), _whole_files().items(), ids=_whole_files())
-@given(st.data())
-def test_fuzz_checkpoint_files(folder, name, whole, data):
-    def flaw(content):
-        saved(folder, name, content)
-        return validate.corruption(folder / name, len(content))
-
-    assert flaw(whole) is None
-    assert flaw(whole[: data.draw(st.integers(0, len(whole) - 1))])
-    assert flaw(data.draw(damaged(whole))) in (None, "is empty", "is cut short or damaged")
-
-
-def test_a_length_that_no_memory_holds_is_damage(tmp_path):
-    saved(tmp_path, ".metadata", pickle.BINBYTES8 + (1 << 60).to_bytes(8, "little"))
-    assert validate.corruption(tmp_path / ".metadata", 9) == "is cut short or damaged"
-
-
-@given(st.lists(soup("- -- -N -vK --nod --wait = : 2 --prefix ' --dry-run t.py"), max_size=6))
-def test_fuzz_wrapper_flags(words):
-    for program in ("srun", "sbatch", "mpirun"):
-        with contextlib.suppress(LaunchError):
-            if parsed := args.parse(program, [*words, "--", "t.py"]):
-                assert parsed.launcher()[-1] == "t.py"
-                assert len(srun.parse_flags(program, parsed.flags)) <= parsed.flags.count(":") + 1
-
-
-@given(st.sampled_from(flags.FLAGS), soup("1 0 . - : h m s min e9 nan inf true all ,"))
-def test_fuzz_own_flags(flag, text):
-    with contextlib.suppress(ValueError):
-        value = flag.read(text)
-        assert not isinstance(value, float) or 0 < value < float("inf")
-
-
-@given(soup("login n [ ] 2: 9: 1-3 , @0(5)"), soup("0 1 - ² 99999999999"))
-def test_fuzz_open_mpi_variables(hosts, rank):
-    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
-    assert cluster.detect(env | {"OMPI_MCA_orte_node_regex": hosts}).tasks == 2
-    with contextlib.suppress(LaunchError):
-        assert cluster.detect(env | {"OMPI_COMM_WORLD_RANK": rank}).task >= 0

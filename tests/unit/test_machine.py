@@ -7,7 +7,7 @@ from harness import until
 
 from launch_safe.launcher import machine
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Gpus, Placement, Task
+from launch_safe.protocol.plan import Gpus, Placement, Starter, Task
 from launch_safe.topology.planner import make_plan
 
 CUDA = ("CUDA_VISIBLE_DEVICES",)
@@ -56,7 +56,7 @@ def plan_of(*tasks):
         machine.visible_gpus({"SLURM_PROCID": str(n), **env}, CUDA, usable, None, uuids)
         for n, (env, usable, uuids) in enumerate(tasks)
     ]
-    step = Placement("Slurm step 1.0", "slurm", tasks=len(tasks))
+    step = Placement("Slurm step 1.0", Starter.STEP, tasks=len(tasks))
     plan = make_plan(step, [Task("n1", "n1", gpus=gpus) for gpus in found])
     return [(s.first_local_rank, s.visible) for s in plan.shares], " ".join(plan.warnings)
 

@@ -1,23 +1,22 @@
+"""What a launcher is, and where its ranks run."""
+
 import pytest
 
-from launch_safe import cluster
-from launch_safe.cluster.slurm import step
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Allocation, DistributedFlags, Gpus, Placement, Request, Task
+from launch_safe.protocol.plan import (
+    Allocation,
+    DistributedFlags,
+    Gpus,
+    Placement,
+    Request,
+    Starter,
+    Task,
+)
 from launch_safe.topology import locate
-from launch_safe.topology.hosts import expand_hostlist, parse_hostfile
 from launch_safe.topology.locate import LOCAL, Shell, StartStep
 from launch_safe.topology.planner import make_plan
 
-STEP = {
-    "SLURM_JOB_ID": "7",
-    "SLURM_STEP_ID": "0",
-    "SLURM_PROCID": "1",
-    "SLURM_STEP_NUM_TASKS": "2",
-    "SLURM_STEP_NODELIST": "n[2-3]",
-    "SLURM_JOB_NODELIST": "n[1-3]",
-}
-SLURM = Placement("Slurm step 7.0", "slurm", tasks=2)
+SLURM = Placement("Slurm step 7.0", Starter.STEP, tasks=2)
 
 
 def flags(**values):
@@ -38,94 +37,6 @@ def counts(*args, **kwargs):
     return [share.count for share in plan(*args, **kwargs).shares]
 
 
-def test_host_list_keeps_order_and_padding():
-    assert expand_hostlist("z[09-10],a,r[1-2]n[3,1]") == "z09 z10 a r1n3 r1n1 r2n3 r2n1".split()
-
-
-@pytest.mark.parametrize(
-    "text", ["n[1-", "n]", "n[3-1]", "n[a]", "n[]", "n[1-999999999]", "a[1-999]b[1-999]"]
-)
-def test_bad_host_list_is_refused(text):
-    with pytest.raises(LaunchError, match="host list"):
-        expand_hostlist(text)
-
-
-@pytest.mark.parametrize("text", ["n" + "[1-65536]" * 9999, "n" * 99999 + "[1-65536]"], ids=len)
-def test_huge_host_list_is_refused(text):
-    with pytest.raises(LaunchError, match="more than"):
-        expand_hostlist(text)
-
-
-def test_what_deepspeed_and_open_mpi_let_pass_in_a_hostfile():
-    text = "n1 slots=8 a100\nn2 slots=4,\n/* a\nb */ u@n3 cpu=2 // c\n^n4\nn4\nfd00::1 slots=2"
-    assert parse_hostfile(text, "f") == {"n1": 8, "n2": 4, "u@n3": 2, "fd00::1": 2}
-
-
-def test_hostfile_spellings():
-    text = "# hosts\r\nn1\tslots=2 max_slots=4  # first\r\n\r\nn2:3\nn3\nn3\nn4 slots = '2'\nn5 slots=0"
-    assert parse_hostfile(text, "f") == {"n1": 2, "n2": 3, "n3": 2, "n4": 2}
-
-
-@pytest.mark.parametrize("line", ["n2 slots=two", "-oProxyCommand=x slots=1", "n2 8"])
-def test_bad_hostfile_names_the_line(line):
-    with pytest.raises(LaunchError, match="f, line 2"):
-        parse_hostfile(f"n1 slots=1\n{line}\n", "f")
-
-
-def test_step_uses_its_own_hosts():
-    found = cluster.detect(STEP)
-    assert (found.task, found.tasks, found.hosts) == (1, 2, ("n2", "n3"))
-
-
-@pytest.mark.parametrize("step", ["4294967290", ""])
-def test_batch_and_interactive_shells_are_no_steps(step):
-    assert cluster.detect({**STEP, "SLURM_STEP_ID": step}) is None
-
-
-@pytest.mark.parametrize(
-    "mpi",
-    [
-        {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"},
-        {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "I_MPI_INFO_NP": "4"},
-        {"MV2_COMM_WORLD_RANK": "3", "MV2_COMM_WORLD_SIZE": "4", "MV2_COMM_WORLD_LOCAL_RANK": "1"},
-    ],
-)
-def test_mpi_wins_over_inherited_slurm(mpi):
-    found = cluster.detect(STEP | mpi)
-    assert (found.kind, found.task, found.tasks) == ("mpi", 3, 4)
-
-
-def test_srun_with_pmi_is_still_slurm():
-    assert cluster.detect(STEP | {"PMI_RANK": "1", "PMI_SIZE": "2"}).kind == "slurm"
-
-
-def test_open_mpi_host_list():
-    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "3"}
-    found = cluster.detect(env | {"OMPI_MCA_orte_node_regex": "login,gpu[3:9-10,2]@0(4)"})
-    assert (found.starter, found.hosts) == ("login", ("gpu009", "gpu010", "gpu002"))
-
-
-def test_open_mpi_5_names_only_the_host_of_mpirun():
-    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "3"}
-    env["PMIX_NAMESPACE"] = "prterun-gpu-a-01-4321@1"
-    assert (cluster.detect(env).starter, cluster.detect(env).hosts) == ("gpu-a-01", ())
-    assert cluster.detect(STEP | env).hosts == ("n1", "n2", "n3")
-
-
-def test_broken_scheduler_variables_are_named():
-    with pytest.raises(LaunchError, match="SLURM_PROCID is 'x'"):
-        cluster.detect(STEP | {"SLURM_PROCID": "x"})
-
-
-def test_heterogeneous_allocation_covers_all_components():
-    env = {
-        "SLURM_JOB_ID": "1",
-        "SLURM_JOB_NODELIST_HET_GROUP_0": "n3",
-        "SLURM_JOB_NODELIST_HET_GROUP_1": "n[1-2]",
-    }
-    assert step.allocation(env).hosts == ("n3", "n1", "n2")
-
-
 @pytest.mark.parametrize(
     ("request_", "shell", "outcome"),
     [
@@ -140,7 +51,7 @@ def test_heterogeneous_allocation_covers_all_components():
     ],
 )
 def test_shell_in_an_allocation(request_, shell, outcome):
-    allocation = Allocation("7", ("n1", "n2", "n3"))
+    allocation = Allocation("Slurm", "7", ("n1", "n2", "n3"))
     assert locate.locate(request_, None, allocation, shell).outcome == outcome
 
 
@@ -171,7 +82,7 @@ def test_config_counts_per_node():
     assert "Following the scheduler" in plan("a a", config(num_processes=1)).warnings[0]
 
 
-def test_hand_wired_command_keeps_accelerates_reading_of_the_config():
+def test_hand_numbered_command_keeps_accelerates_reading_of_the_config():
     request = Request(DistributedFlags(num_machines=2, machine_rank=0), DistributedFlags(4, 1, 0))
     assert counts("a b", request) == [2, 2]
 

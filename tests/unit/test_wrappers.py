@@ -1,18 +1,15 @@
-"""`launch-safe srun`, `mpirun` and `sbatch`, and the Slurm job around them."""
+"""`launch-safe srun`, `mpirun` and `sbatch`."""
 
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 from harness import BIN, ROOT
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from launch_safe.cluster.slurm import job as slurm_job
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.variables import SUPERVISED
 from launch_safe.submit import args, mpirun, sbatch, srun
 from launch_safe.submit.args import WrapperArgs, parse
 
@@ -102,7 +99,7 @@ def test_the_tasks_of_one_job_see_each_others_gpus(flags, env, words, unbound, t
     ],
 )  # fmt: skip
 def test_open_mpi_gets_only_what_was_not_said(flags, env, added):
-    assert mpirun.open_mpi(flags.split(), variables(env), False)[0] == f"{flags} {added}".split()
+    assert mpirun.open_mpi(flags.split(), variables(env))[0] == f"{flags} {added}".split()
 
 
 def test_hydra_gets_only_what_was_not_said():
@@ -192,27 +189,6 @@ def test_requeueing_is_on_unless_the_user_says_otherwise():
     assert setting([], {}) == ("true", True)
     assert setting([], {"LAUNCH_SAFE_REQUEUE": "false"}) == ("false", True)
     assert setting(["--no-req"], {}) == setting([], {"SBATCH_NO_REQUEUE": "1"}) == ("false", False)
-
-
-def test_a_job_that_a_rank_submits_is_neither_link_nor_attended():
-    env = {"SLURM_JOB_ID": "9", "SLURM_RESTART_COUNT": "1", SUPERVISED: "9 100"}
-    env["_LAUNCH_SAFE_LINK"] = '9 [[], "5", 2]'
-    assert (slurm_job.job_info(env), slurm_job.is_supervised(env)) == (
-        slurm_job.JobInfo("5", "", 3, True),
-        True,
-    )
-    env["SLURM_JOB_ID"] = "10"
-    assert (slurm_job.job_info(env).job, slurm_job.is_supervised(env)) == ("10", False)
-    assert not slurm_job.job_info({"SLURM_JOB_ID": "9", "HOME": "/"}).batch
-
-
-def test_without_slurms_commands_the_end_comes_from_the_environment(tmp_path, capfd):
-    env, end = {"PATH": str(tmp_path), "SLURM_JOB_ID": "9"}, int(time.time()) + 600
-    assert slurm_job.end_time(env) is None
-    assert slurm_job.end_time(env | {"SLURM_JOB_END_TIME": str(end)}) == end
-    assert slurm_job.end_time(env | {"SLURM_JOB_END_TIME": str(end - 700)}) is None
-    assert not slurm_job.requeue(env, False)
-    assert "launch-safe srun --prefix" in capfd.readouterr().err
 
 
 def test_the_batch_script_is_the_golden_one(monkeypatch):

@@ -8,31 +8,30 @@ import os
 import signal
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 from common import record
 
-from launch_safe.cluster.slurm import job
+from launch_safe import cluster
 from launch_safe.protocol.exit_codes import REQUEUE_STOPPED, REQUEUE_TERMINATED
 
-life = job.job_info(os.environ)
-stop = Path(f"stop-{life.job}-{life.requeues}")  # One launcher's signal stops them all.
+scheduler = cluster.scheduler(os.environ)
+job = scheduler.job()
+stop = Path(f"stop-{job.id}-{job.requeues}")  # One launcher's signal stops them all.
 for number in (signal.SIGUSR1, signal.SIGTERM):
     signal.signal(number, lambda got, _: stop.exists() or stop.write_text(str(got)))
-attended = job.is_supervised(os.environ)
-print(f"run {life.requeues} began", flush=True)
-record(life=asdict(life), end=job.end_time(os.environ), attended=attended)
-if life.requeues:
+print(f"run {job.requeues} began", flush=True)
+record(life={"job": job.id, "cluster": job.cluster, "requeues": job.requeues, "batch": job.batch})
+if job.requeues:
     sys.exit()
 while not (stop.exists() and stop.read_text()):
     time.sleep(0.05)
 time.sleep(float(sys.argv[2]))
-Path(f"saved-{life.job}-{os.uname().nodename}").touch()
+Path(f"saved-{job.id}-{os.uname().nodename}").touch()
 terminated = int(stop.read_text()) == signal.SIGTERM
 time.sleep(0.5)  # Launchers leave together.
-if attended:
+if scheduler.has_supervisor():
     os._exit(REQUEUE_TERMINATED if terminated else REQUEUE_STOPPED)
-job.requeue(os.environ, terminated)
+scheduler.requeue(terminated)
 print("last words", flush=True)
 os._exit(75)

@@ -3,8 +3,8 @@
 mpirun and its daemons would answer it by killing the launchers within a second, in mid-save. They
 run with it blocked, in one of two ways:
 
-- `shield.py DAEMON...` stays as the daemon's parent, and is the task that Slurm signals.
-- `shield.py --exec MPIRUN...` becomes mpirun, so that the terminal, all other signals and the exit
+- `THIS DAEMON...` stays as the daemon's parent, and is the task that the scheduler signals.
+- `THIS --exec MPIRUN...` becomes mpirun, so that the terminal, all other signals and the exit
   code are mpirun's own. A child process watches for SIGTERM to become pending.
 
 This file runs as a script, with the standard library alone.
@@ -36,7 +36,7 @@ def _status(pid: int, name: str) -> str:
 
 
 def _tasks(parent: int) -> list[int]:
-    """The MPI tasks that `parent` has started. Its other children are ssh and srun."""
+    """Return the MPI tasks that `parent` has started. Its other children are ssh and srun."""
     found = []
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         if _status(pid, "PPid") == str(parent) and pid != os.getpid():
@@ -46,7 +46,7 @@ def _tasks(parent: int) -> list[int]:
     return found
 
 
-def _send(pids: list[int], number: int) -> None:
+def send(pids: list[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -63,21 +63,21 @@ def _run_daemon(argv: list[str]) -> int:
     while True:
         number = signal.sigwait(awaited)
         if number != signal.SIGCHLD:
-            _send(_tasks(daemon) if number in passed_on else [daemon], number)
+            send(_tasks(daemon) if number in passed_on else [daemon], number)
         elif (ended := os.waitpid(daemon, os.WNOHANG))[0]:
             code = os.waitstatus_to_exitcode(ended[1])
             return code if code >= 0 else 128 - code
 
 
 def _watch(mpirun: int) -> None:
-    """Until mpirun ends. The signal is sent again, since tasks may have yet to start."""
+    """Pass on mpirun's pending SIGTERM. It is repeated, since tasks may have yet to start."""
     due, pause = 0.0, _FIRST_REPEAT
     while os.getppid() == mpirun:
         pending = int(_status(mpirun, "ShdPnd") or "0", 16) >> (signal.SIGTERM - 1) & 1
         if pending and time.monotonic() >= due:
             due, pause = time.monotonic() + pause, 2 * pause
             tasks = _tasks(mpirun)
-            _send(tasks or [mpirun], signal.SIGTERM if tasks else FORWARDED_SIGTERM)
+            send(tasks or [mpirun], signal.SIGTERM if tasks else FORWARDED_SIGTERM)
         time.sleep(_TICK)
 
 
