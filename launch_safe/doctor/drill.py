@@ -19,16 +19,16 @@ from typing import Any
 import torch
 
 from launch_safe.checkpoint import layouts, validate
+from launch_safe.checkpoint.layouts.base import Layout
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import current_job
 from launch_safe.doctor import disks, isolate, libraries, result_file
 from launch_safe.doctor.benchmarks import own_device
 from launch_safe.protocol import doctor as keys
+from launch_safe.protocol.checkpoint import State
 from launch_safe.protocol.doctor import ChildReport, Drill, ResultLine, Resumed, Scratch, Settings
 from launch_safe.util.messages import say
 from launch_safe.util.paths import absolute
-
-_Layout = str  # the type of `layouts.TRAINER` and `layouts.STATE`
 
 _STEPS, _SAVE_EVERY, _KILL_STEP = 6, 2, 4
 _BATCH, _WIDTH = 4, 16
@@ -88,7 +88,7 @@ def _choose_scratch(group: Group, output_dir: str) -> Scratch:
     return Scratch(output_dir, token, made)
 
 
-def _kill_in_mid_save(group: Group, layout: _Layout, folder: Path, timeout: float) -> str | None:
+def _kill_in_mid_save(group: Group, layout: Layout, folder: Path, timeout: float) -> str | None:
     """Train until rank 0 is killed, or return what went wrong. Only a lone rank returns None."""
     rank_pid, seconds = os.getpid(), _TIMEOUT_FACTOR * timeout
 
@@ -119,7 +119,7 @@ def _kill_in_mid_save(group: Group, layout: _Layout, folder: Path, timeout: floa
         return group.agree(keys.KILL_FAILURE, report, explain)
 
 
-def _resume(layout: _Layout, folder: Path) -> Iterator[ChildReport]:
+def _resume(layout: Layout, folder: Path) -> Iterator[ChildReport]:
     """Resume, and compare. The resume comes first, as the killed training did in its process."""
     yield ChildReport("resuming")
     _set_up(folder)
@@ -150,7 +150,7 @@ def mismatch(ranks: dict[str, Resumed]) -> str | None:
         if result.weights != next(iter(ranks.values())).weights:
             return f"{who} ended with other weights than rank 0"
         for name, state in result.checkpoints.items():
-            if state != validate.WHOLE:
+            if state != State.WHOLE:
                 return f"{name} was not committed whole: it is {state}"
     return None
 
@@ -198,7 +198,7 @@ class _Run:
         self.optimizer.kill = kill
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda n: 1 / (1 + n))
 
-    def train(self, layout: _Layout, resume: bool = False) -> Any:
+    def train(self, layout: Layout, resume: bool = False) -> Any:
         """Train to the end, and return the weights."""
         (self._with_trainer if layout == layouts.TRAINER else self._with_accelerate)(resume)
         return torch.cat([p.detach().cpu().flatten() for p in self.model.parameters()])

@@ -25,42 +25,6 @@ _VITAL = ("python", "launch-safe", "torch", "accelerate", "transformers", "deeps
 _OTHERS = """datasets tokenizers huggingface-hub safetensors peft trl numpy triton flash-attn
 bitsandbytes mpi4py nvidia-nccl-cu11 nvidia-nccl-cu12 nvidia-nccl-cu13""".split()
 
-# The faults that each guard repairs, by the versions that have them.
-_GUARDED: dict[str, dict[str, str]] = {
-    "checkpoint": {
-        "transformers<4.38": "ranks race to rename tmp-checkpoint-N, and the save fails",
-        "transformers>=4.38 transformers<4.39": (
-            "other nodes delete tmp-checkpoint-N while rank 0 renames it"
-        ),
-        "transformers>=4.39": "a kill in mid-save leaves a torn checkpoint",
-        "accelerate": "save_state deletes old checkpoints, then writes in place",
-        "deepspeed": "only rank 0's disk gets the file `latest`",
-    },
-    "resume": {
-        "transformers": "each rank resumes from its highest folder, whole or not",
-        "accelerate": "load_state takes the highest folder, whole or not",
-        "deepspeed": "ZeRO cannot resume from private disks",
-    },
-    "save_on_each_node": {
-        "transformers": "a flag that does not fit the disks goes unnoticed",
-        "transformers>=5.0": "only rank 0 writes weights, despite the flag",
-    },
-    "main_process_first": {
-        "transformers": "every node's leader builds a shared cache at once",
-        "accelerate": "followers time out behind a slow or failed leader",
-    },
-    "cpu_ranks": {"accelerate>=1.0": "without a GPU, each rank is process 0 of 1"},
-    "nested_launcher": {"torch": "ranks that each start a launcher multiply the job"},
-    "stop": {"accelerate": "a job dies unsaved of SIGUSR1, SIGTERM and its time limit"},
-    "progress": {"torch": "a job that hangs says nothing until a collective times out"},
-    "caches": {
-        "transformers": "ranks race to copy a model's custom code into the cache",
-        "torch": "the lock of a killed extension build stalls every later start",
-        "triton": "jobs lose files in a Triton cache on a shared disk",
-    },
-    "ddp_timeout": {"transformers": "ddp_timeout misses CPU groups and DeepSpeed's"},
-    "teardown": {"torch": "a gloo job that has finished can abort at exit"},
-}
 _UNGUARDED = (
     Fault(
         "transformers<4.47 torch>=2.6",
@@ -140,7 +104,7 @@ def _holds(condition: str, versions: Versions) -> bool:
 
 def faults(ranks: list[Installation]) -> list[Fault]:
     """Return the known faults that apply on any host."""
-    guarded = [Fault(*row, guard) for guard, rows in _GUARDED.items() for row in rows.items()]
+    guarded = [Fault(*row, name) for name in GUARDS for row in GUARDS[name].faults.items()]
     found = []
     for fault in (*guarded, *_UNGUARDED):
         conditions = fault.applies_to.split()

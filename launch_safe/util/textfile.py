@@ -6,7 +6,6 @@ import io
 import json
 
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.util.shell import shell_join as shell_join
 
 
 def read(path: str, what: str, limit: int, errors: str = "replace") -> str:

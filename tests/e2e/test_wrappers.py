@@ -5,7 +5,7 @@ import sys
 
 from harness import SCRIPTS, until
 
-from launch_safe.util.textfile import shell_join
+from launch_safe.util.shell import shell_join
 
 STAND_IN = f"--prefix 'python {SCRIPTS}/stand_in.py'"
 REPORT = f"--prefix 'python {SCRIPTS}/report.py'"

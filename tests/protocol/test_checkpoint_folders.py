@@ -20,9 +20,9 @@ from launch_safe.checkpoint import (
     files,
     layouts,
     manifest,
+    placement,
     retention,
     storage_groups,
-    transfer,
     validate,
 )
 from launch_safe.checkpoint.errors import CheckpointError
@@ -215,7 +215,10 @@ def test_manifest_follows_what_callbacks_change(tmp_path):
     (made.target / "model.safetensors").write_bytes(WEIGHTS[:-1] + b"5")
     made.refresh()
     assert "extra.txt" in manifest.read(made.target).files
-    assert validate.validate_folder(made.target, layouts.TRAINER, verify=True).state == State.WHOLE
+    assert (
+        validate.validate_copies([validate.scan(made.target, verify=True)], layouts.TRAINER).state
+        == State.WHOLE
+    )
 
 
 HOLDER = """
@@ -267,7 +270,8 @@ def test_transfers_bring_each_site_what_it_needs_once(holdings, reader):
     have = {3 * site: set(files) for site, files in enumerate(holdings)}
     everything, reader = set().union(*holdings), 3 * (reader % len(holdings))
     held = {site: dict.fromkeys(files, 1) for site, files in have.items()}
-    for step in transfer.plan(held, {"S": reader}, {"R": reader}, spares=3):
+    planned = placement.plan_transfers(held, {"S": reader}, {"R": reader}, spares=3)
+    for _, step in sorted({each.number: each for own in planned.values() for each in own}.items()):
         assert step.files.keys() <= have[step.source] - have[step.target]
         assert "S" not in step.files or step.target == reader
         have[step.target] |= step.files.keys()

@@ -103,7 +103,7 @@ class Job:
         (path := Path(train.out, f"checkpoint-{train.to}")).mkdir(parents=True, exist_ok=True)
         (path / "optimizer_state").write_text("x")
         entries = {"optimizer_state": Entry(1)}
-        about = (layouts.TRAINER, train.to, 1, time.time(), self.run.run, call, entries)
+        about = (layouts.TRAINER.kind, train.to, 1, time.time(), self.run.run, call, entries)
         manifest.write(path / files.MANIFEST, Manifest("id", *about, training=training))
         self.run.write("commit", path=str(path), call=call, step=train.to)
 

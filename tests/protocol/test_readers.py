@@ -105,7 +105,7 @@ def test_the_beat_goes_on_where_no_file_can_be_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "open", no_update)
     dir_lock.acquire(tmp_path, "run")
     try:
-        first = dir_lock.read(tmp_path / dir_lock.FILE)["beat"]
+        first = dir_lock.read(tmp_path / dir_lock.FILE).beat
         until(
             lambda: (dir_lock.read(tmp_path / dir_lock.FILE) or {}).get("beat", first) != first, 20
         )

@@ -81,7 +81,7 @@ def test_probe_finds_large_groups_in_any_order_of_listing(monkeypatch, order):
 def test_a_stale_or_cut_manifest_is_not_taken_for_the_new_one(tmp_path):
     path = tmp_path / files.MANIFEST
     entries = {f"rng_state_{rank}.pth": Entry(1) for rank in range(50)}
-    record = Manifest("new", layouts.TRAINER, 1, 50, 0, "run", 0, entries)
+    record = Manifest("new", layouts.TRAINER.kind, 1, 50, 0, "run", 0, entries)
     assert not manifest._shows_manifest(tmp_path, "new")
     manifest.write(path, record)
     assert manifest._shows_manifest(tmp_path, "new")

@@ -12,9 +12,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from launch_safe import cluster
-from launch_safe.checkpoint import files, manifest, validate
+from launch_safe.checkpoint import files, integrity, manifest
 from launch_safe.cli import flags
 from launch_safe.launcher import config_files
+from launch_safe.protocol import codec
+from launch_safe.protocol.checkpoint import Manifest
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.runs import event_file
 from launch_safe.submit import args, srun
@@ -111,7 +113,7 @@ def test_fuzz_manifests(folder, data):
     saved(folder, files.MANIFEST, data)
     with contextlib.suppress(manifest.Damaged, manifest.Newer):
         read = manifest.read(folder)
-        assert manifest.Manifest.from_json(read.to_json()).files.keys() == read.files.keys()
+        assert codec.loads(Manifest, codec.dumps(read)).files.keys() == read.files.keys()
         assert not any(".." in name.split("/") or name[0] == "/" for name in read.files)
 
 
@@ -138,7 +140,7 @@ def _whole_files():
 def test_fuzz_checkpoint_files(folder, name, whole, data):
     def flaw(content):
         saved(folder, name, content)
-        return validate.corruption(folder / name, len(content))
+        return integrity.corruption(folder / name, len(content))
 
     assert flaw(whole) is None
     assert flaw(whole[: data.draw(st.integers(0, len(whole) - 1))])
@@ -147,7 +149,7 @@ def test_fuzz_checkpoint_files(folder, name, whole, data):
 
 def test_a_length_that_no_memory_holds_is_damage(tmp_path):
     saved(tmp_path, ".metadata", pickle.BINBYTES8 + (1 << 60).to_bytes(8, "little"))
-    assert validate.corruption(tmp_path / ".metadata", 9) == "is cut short or damaged"
+    assert integrity.corruption(tmp_path / ".metadata", 9) == "is cut short or damaged"
 
 
 @given(st.lists(soup("- -- -N -vK --nod --wait = : 2 --prefix ' --dry-run t.py"), max_size=6))
