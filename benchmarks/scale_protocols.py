@@ -8,11 +8,11 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
 import scale_meter
 
@@ -28,10 +28,10 @@ from launch_safe.distributed.store import Store
 from launch_safe.launcher.control import ControlClient
 from launch_safe.launcher.monitor import failure_report, heartbeat
 from launch_safe.launcher.monitor.heartbeat import LocalRanks
-from launch_safe.launcher.rendezvous import join
-from launch_safe.launcher.rendezvous.params import RendezvousParams
+from launch_safe.launcher.rendezvous import RendezvousParams
+from launch_safe.launcher.rendezvous.join import join
 from launch_safe.protocol import attempt
-from launch_safe.protocol.attempt import RUNS, AttemptResult, RankStatus, RestartDecision
+from launch_safe.protocol.attempt import AttemptResult, ProcessState, RankStatus, RestartDecision
 from launch_safe.protocol.codec import Key
 from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Task
@@ -94,77 +94,77 @@ class Launcher:
         self.setup, self.node, self.host = setup, node, f"node{node:04}"
         self.ranks = range(node * setup.per_node, (node + 1) * setup.per_node)
 
-    def meet(self) -> None:
+    def join(self) -> None:
         setup = self.setup
         # `one_node` keeps the sockets on loopback. The plan goes by the tasks' node names.
         placement = Placement(
             "scale", "slurm", self.node, setup.nodes, str(setup.root), one_node=True
         )
         task = Task(self.host, self.host, Request(DistributedFlags(num_processes=setup.size)))
-        invitation = OnePort(placement, task, None, setup.port, "digest", 600)
-        self.meeting = join(invitation, partial(make_plan, placement))
-        part = self.meeting.part
-        assert (part.nodes, part.share.ranks) == (setup.nodes, self.ranks)
-        client = Store.connect(part.address, part.port)
+        params = OnePort(placement, task, None, setup.port, "digest", 600)
+        self.rendezvous = join(params, partial(make_plan, placement))
+        local = self.rendezvous.local
+        assert (local.nodes, local.assignment.ranks) == (setup.nodes, self.ranks)
+        client = Store.connect(local.address, local.port)
 
         def serve() -> None:
             with contextlib.suppress(RuntimeError):  # The store has closed.
-                storage_groups.serve(client, self.node, part.nodes)
+                storage_groups.serve(client, self.node, local.nodes)
 
         threading.Thread(target=serve, daemon=True).start()
 
-    def signs(self) -> list[RankStatus]:
-        return [RankStatus(rank, self.host, RUNS, Phase.TRAINING, 1, STEPS) for rank in self.ranks]
+    def statuses(self) -> list[RankStatus]:
+        state = (ProcessState.RUNNING, Phase.TRAINING)
+        return [RankStatus(rank, self.host, *state, 1, STEPS) for rank in self.ranks]
 
     def stacks(self) -> dict[int, list[Frame]]:
         return dict.fromkeys(self.ranks, _STACK)
 
     def watch(self) -> None:
-        """One round of pulses, and one survey of all stacks."""
-        store, nodes, ranks = self.meeting.store, self.setup.nodes, cast(LocalRanks, self)
+        """Send one round of heartbeats, and one dump of all stacks."""
+        store, nodes, ranks = self.rendezvous.store, self.setup.nodes, cast(LocalRanks, self)
         if self.node:
-            store.fetch("survey")  # In place of the pulses up to the one that finds it.
-            heartbeat.HeartbeatSender(store, self.node, ranks).pulse()
+            store.fetch(attempt.STACK_REQUEST)  # In place of the heartbeats until one finds it.
+            heartbeat.HeartbeatSender(store, self.node, ranks).send()
             return
-        overview = heartbeat.HeartbeatReceiver(store, nodes, ranks)
-        overview.look()
-        assert len(overview.stacks()) == len(overview.look()) == self.setup.size
+        receiver = heartbeat.HeartbeatReceiver(store, nodes, ranks)
+        receiver.receive()
+        assert len(receiver.stacks()) == len(receiver.receive()) == self.setup.size
 
     def report_exit(self) -> None:
         if self.node == self.setup.nodes - 1:
-            liaison = ControlClient(self.meeting, 0, lambda: None)
-            liaison.rank_exited(self.ranks[-1])
-            liaison.close()
+            control = ControlClient(self.rendezvous, 0, lambda: None)
+            control.rank_exited(self.ranks[-1])
+            control.close()
 
     def fail(self) -> None:
         """The last rank fails, and every other one then loses its connection."""
         news, last = threading.Event(), self.setup.size - 1
-        liaison = ControlClient(self.meeting, 0, news.set)
+        control = ControlClient(self.rendezvous, 0, news.set)
 
         def until(done: Callable[[], object]) -> None:
             while not done():
                 news.wait()
                 news.clear()
 
-        common: dict[str, Any] = {"code": 1, "how": "failed", "traceback": _TRACEBACK}
-        own = [
-            attempt.Failure(rank, self.host, f"rank {rank}", collateral=rank != last, **common)
-            for rank in self.ranks
-        ]
+        def failure(rank: int) -> attempt.Failure:
+            error = attempt.ExceptionReport(traceback=_TRACEBACK, collateral=rank != last)
+            return attempt.Failure(rank, self.host, f"rank {rank}", 1, "failed", error)
+
         if last in self.ranks:
-            liaison.propose(AttemptResult.of(own[-1]))
-        until(lambda: liaison.verdict)
-        liaison.stopped(asdict(attempt.NodeReport([asdict(failure) for failure in own])))
+            control.propose(AttemptResult.of(failure(last)))
+        until(lambda: control.result)
+        control.send_report(attempt.NodeReport(self.host, tuple(map(failure, self.ranks))))
         if self.node:
-            until(lambda: liaison.outcome)
+            until(lambda: control.decision)
         else:
-            until(lambda: liaison.all_stopped)
-            accounts = [attempt.NodeReport(**data) for data in liaison.accounts()]
-            assert len(accounts) == self.setup.nodes
-            assert liaison.verdict and liaison.verdict.failure
-            failure_report.report(attempt.Failure(**liaison.verdict.failure), accounts)
-            liaison.conclude(RestartDecision(1))
-        liaison.close()
+            until(lambda: control.all_exited)
+            reports = control.reports()
+            assert len(reports) == self.setup.nodes
+            assert control.result and control.result.failure
+            failure_report.print_failures(control.result.failure, reports)
+            control.publish(RestartDecision(1))
+        control.close()
 
 
 class QuietHost:
@@ -264,7 +264,7 @@ class Protocol:
 
 # In the order in which they must run.
 PROTOCOLS = {
-    "rendezvous": Protocol(launcher=Launcher.meet),
+    "rendezvous": Protocol(launcher=Launcher.join),
     "ranks connect": Protocol(Rank.connect),
     "probe, shared": Protocol(partial(Rank.probe, kind="shared")),
     "probe, private": Protocol(partial(Rank.probe, kind="private")),

@@ -25,11 +25,12 @@ from launch_safe.distributed.leader_first import LeaderFirst
 from launch_safe.distributed.step_consensus import POLLERS, StepConsensus
 from launch_safe.distributed.store import Store
 from launch_safe.launcher import control
-from launch_safe.launcher.rendezvous.follower import Follower
-from launch_safe.launcher.rendezvous.params import RendezvousParams
-from launch_safe.protocol.attempt import RESULT, AttemptResult
+from launch_safe.launcher.rendezvous import RendezvousParams
+from launch_safe.launcher.rendezvous.join import Follower
+from launch_safe.protocol.attempt import RESULT, AttemptResult, NodeReport
 from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import Placement, Task
+from launch_safe.protocol.rendezvous import RUN
 from launch_safe.runtime import optional_barrier
 from launch_safe.util import network, polling
 
@@ -57,20 +58,20 @@ class _Clock:
             raise _Over
 
 
-class _IdleLiaison(control.ControlClient):
+class _IdleControl(control.ControlClient):
     """Its thread ends at once, and its loop then runs on the caller's."""
 
     def _run(self) -> None: ...
 
-    def wait(self, stopped: bool) -> None:
+    def wait(self, reported: bool) -> None:
         def get(timeout: float) -> None:
             time.sleep(timeout)
             raise queue.Empty
 
-        if stopped:
-            attempt_store(self._meeting.store, 1).set(RESULT, AttemptResult(1))
-            self.stopped(None)
-        self._errands = cast(Any, SimpleNamespace(get=get))
+        if reported:
+            attempt_store(self._rendezvous.store, 1).set(RESULT, AttemptResult(1))
+            self.send_report(NodeReport(""))
+        self._requests = cast(Any, SimpleNamespace(get=get))
         super()._run()
 
 
@@ -86,14 +87,14 @@ def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Cal
     yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
     placement = Placement("scale", "slurm", 1, nodes)
-    invitation = RendezvousParams(placement, Task("", ""), None, port, "", 0)
+    params = RendezvousParams(placement, Task("", ""), None, port, "", 0)
     peer: Any = SimpleNamespace(
-        store=job.root, index=1, closed=[], part=SimpleNamespace(tasks=nodes)
+        store=job.root, is_lead=False, closed=[], own_address="", local=SimpleNamespace(tasks=nodes)
     )
-    yield "launcher: plan", nodes, partial(Follower(invitation, peer, [])._await_plan, 1, peer)
-    yield "launcher: run name", nodes, partial(control.from_lead, peer, "run", str)
-    yield "launcher: verdict", nodes, partial(_IdleLiaison(peer, 0, lambda: None).wait, False)
-    yield "launcher: outcome", nodes, partial(_IdleLiaison(peer, 1, lambda: None).wait, True)
+    yield "launcher: plan", nodes, partial(Follower(params, peer, [])._await_plan, 1, peer)
+    yield "launcher: run name", nodes, partial(control._poll_lead, peer, RUN)
+    yield "launcher: result", nodes, partial(_IdleControl(peer, 0, lambda: None).wait, False)
+    yield "launcher: decision", nodes, partial(_IdleControl(peer, 1, lambda: None).wait, True)
 
 
 def _lease(job: Job) -> StepConsensus:

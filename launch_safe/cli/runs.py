@@ -1,7 +1,4 @@
-"""`launch-safe status [JOB]`: what a running job's ranks are doing.
-
-`launch-safe report [JOB]`: a short account of a run, from its event file.
-"""
+"""`launch-safe status` shows what a running job does, and `launch-safe report` sums up a run."""
 
 from __future__ import annotations
 
@@ -11,16 +8,18 @@ import json
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from launch_safe.protocol import events
+from launch_safe.protocol.attempt import JobStatus, ProcessState, StatusRow
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.runs import event_file, folders, status_channel
-from launch_safe.runs.history import Attempt, History, summarize
+from launch_safe.runs.history import AttemptSummary, History, summarize
 from launch_safe.util.messages import counted, duration, listed, table, warn
 
 JSON_VERSION = 1
-_PATIENCE = 20.0
+_STATUS_TIMEOUT = 20.0
 _MOST_ROWS = 64
+_TIMES = ("starting", "training", "saving")
 
 
 def status_parser() -> argparse.ArgumentParser:
@@ -32,71 +31,77 @@ def status_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _status(folder: Path, stacks: bool) -> dict[str, Any]:
-    try:
-        live = status_channel.ask(folder, stacks, _PATIENCE)
-        recorded = list(event_file.read(folder / event_file.FILE))
-    except OSError as error:
-        raise LaunchError(f"cannot ask {folder}: {error.strerror}.", 1) from error
-    history, attempts = History(recorded), summarize(recorded)
-    commit = history.last_commit
-    return {
-        "run": folder.name,
-        "running": live is not None,
-        "attempt": max(history.attempts - 1, 0),
-        "ending": attempts[-1].ending if attempts else None,
-        "checkpoint": commit and {key: commit.get(key) for key in ("path", "step", "time")},
-        **(live or {"ranks": [], "slowest": None, "still_for": 0}),
-    }
+class _Status:
+    """One run's record, and its job's answer if it is running."""
+
+    def __init__(self, folder: Path, stacks: bool) -> None:
+        try:
+            self.live = status_channel.ask(folder, stacks, _STATUS_TIMEOUT)
+            entries = event_file.load(folder / event_file.FILE)
+        except OSError as error:
+            raise LaunchError(f"cannot ask {folder}: {error.strerror}.", 1) from error
+        self._run, self._history = folder.name, History(entries)
+        self._attempt = max(self._history.attempts - 1, 0)
+        self._ending = summarize(entries)[-1].ending if entries else None
+
+    def as_json(self) -> dict[str, object]:
+        commit, when = self._history.last_commit, self._history.last_commit_time
+        live = asdict(self.live or JobStatus())
+        if live["stacks"] is None:
+            del live["stacks"]
+        return {
+            "run": self._run,
+            "running": self.live is not None,
+            "attempt": self._attempt,
+            "ending": self._ending,
+            "checkpoint": commit and {"path": commit.path, "step": commit.step, "time": when},
+            **live,
+        }
+
+    def as_text(self) -> str:
+        title, live = f"run {self._run}, attempt {self._attempt}", self.live
+        if live:
+            lines = [f"{title}: {counted(len(live.ranks), 'rank')}", *_rows(live.ranks)]
+            slow = next((row for row in live.ranks if row.rank == live.slowest), None)
+            whom = f"rank {slow.rank} ({slow.host})" if slow else "none stands out"
+            lines.append(f"slowest: {whom}")
+            if live.still_for >= 10:
+                lines.append(f"no step or collective for {duration(live.still_for)}")
+        else:
+            lines = [f"{title}: {self._ending or 'no answer; it was killed, or its disk is stuck'}"]
+        commit = self._history.last_commit
+        age = duration(max(time.time() - self._history.last_commit_time, 0))
+        lines.append("last checkpoint: " + (f"{commit.path}, {age} ago" if commit else "none"))
+        return "\n".join(lines + ([live.stacks] if live and live.stacks else []))
 
 
-def _rows(ranks: list[dict[str, Any]]) -> list[str]:
-    """A large job gets a row for each stretch of ranks that are alike."""
+def _rows(ranks: tuple[StatusRow, ...]) -> list[str]:
+    """Format the ranks. A large job gets one row for each stretch of ranks that are alike."""
 
-    def doing(rank: dict[str, Any]) -> str:
-        phase = rank["phase"] if rank["state"] == "running" else rank["state"]
-        return f"{'-' if rank['step'] is None else rank['step']:>8}  {phase}"
+    def doing(row: StatusRow) -> str:
+        phase = row.phase if row.state == ProcessState.RUNNING else row.state
+        return f"{'-' if row.step is None else row.step:>8}  {phase}"
 
     stretches = [[rank] for rank in ranks]
     if len(ranks) > _MOST_ROWS:
         stretches = [list(alike) for _, alike in itertools.groupby(ranks, doing)]
     table = [("rank", "host", f"{'step':>8}  phase")]
     for stretch in stretches:
-        numbers = "-".join(dict.fromkeys(str(rank["rank"]) for rank in (stretch[0], stretch[-1])))
-        hosts = listed(dict.fromkeys(rank["host"] for rank in stretch), limit=2)
+        numbers = "-".join(dict.fromkeys(str(row.rank) for row in (stretch[0], stretch[-1])))
+        hosts = listed(dict.fromkeys(row.host for row in stretch), limit=2)
         table.append((numbers, hosts, doing(stretch[0])))
     first, second = (max(len(row[n]) for row in table) for n in (0, 1))
     return [f"{numbers:>{first}}  {hosts:<{second}}{rest}" for numbers, hosts, rest in table]
 
 
-def _status_text(status: dict[str, Any]) -> str:
-    title, ranks = f"run {status['run']}, attempt {status['attempt']}", status["ranks"]
-    if status["running"]:
-        lines = [f"{title}: {counted(len(ranks), 'rank')}", *_rows(ranks)]
-        slow = next((rank for rank in ranks if rank["rank"] == status["slowest"]), None)
-        whom = f"rank {slow['rank']} ({slow['host']})" if slow else "none stands out"
-        lines.append(f"slowest: {whom}")
-        if status["still_for"] >= 10:
-            lines.append(f"no step or collective for {duration(status['still_for'])}")
-    else:
-        lines = [f"{title}: {status['ending'] or 'no answer; it was killed, or its disk is stuck'}"]
-    saved = status["checkpoint"]
-    age = saved and duration(max(time.time() - saved["time"], 0))
-    lines.append("last checkpoint: " + (f"{saved['path']}, {age} ago" if saved else "none"))
-    return "\n".join(lines + ([status["stacks"]] if status.get("stacks") else []))
-
-
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
-    found = [_status(folder, args.stacks) for folder in folders.find(args.job, args.state_dir)]
-    running = [status for status in found if status["running"]]
+    found = [_Status(folder, args.stacks) for folder in folders.find(args.job, args.state_dir)]
+    running = [status for status in found if status.live]
     shown = running or found[:1]
-    as_json = json.dumps({"version": JSON_VERSION, "runs": shown})
-    print(as_json if args.json else "\n\n".join(map(_status_text, shown)))
+    as_json = json.dumps({"version": JSON_VERSION, "runs": [each.as_json() for each in shown]})
+    print(as_json if args.json else "\n\n".join(each.as_text() for each in shown))
     return 0 if running else 1
-
-
-_TIMES = ("starting", "training", "saving")
 
 
 def report_parser() -> argparse.ArgumentParser:
@@ -109,19 +114,20 @@ def report_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read(path: Path) -> tuple[str, list[Attempt]]:
+def _read(path: Path) -> tuple[str, list[AttemptSummary]]:
     try:
-        recorded = list(event_file.read(path))
+        entries = event_file.load(path)
     except OSError as error:
         raise LaunchError(f"cannot read {path}: {error.strerror}.", 1) from error
-    if not recorded:
+    if not entries:
         raise LaunchError(f"{path} holds no events. Name a job, or a run's {event_file.FILE}.", 1)
-    if any(event["version"] > event_file.VERSION for event in recorded):
+    if any(entry.version > event_file.VERSION for entry in entries):
         warn(f"a later launch-safe wrote {path}, so this account may leave things out.")
-    return recorded[0].get("run", path.parent.name), summarize(recorded)
+    first = entries[0].event
+    return (isinstance(first, events.Plan) and first.run) or path.parent.name, summarize(entries)
 
 
-def _row(attempt: Attempt) -> list[str]:
+def _row(attempt: AttemptSummary) -> list[str]:
     steps = "-" if attempt.first_step is None else f"{attempt.first_step}-{attempt.last_step}"
     return [
         str(attempt.number),
@@ -134,7 +140,7 @@ def _row(attempt: Attempt) -> list[str]:
     ]
 
 
-def _report_text(run: str, path: Path, attempts: list[Attempt]) -> str:
+def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
     heads = ["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]
     times = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
     totals = [
@@ -157,9 +163,8 @@ def run_report(argv: list[str]) -> int:
     if args.job and (given.is_file() or (given / event_file.FILE).is_file()):
         paths = [given if given.is_file() else given / event_file.FILE]
     else:
-        paths = [folder / event_file.FILE for folder in folders.find(args.job, args.state_dir)][
-            ::-1
-        ]
+        found = folders.find(args.job, args.state_dir)
+        paths = [folder / event_file.FILE for folder in reversed(found)]
     runs = [(path, *_read(path)) for path in paths]
     if args.json:
         listing = [

@@ -1,55 +1,49 @@
-"""The life of a launcher that runs ranks: it meets the others, and then runs its part.
-
-Runs a launcher's ranks, again after a failure, until the lead says that the job is over.
-"""
+"""The launcher of one task: rendezvous, then start, supervise and decide, until the job is over."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
 import socket
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import accelerate_cli, machine, output, summary, worker_spec
+from launch_safe.launcher import accelerate_cli, machine, summary, worker_spec
 from launch_safe.launcher.accelerate_cli import AccelerateArgs
 from launch_safe.launcher.command import Command
-from launch_safe.launcher.control import ControlClient, LocalControl, await_lead
+from launch_safe.launcher.control import ControlClient, JointExit, LocalControl, broadcast
 from launch_safe.launcher.coordinator import Coordinator
 from launch_safe.launcher.graceful_stop import signal_grace
-from launch_safe.launcher.joint_exit import JointExit
 from launch_safe.launcher.monitor import failure_report, heartbeat
-from launch_safe.launcher.monitor.heartbeat import LocalRanks
 from launch_safe.launcher.output import Logs, Relay
 from launch_safe.launcher.preload import Preloader
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.rendezvous import join
-from launch_safe.launcher.rendezvous.params import (
-    SHUTDOWN_GRACE,
-    LocalPlan,
-    RendezvousParams,
-    RendezvousResult,
-    local_plan,
-)
+from launch_safe.launcher.rendezvous import SHUTDOWN_GRACE, RendezvousParams, RendezvousResult
+from launch_safe.launcher.rendezvous.join import join
 from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.worker_spec import WorkerSpecs
-from launch_safe.protocol import attempt, codec, variables
-from launch_safe.protocol.attempt import AttemptResult, RestartDecision
-from launch_safe.protocol.config import Launch, RankConfig
+from launch_safe.protocol import variables
+from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
+from launch_safe.protocol.config import RankConfig
 from launch_safe.protocol.plan import Gpus, Placement, Plan, Request, Task
+from launch_safe.protocol.rendezvous import RUN, LocalPlan, RunIdentity
 from launch_safe.topology.planner import make_plan
 from launch_safe.util import network
+from launch_safe.util.log import debug
 from launch_safe.util.messages import say, warn
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import repeat, start_thread
+
+# How long the others get to end their ranks: when only the report waits, and when more does.
+_SHORT_WAIT, _LONG_WAIT = 8.0, 20.0
+_REQUEUE_WAIT = 120.0
 
 
 class Agent:
@@ -62,287 +56,270 @@ class Agent:
         slots: list[int] | None = None,
     ) -> None:
         """`slots`: the devices that DeepSpeed's host filters leave on this node."""
-        self.command, self.request, self.placement = command, request, placement
-        self.options, self.resolved, self.slots = command.options, resolved, slots
-        self.via_accelerate = self.options.via == "accelerate"
-        self.host = socket.gethostname()
-        self.device_variables, self.usable_gpus = machine.devices()
-        self.meeting: RendezvousResult | None = None
+        self._command, self._request, self._placement = command, request, placement
+        self._options, self._resolved, self._slots = command.options, resolved, slots
+        self._via_accelerate = self._options.via == "accelerate"
+        # The doctor's launch is not recorded, and the doctor has work left when it returns.
+        self._is_check = command.script[0] == "launch_safe.doctor"
+        self._host = socket.gethostname()
+        self._device_variables, self._usable_gpus = machine.devices()
 
     def run(self) -> int:
-        if not self.options.dry_run:
-            self.command.check_script()
-        plan, part = self._plan()
-        base = worker_spec.inherited(os.environ, part.one_rank_per_task and not self.via_accelerate)
-        with accelerate_cli.environment(base):
-            if not self.via_accelerate:
-                self.resolved = accelerate_cli.resolve(
-                    self.command.args, part.groups, part.share.local_world_size
-                )
-                base = accelerate_cli.build_environment(self.resolved, part.world_size > 1)
+        """Run this task's part of the job, and return its exit code."""
+        placement, dry_run = self._placement, self._options.dry_run
+        if not dry_run:
+            self._command.check_script()
+        plan, local, rendezvous = self._rendezvous()
+        env = self._accelerate_environment(local)
+        specs = WorkerSpecs(self._command, self._resolved, local, rendezvous, placement.one_node)
         if plan:
-            self._announce(plan, part)
-        joint_exit = self._joint_exit()
-        code = 0 if self.options.dry_run else self._run_ranks(plan, part, base)
+            self._announce(plan, specs)
+        code, joint_exit = 0, None
+        if not dry_run:
+            exits_jointly = placement.ends_with_first_failure and placement.tasks > 1
+            if rendezvous and exits_jointly and not self._is_check:
+                joint_exit = JointExit(rendezvous, placement.one_node)
+            env = self._add_devices(env, local, rendezvous)
+            code = _Attempts(specs, env, plan, recorded=not self._is_check).run()
         cluster.scheduler(os.environ).request_requeue(code)
-        self._await_followers()
+        if rendezvous and rendezvous.is_lead:  # Its store stays open until the others have gone.
+            closed = rendezvous.liveness.closed
+            poll(lambda: len(closed) >= local.tasks - 1, timeout=SHUTDOWN_GRACE)
+        debug("exit with %d", code)
         if code and joint_exit:
-            joint_exit.leave(code)
+            joint_exit.exit(code)
         return code
 
-    def _joint_exit(self) -> JointExit | None:
-        in_step = self.placement.ends_with_first_failure and self.placement.tasks > 1
-        # The doctor has work left when its launch returns.
-        returns = self.options.dry_run or self.command.script[0] == "launch_safe.doctor"
-        if self.meeting and in_step and not returns:
-            return JointExit(self.meeting, self.placement.one_node)
-        return None
+    def _rendezvous(self) -> tuple[Plan | None, LocalPlan, RendezvousResult | None]:
+        """Agree on the plan. Only the lead gets all of it, and a lone process needs no store."""
+        placement, task, dry_run = self._placement, self._describe_task(), self._options.dry_run
+        if placement.kind == "flags" and dry_run:
+            numbers = range(placement.tasks)
+            hosts = [self._host if n == placement.task else f"machine {n}" for n in numbers]
+            plan = self._make_plan([replace(task, node=str(n), host=hosts[n]) for n in numbers])
+            plan.warnings.append("this dry run takes the other machines to be like this one.")
+            return plan, LocalPlan.of(plan, placement.task or 0), None
+        if placement.tasks == 1:
+            plan = self._make_plan([task])
+            if dry_run or not worker_spec.has_rank_variables(self._resolved, plan.world_size):
+                return plan, LocalPlan.of(plan, 0), None
+        debug("rendezvous as task %s of %d", placement.task, placement.tasks)
+        rendezvous = join(self._rendezvous_params(task), self._make_plan)
+        return rendezvous.plan, rendezvous.local, rendezvous
 
-    def _describe(self) -> Task:
-        gpu_ids = self.resolved.args.gpu_ids
-        if self.slots:
-            gpu_ids = ",".join(map(str, self.slots))
+    def _describe_task(self) -> Task:
+        slots, placement = self._slots, self._placement
+        gpu_ids = ",".join(map(str, slots)) if slots else self._resolved.args.gpu_ids
         gpus = machine.visible_gpus(
-            os.environ, self.device_variables, self.usable_gpus, gpu_ids, machine.gpu_uuids()
+            os.environ, self._device_variables, self._usable_gpus, gpu_ids, machine.gpu_uuids()
         )
         stale = {name: os.environ.get(name, "") for name in worker_spec.RANK_VARIABLES}
         return Task(
-            host=self.host,
-            node="0" if self.placement.kind == "flags" else self.placement.node or self.host,
-            request=self.request,
-            gpus=Gpus() if self.resolved.on_cpu else gpus,
-            local_task=self.placement.local_task,
-            slots=len(self.slots) if self.slots else None,
+            host=self._host,
+            node="0" if placement.kind == "flags" else placement.node or self._host,
+            request=self._request,
+            gpus=Gpus() if self._resolved.on_cpu else gpus,
+            local_task=placement.local_task,
+            slots=len(slots) if slots else None,
             cores=machine.cores(),
             machine_cores=machine.machine_cores(),
             claims={name: int(value) for name, value in stale.items() if value.isdecimal()},
         )
 
+    def _rendezvous_params(self, task: Task) -> RendezvousParams:
+        flags, placement = self._request.merged, self._placement
+        address = flags.main_process_ip
+        if not address and placement.scheduled and placement.tasks > 1:
+            address = os.environ.get("MASTER_ADDR")
+        several_each = (self._request.flags.num_processes or 0) > placement.tasks
+        knows_lead = placement.hosts or placement.one_node or address
+        return RendezvousParams(
+            placement=placement,
+            task=task,
+            address=address or None,
+            port=flags.main_process_port,
+            digest=self._command.digest,
+            timeout=self._command.join_timeout,
+            may_use_mpi=placement.kind == "mpi" and not knows_lead and several_each,
+        )
+
     def _make_plan(self, tasks: Sequence[Task]) -> Plan:
-        plan = make_plan(self.placement, tasks, self.via_accelerate)
-        if tasks[0].gpus.labels and not self.usable_gpus:
+        plan = make_plan(self._placement, tasks, self._via_accelerate)
+        if tasks[0].gpus.labels and not self._usable_gpus:
             plan.warnings.append(
-                f"{cluster.scheduler(os.environ).name} gave {self.host} GPUs, but torch can use "
+                f"{cluster.scheduler(os.environ).name} gave {self._host} GPUs, but torch can use "
                 "none, so the ranks run on CPU. Check the driver, and that torch is not a CPU "
                 "build."
             )
         return plan
 
-    def _plan(self) -> tuple[Plan | None, LocalPlan]:
-        """The plan is None except on the launcher that speaks for the job."""
-        placement, task = self.placement, self._describe()
-        if placement.kind == "flags" and self.options.dry_run:
-            plan = self._make_plan(
-                [
-                    replace(
-                        task, node=str(n), host=self.host if n == placement.task else f"machine {n}"
-                    )
-                    for n in range(placement.tasks)
-                ]
+    def _accelerate_environment(self, local: LocalPlan) -> dict[str, str]:
+        """Resolve Accelerate's arguments for this plan, and return what it would give a rank."""
+        is_one_rank = local.world_size == local.tasks and not self._via_accelerate
+        env = worker_spec.inherited(os.environ, is_one_rank)
+        if self._via_accelerate:
+            return env
+        with accelerate_cli.environment(env):
+            self._resolved = accelerate_cli.resolve(
+                self._command.args, local.local_mains, local.assignment.local_world_size
             )
-            plan.warnings.append("this dry run takes the other machines to be like this one.")
-            return plan, local_plan(plan, placement.task or 0)
-        if placement.tasks == 1:
-            plan = self._make_plan([task])
-            part = local_plan(plan, 0)
-            needs_store = worker_spec.has_rank_variables(self.resolved, part)
-            if self.options.dry_run or not needs_store:
-                return plan, part
-        self.meeting = join(self._invitation(task), self._make_plan)
-        return self.meeting.plan, self.meeting.part
+            return accelerate_cli.build_environment(self._resolved, local.world_size > 1)
 
-    def _invitation(self, task: Task) -> RendezvousParams:
-        wiring, placement = self.request.merged, self.placement
-        address = wiring.main_process_ip
-        if not address and placement.scheduled and placement.tasks > 1:
-            address = os.environ.get("MASTER_ADDR")
-        several_each = (self.request.flags.num_processes or 0) > placement.tasks
-        unplaced = placement.kind == "mpi" and not (
-            placement.hosts or placement.one_node or address
-        )
-        return RendezvousParams(
-            placement=placement,
-            task=task,
-            address=address or None,
-            port=wiring.main_process_port,
-            digest=self.command.digest,
-            timeout=self.command.join_timeout,
-            may_use_mpi=unplaced and several_each,
-        )
-
-    def _announce(self, plan: Plan, part: LocalPlan) -> None:
-        options = self.options
-        text = summary.as_text(self.placement, plan, part, options)
-        if options.dry_run:
-            argv = worker_spec.rank_command(self.resolved, part, 0)
-            if options.json:
-                text = json.dumps(summary.as_json(self.placement, plan, part, options, argv))
-            else:
-                text += f"\ncommand: {shlex.join(argv)}"
-            print(text, flush=True)
-        elif not self.command.args.quiet:
-            say(text)
+    def _announce(self, plan: Plan, specs: WorkerSpecs) -> None:
+        about = (self._placement, plan, specs.local, self._options)
+        if self._options.dry_run and self._options.json:
+            print(json.dumps(summary.as_json(*about, specs.argv(0))), flush=True)
+        elif self._options.dry_run:
+            print(f"{summary.as_text(*about)}\ncommand: {shlex.join(specs.argv(0))}", flush=True)
+        elif not self._command.args.quiet:
+            say(summary.as_text(*about))
         for warning in plan.warnings:
             warn(warning)
 
-    def _run_ranks(self, plan: Plan | None, part: LocalPlan, base: dict[str, str]) -> int:
-        specs = WorkerSpecs(
-            self.command, self.resolved, part, self.meeting, self.placement.one_node
-        )
-        self._serve_storage(part)
-        return Attempts(specs, self._shared_environment(part, base), plan).run()
-
-    def _shared_environment(self, part: LocalPlan, base: dict[str, str]) -> dict[str, str]:
-        env = dict(base)
-        visible = part.share.visible or (part.share.gpus if self.slots else None)
-        if visible:
-            env.update(machine.show_gpus(env, self.device_variables, visible))
-        if self.meeting:
-            env = {**network.pin(part.pinned, self.meeting.own_address), **env}
-        unjoined = (
-            "cpu_ranks" not in self.options.guards and self.resolved.mode == accelerate_cli.SIMPLE
-        )
-        if part.world_size > 1 and not self.usable_gpus and unjoined:
-            env["ACCELERATE_USE_CPU"] = "True"
+    def _add_devices(
+        self, env: dict[str, str], local: LocalPlan, rendezvous: RendezvousResult | None
+    ) -> dict[str, str]:
+        """Add the variables that choose the ranks' GPUs and network interfaces."""
+        if visible := local.assignment.visible or (local.assignment.gpus if self._slots else None):
+            env = {**env, **machine.show_gpus(env, self._device_variables, visible)}
+        if rendezvous:
+            env = {**network.pin(local.pinned, rendezvous.own_address), **env}
+        on_cpu = local.world_size > 1 and not self._usable_gpus
+        is_simple = self._resolved.mode == accelerate_cli.SIMPLE
+        if on_cpu and is_simple and "cpu_ranks" not in self._options.guards:
+            env = {**env, "ACCELERATE_USE_CPU": "True"}
         return env
 
-    def _serve_storage(self, part: LocalPlan) -> None:
-        def serve() -> None:
-            with contextlib.suppress(RuntimeError):  # The store has closed.
-                storage_groups.serve(
-                    Store.connect(part.address, part.port), part.share.node, part.nodes
-                )
 
-        if part.nodes > 1 and part.share.first_rank == part.share.leader:
-            start_thread("agent.storage-probe", serve)
+class _Attempts:
+    """Runs the ranks, again after a failure, until the lead decides that the job is over."""
 
-    def _await_followers(self) -> None:
-        """The lead's store stays open until the others have no more use for it."""
-        meeting = self.meeting
-        if meeting and meeting.index == 0:
-            others = meeting.part.tasks - 1
-            poll(lambda: len(meeting.lifelines.closed) >= others, timeout=SHUTDOWN_GRACE)
-
-
-# How long the others get to end their ranks: when only the report waits, and when more does.
-_SHORT_WAIT, _LONG_WAIT = 8.0, 20.0
-_REQUEUE_WAIT = 120.0
-
-
-class Attempts:
-    def __init__(self, specs: WorkerSpecs, env: dict[str, str], plan: Plan | None) -> None:
+    def __init__(
+        self, specs: WorkerSpecs, env: dict[str, str], plan: Plan | None, recorded: bool
+    ) -> None:
         """`plan` is None except on the lead."""
-        self._specs, self._env, self._meeting = specs, dict(env), specs.meeting
-        self._options, self._part = specs.command.options, specs.part
+        self._specs, self._env, self._rendezvous = specs, dict(env), specs.rendezvous
+        self._options, self._local, args = specs.command.options, specs.local, specs.resolved.args
+        self._max_restarts = args.max_restarts
         self._scratch = tempfile.mkdtemp(prefix="launch-safe-")
         self._reaper, self._signals = Reaper(self._scratch), Signals()
-        self._ranks = LocalRanks(self._scratch, self._part.share.host, specs.ranks(env))
-        self._ranks.desk.stops = "stop" in self._options.guards
-        own_ranks = specs.has_rank_variables and not specs.via_accelerate
-        self._logs = Logs(specs.resolved.args, self._scratch) if own_ranks else None
-        self._relay = None
-        if not self._options.raw_output:
-            self._relay = Relay(self._part.world_size, self._part.tasks)
-        args = specs.resolved.args
-        self._preloader = None
-        if self._options.preload:
-            self._preloader = Preloader(args.training_script, args.module, self._ranks.desk.stops)
-        self._restarts = args.max_restarts
-        self._launch: dict[str, object] = {}
-        self._steward = plan and Coordinator(specs, plan, self._ranks, self._restarts)
+        self._ranks = ranks = heartbeat.LocalRanks(self._scratch, specs.host, specs.ranks(env))
+        ranks.shared.stops = "stop" in self._options.guards
+        starts_ranks = specs.has_rank_variables and not specs.via_accelerate
+        self._logs = Logs(args, self._scratch) if starts_ranks else None
+        self._relay = Relay(self._local.world_size, self._local.tasks, self._options.raw_output)
+        self._preloader = Preloader(args, self._options.preload, ranks.shared.stops)
+        store = self._rendezvous.store if self._rendezvous else None
+        self._coordinator = plan and Coordinator(specs.command, plan, ranks, store, recorded)
 
     def run(self) -> int:
-        meeting, steward = self._meeting, self._steward
-        run, first = await_lead(meeting, "run", lambda: steward and steward.identity)
-        self._launch = await_lead(meeting, "launch", lambda: steward and steward.launch)
-        worker_spec.add_guards(self._env, self._options, self._scratch, run)
-        worker_spec.name_tracker_run(self._env, self._options, self._restarts)
-        if meeting and not steward:
-            reporter = heartbeat.HeartbeatSender(meeting.store, meeting.index, self._ranks)
-            repeat("agent.heartbeat", reporter.pulse, heartbeat.interval(self._part.tasks))
-        restart = 0
-        while (outcome := self._attempt(restart, first + restart)).again:
+        rendezvous, env, restart = self._rendezvous, self._env, 0
+        run = broadcast(rendezvous, RUN, self._identity) if rendezvous else self._identity()
+        worker_spec.add_guards(env, self._options, self._scratch, run.run)
+        worker_spec.name_tracker_run(env, self._options, self._max_restarts)
+        self._start_threads()
+        while (decision := self._attempt(run, restart)).restart:
             restart += 1
-        if self._preloader:
-            self._preloader.close()
-        if self._relay:
-            self._relay.drain()
+        self._preloader.close()
+        self._relay.drain()
         self._reaper.close()
-        return outcome.code
+        return decision.code
 
-    def _brief(self) -> RankConfig:
-        options = self._options
-        return RankConfig(
-            None,
-            STARTED,
-            options.resume,
-            options.save_before,
-            options.save_every,
-            self._specs.via_accelerate,
-            launch=codec.decode(Launch, self._launch),
-            **(self._steward.memory() if self._steward else {}),
+    def _identity(self) -> RunIdentity:
+        assert self._coordinator
+        return self._coordinator.identity
+
+    def _start_threads(self) -> None:
+        """Start the threads that last until the launcher exits."""
+        local, rendezvous, interval = self._local, self._rendezvous, heartbeat.interval
+        if local.nodes > 1 and local.leads_node:
+            start_thread("agent.storage-probe", self._serve_storage_probe)
+        if coordinator := self._coordinator:
+            start_thread("agent.deadline", coordinator.follow_deadline)
+            repeat("agent.monitor", coordinator.monitor.check, interval(local.tasks))
+            if server := coordinator.monitor.status_server:  # Its file system can freeze.
+                repeat("agent.status", server.serve, 1.0)
+        elif rendezvous:
+            sender = heartbeat.HeartbeatSender(rendezvous.store, rendezvous.index, self._ranks)
+            repeat("agent.heartbeat", sender.send, interval(local.tasks))
+
+    def _serve_storage_probe(self) -> None:
+        store = Store.connect(self._local.address, self._local.port)
+        storage_groups.serve(store, self._local.assignment.node, self._local.nodes)
+
+    def _attempt(self, run: RunIdentity, restart: int) -> RestartDecision:
+        rendezvous, wake = self._rendezvous, self._signals.wake
+        debug("start attempt %d of run %s", run.first_attempt + restart, run.run)
+        specs = self._make_specs(run, restart)
+        control = ControlClient(rendezvous, restart, wake) if rendezvous else LocalControl()
+        supervisor = self._make_supervisor(control)
+        self._ranks.begin_attempt()
+        if self._coordinator:
+            self._coordinator.begin_attempt(restart, control)
+        result = self._supervise(supervisor, control, specs)
+        decision = self._decide(supervisor, control, result, restart)
+        if decision.restart and supervisor.interrupted:  # Too late for the lead to hear of it.
+            self._signals.repeat(supervisor.interrupted.signal)
+        control.close()
+        return decision
+
+    def _make_specs(self, run: RunIdentity, restart: int) -> list[Spec]:
+        config = RankConfig(
+            started=STARTED,
+            resume=self._options.resume,
+            save_before=self._options.save_before,
+            save_every=self._options.save_every,
+            under_torchrun=self._specs.via_accelerate,
+            launch=run.launch,
         )
+        if self._coordinator:
+            config = self._coordinator.add_history(config)
+        env = {**self._env, variables.ATTEMPT: str(run.first_attempt + restart)}
+        return self._specs.make(env, config, restart, self._scratch)
 
-    def _attempt(self, restart: int, number: int) -> RestartDecision:
-        meeting, steward, ranks = self._meeting, self._steward, self._ranks
-        env = {**self._env, variables.ATTEMPT: str(number)}
-        specs = self._specs.make(env, self._brief(), restart, self._scratch)
-        liaison = ControlClient(meeting, restart, self._signals.wake) if meeting else LocalControl()
-        on_terminal = self._part.world_size == 1 and os.isatty(0)
-        supervisor = Supervisor(
-            Processes(self._reaper, on_terminal, deaf=ranks.desk.stops),
-            liaison,
+    def _make_supervisor(self, control: LocalControl) -> Supervisor:
+        on_terminal = self._local.world_size == 1 and os.isatty(0)
+        return Supervisor(
+            Processes(self._reaper, on_terminal, self._ranks.shared.stops),
+            control,
             self._signals,
-            ranks.host,
-            ranks if self._options.guards else None,
-            steward.record if steward else lambda *_, **__: None,
-            self._stderr_tail,
+            self._ranks.host,
+            self._ranks if self._options.guards else None,
+            self._coordinator.record.write if self._coordinator else lambda *_: None,
+            self._relay.stderr_tail,
         )
-        ranks.begin_attempt()
-        if steward:
-            steward.begin_attempt(restart, liaison)
+
+    def _supervise(
+        self, supervisor: Supervisor, control: LocalControl, specs: list[Spec]
+    ) -> AttemptResult:
         if self._logs:
             self._logs.open(specs)
-        if self._relay:
-            for spec in specs:
-                self._relay.connect(spec)
-        if self._preloader:
-            self._preloader.prepare(specs, liaison.say_once)
-        verdict = supervisor.run(specs)
+        for spec in specs:
+            self._relay.connect(spec)
+        self._preloader.prepare(specs, control.say)
+        result = supervisor.run(specs)
         if self._logs:
-            self._logs.close(specs, ranks.exceptions)
-        if self._relay:
-            self._relay.drain()
-        outcome = self._conclude(supervisor, liaison, verdict, restart)
-        if outcome.again and supervisor.interrupted:  # Too late for the lead to hear of it.
-            self._signals.repeat(supervisor.interrupted.signal)
-        liaison.close()
-        return outcome
+            self._logs.close(specs, self._ranks.exceptions)
+        self._relay.drain()
+        return result
 
-    def _stderr_tail(self, spec: Spec) -> str:
-        if spec.stderr:
-            return output.tail(spec.stderr)
-        return self._relay.stderr_tail(spec.rank) if self._relay else ""
-
-    def _conclude(
-        self, supervisor: Supervisor, liaison: LocalControl, verdict: AttemptResult, restart: int
+    def _decide(
+        self, supervisor: Supervisor, control: LocalControl, result: AttemptResult, restart: int
     ) -> RestartDecision:
-        """All launchers leave after the report, so that no scheduler cuts it off."""
-        account = asdict(supervisor.account)
-        has_news = any(value for key, value in account.items() if key != "host")
-        liaison.stopped(account if has_news else None)
-        more_follows = verdict.restartable and restart < self._restarts
-        wait = _LONG_WAIT + signal_grace() if verdict.signal or more_follows else _SHORT_WAIT
-        if self._steward:
-            supervisor.wait(lambda: liaison.all_stopped, wait)
-            accounts = [attempt.NodeReport(**data) for data in liaison.accounts()]
-            outcome = self._steward.conclude(liaison.verdict or verdict, accounts, restart)
-            liaison.conclude(outcome)
-            return outcome
-        supervisor.wait(lambda: liaison.outcome, wait + _REQUEUE_WAIT)
-        if not liaison.outcome:  # The lead is lost, and these tracebacks would be too.
-            own = [data for data in account["failures"] if not data["collateral"]]
-            failure_report.report(None, [attempt.NodeReport(own)])
-            if verdict.failed and not liaison.lost:
-                say(f"{verdict.text}; the job has ended")
-        return liaison.outcome or RestartDecision(verdict.code)
+        """Get the lead's decision. All wait for its report, so that no scheduler cuts that off."""
+        control.send_report(report := supervisor.report)
+        may_restart = result.restartable and restart < self._max_restarts
+        timeout = _LONG_WAIT + signal_grace() if result.signal or may_restart else _SHORT_WAIT
+        if self._coordinator:
+            supervisor.wait(lambda: control.all_exited, timeout)
+            result = control.result or result
+            decision = self._coordinator.end_attempt(control, result, restart, self._max_restarts)
+            control.publish(decision)
+            return decision
+        supervisor.wait(lambda: control.decision, timeout + _REQUEUE_WAIT)
+        if not control.decision:  # The lead is lost, and these tracebacks would be too.
+            own = tuple(each for each in report.failures if not each.error.collateral)
+            failure_report.print_failures(None, [NodeReport(report.host, own)])
+            if result.failed and not control.lost:
+                say(f"{result.text}; the job has ended")
+        return control.decision or RestartDecision(result.code)

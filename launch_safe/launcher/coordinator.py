@@ -1,170 +1,139 @@
-"""What the lead alone does for a run: it keeps the record, and decides what follows an attempt.
-
-Keeps the job's deadline in the orders. Slurm is asked again, since limits get extended.
-"""
+"""The lead's duties for a run: it keeps the record and the deadline, and acts on the policy."""
 
 from __future__ import annotations
 
 import math
 import os
 import secrets
-import signal
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
 
-from launch_safe import __version__, cluster
-from launch_safe.cluster.base import JobInfo
-from launch_safe.launcher import restart_policy
+from launch_safe import cluster
+from launch_safe.distributed.store import Store
+from launch_safe.launcher import restart_policy, signals
+from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.monitor import failure_report
-from launch_safe.launcher.monitor.failure_report import explain
-from launch_safe.launcher.monitor.heartbeat import LocalRanks
+from launch_safe.launcher.monitor.heartbeat import HeartbeatReceiver, LocalRanks
 from launch_safe.launcher.monitor.job_monitor import JobMonitor
-from launch_safe.launcher.signals import STARTED, STOPPING, name
-from launch_safe.launcher.worker_spec import WorkerSpecs
-from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
-from launch_safe.protocol.exit_codes import REQUEUE_STOPPED, REQUEUE_TERMINATED
+from launch_safe.launcher.restart_policy import Action, AttemptEnd
+from launch_safe.protocol import events
+from launch_safe.protocol.attempt import AttemptResult, FailurePoint, NodeReport, RestartDecision
+from launch_safe.protocol.config import RankConfig
 from launch_safe.protocol.plan import Plan
-from launch_safe.protocol.shm import NodeState
+from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.runs import identity
-from launch_safe.util.messages import counted, say, warn
-from launch_safe.util.threads import start_thread
+from launch_safe.util.log import debug
+from launch_safe.util.messages import say, warn
 
-_DOCTOR = "launch_safe.doctor"
-
-
-def _launch(specs: WorkerSpecs, life: JobInfo | None) -> identity.Launch:
-    env, script = os.environ, specs.command.script
-    if not life:
-        return identity.Launch(script, env, aliases=cluster.job_aliases(env))
-    place, began = f"{life.cluster} {cluster.task_number(env)}", cluster.scheduler(env).start_time
-    return identity.Launch(script, env, life.id, place, life.requeues, life.aliases, began)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0  # between two questions for the job's end time
+_LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
 
 
 class Coordinator:
-    def __init__(self, specs: WorkerSpecs, plan: Plan, ranks: LocalRanks, restarts: int) -> None:
-        self._options, self._restarts, self._ranks = specs.command.options, restarts, ranks
-        self._life = cluster.scheduler(os.environ).job()
-        launch = _launch(specs, self._life)
-        if launch.script[0] == _DOCTOR:  # It leaves nothing behind, and is never taken up again.
-            self._journal = identity.RunRecord(secrets.token_hex(8), None)
+    def __init__(
+        self, command: Command, plan: Plan, ranks: LocalRanks, store: Store | None, recorded: bool
+    ) -> None:
+        """Open the run. One that is not `recorded` leaves nothing behind, and is never resumed."""
+        self._options = options = command.options
+        self._ranks, self._scheduler = ranks, cluster.scheduler(os.environ)
+        self._job = self._scheduler.job()
+        self._last_point: FailurePoint | None = None
+        launch = self._invocation(command.script)
+        if recorded:
+            self.record = record = identity.open_run(launch, options.state_dir)
         else:
-            self._journal = identity.open_run(launch, self._options.state_dir)
-        self._first = self._journal.attempt
-        self._liaison = LocalControl()
-        self._last_point: list[Any] | None = None
-        self.identity = self._journal.run, self._first
-        self.launch = asdict(identity.describe(launch, self._journal))
-        self.record = self._journal.write
-        self.record(
-            "plan",
-            time=STARTED,
-            run=self._journal.run,
-            job=launch.job,
-            requeues=launch.requeues,
-            program=launch.script[0],
-            ranks=plan.world_size,
-            hosts=list(dict.fromkeys(share.host for share in plan.shares)),
-            guards=self._options.guards,
-            launch_safe=__version__,
-            **launch.marks,
-        )
-        stop_after = self._options.stop_after
-        if "stop" in self._options.guards:
-            _follow_deadline(ranks.desk, stop_after and STARTED + stop_after)
-        if self._options.requeue and not (self._life and self._life.batch):
+            self.record = record = identity.RunRecord(secrets.token_hex(8), None)
+        self.identity = RunIdentity(record.run, record.attempt, identity.describe(launch, record))
+        hosts = list(dict.fromkeys(assignment.host for assignment in plan.shares))
+        event = launch.plan(record.run, plan.world_size, hosts, options.guards)
+        record.write(event, signals.STARTED)
+        if options.stop_after and ranks.shared.stops:
+            ranks.shared.control.deadline = signals.STARTED + options.stop_after
+        if options.requeue and not (self._job and self._job.batch):
             warn("--requeue needs a Slurm batch job. After a stop, run this again with --resume.")
-        store = specs.meeting.store if specs.meeting else None
-        self._lookout = JobMonitor(store, specs.part.tasks, ranks, self._options, self._journal)
+        receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
+        self.monitor = JobMonitor(receiver, options, record)
 
-    def memory(self) -> dict[str, Any]:
-        history = self._journal.history
-        return {
-            "longest_save": history.longest_save,
-            "calls": history.call_histories(),
-            "certain": self._journal.certain,
-        }
+    def _invocation(self, script: list[str]) -> identity.Invocation:
+        env, job = os.environ, self._job
+        if not job:
+            return identity.Invocation(script, env, aliases=cluster.job_aliases(env))
+        place, began = f"{job.cluster} {cluster.task_number(env)}", self._scheduler.start_time
+        return identity.Invocation(script, env, job.id, place, job.requeues, job.aliases, began)
 
-    def begin_attempt(self, restart: int, liaison: LocalControl) -> None:
-        self._liaison, self._journal.attempt = liaison, self._first + restart
-        cause = "restart" if restart else "requeue" if self._first else "start"
-        self.record("attempt", cause=cause)
-        if cause == "requeue":
-            say(f"run {self._journal.run} goes on, as attempt {self._first}")
-        self._lookout.begin_attempt(liaison)
-
-    def conclude(
-        self, verdict: AttemptResult, accounts: Sequence[NodeReport], restart: int
-    ) -> RestartDecision:
-        self._lookout.end_attempt()
-        received = {given: account.host for account in accounts for given in account.signals}
-        own = {
-            g for account in accounts if account.host == self._ranks.host for g in account.signals
-        }
-        for given in received.keys() - own:
-            self.record("signal", signal=given, host=received[given])
-        told_to_end = any(name(number) in received for number in STOPPING)
-        outcome = RestartDecision(verdict.code)
-        if verdict.stopped:
-            failure_report.report(None, accounts)
-            say(f"{verdict.text}; the training is not finished")
-        elif verdict.failed:
-            ending = self._after_failure(verdict, restart, told_to_end)
-            outlook = ending or f"restart {restart + 1} of {self._restarts}"
-            self.record("failure", **explain(verdict, accounts, outlook, bool(self._liaison.lost)))
-            outcome = RestartDecision(verdict.code, again=not ending)
-        board = self._ranks.boards[0]
-        self.record("end", code=verdict.code, step=board.step if board.call else None)
-        if outcome.again:
-            return outcome
-        self._lookout.close()
-        self._journal.flush()
-        terminated = verdict.signal == signal.SIGTERM
-        if verdict.stopped or terminated:
-            terminated, history = terminated or "SIGTERM" in received, self._journal.history
-            return RestartDecision(
-                restart_policy.follow(verdict.code, terminated, self._options, self._life, history)
-            )
-        # A wrapper takes these two codes as our request for a requeue.
-        ours = verdict.code in (REQUEUE_STOPPED, REQUEUE_TERMINATED)
-        return (
-            RestartDecision(1)
-            if ours and cluster.scheduler(os.environ).has_supervisor()
-            else outcome
-        )
-
-    def _after_failure(self, verdict: AttemptResult, restart: int, told_to_end: bool) -> str | None:
-        """Why the job ends, or None for a restart."""
-        liaison, repeats = self._liaison, verdict.point and verdict.point == self._last_point
-        self._last_point = verdict.point
-        possible = verdict.restartable and liaison.all_stopped and not liaison.lost
-        if not possible or told_to_end or restart >= self._restarts:
-            return "the job has ended"
-        if repeats:
-            left = counted(self._restarts - restart, "restart")
-            return f"it failed at the same step before, so the job ends with {left} unused"
-        return None
-
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0
-
-
-def _follow_deadline(desk: NodeState, own: float | None) -> None:
-    """`own`: the time that `--stop-after` gives."""
-    desk.control.deadline = own or 0
-
-    def run() -> None:
-        # A thousand one-task jobs that never train should not each put a question to Slurm.
-        while not any(board.call or board.longest_step for board in desk.ranks.values()):
+    def follow_deadline(self) -> None:
+        """Keep the ranks' deadline up to date, since limits get extended. Runs on a thread."""
+        control = self._ranks.shared.control
+        if not self._ranks.shared.stops or not self._scheduler.job_id():
+            return
+        # A thousand one-task jobs that never train should not each ask the scheduler.
+        while not any(state.call or state.longest_step for state in self._ranks.states):
             time.sleep(0.1)
-        slurms = math.inf
+        stop_after, end = control.deadline or math.inf, math.inf
         while True:
-            slurms = cluster.scheduler(os.environ).end_time() or slurms
-            deadline = min(slurms, own or math.inf)
-            desk.control.deadline = deadline if deadline < math.inf else 0
-            time.sleep(min(max((slurms - time.time()) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            end = self._scheduler.end_time() or end
+            deadline = min(end, stop_after)
+            debug("the deadline is in %.0f s", deadline - time.time())
+            control.deadline = deadline if deadline < math.inf else 0
+            time.sleep(min(max((end - time.time()) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
-    if cluster.scheduler(os.environ).job_id():
-        start_thread("coordinator.deadline", run)
+    def add_history(self, config: RankConfig) -> RankConfig:
+        history, certain = self.record.history, self.record.certain
+        calls = history.call_histories()
+        return replace(config, longest_save=history.longest_save, calls=calls, certain=certain)
+
+    def begin_attempt(self, restart: int, control: LocalControl) -> None:
+        first = self.identity.first_attempt
+        self.record.attempt = first + restart
+        self.record.write(events.Attempt("restart" if restart else "requeue" if first else "start"))
+        if first and not restart:
+            say(f"run {self.record.run} goes on, as attempt {first}")
+        self.monitor.begin_attempt(control)
+
+    def end_attempt(
+        self, control: LocalControl, result: AttemptResult, restart: int, max_restarts: int
+    ) -> RestartDecision:
+        """Report and record how an attempt has ended, and decide what follows."""
+        reports = control.reports()
+        self.monitor.end_attempt()
+        received = self._record_signals(reports)
+        ending = frozenset(n for n in signals.STOPPING if signals.name(n) in received)
+        about = (self._last_point, control.all_exited, bool(control.lost), ending)
+        end, restarts = AttemptEnd(result, restart, max_restarts, *about), False
+        if result.stopped:
+            failure_report.print_failures(None, reports)
+            say(f"{result.text}; the training is not finished")
+        elif result.failed:
+            decision = restart_policy.decide_restart(end)
+            debug("decision after the failure: %s, %s", decision.action.value, decision.reason)
+            self._last_point, restarts = result.point, decision.action == Action.RESTART
+            event = failure_report.explain(result, reports, decision.message, end.launcher_lost)
+            self.record.write(event)
+        first = self._ranks.states[0]
+        self.record.write(events.End(result.code, first.step if first.call else None))
+        return RestartDecision(result.code if restarts else self._end_launch(end), restarts)
+
+    def _record_signals(self, reports: Sequence[NodeReport]) -> set[str]:
+        """Record the signals that only other hosts have received, and return all."""
+        hosts = {name: report.host for report in reports for name in report.signals}
+        own = {name for each in reports if each.host == self._ranks.host for name in each.signals}
+        for name in hosts.keys() - own:
+            self.record.write(events.Signal(name, hosts[name]))
+        return set(hosts)
+
+    def _end_launch(self, end: AttemptEnd) -> int:
+        """Requeue the job if that is due, and return the launchers' exit code."""
+        self.monitor.close()
+        self.record.flush()
+        decision = restart_policy.decide_requeue(
+            end, self.record.history, self._options, self._job, self._scheduler.has_supervisor()
+        )
+        debug("decision: %s, code %d, %s", decision.action.value, decision.code, decision.reason)
+        if decision.message:
+            say(decision.message)
+        if decision.action == Action.REQUEUE:
+            time.sleep(_LOG_DELAY)
+            self._scheduler.requeue(end.terminated)
+        return decision.code

@@ -1,18 +1,42 @@
-"""A launcher's part in a stop: it passes the request on, and sees that the wait has an end."""
+"""A launcher's side of a stop: it passes the request on, and sees that the wait has an end."""
 
 from __future__ import annotations
 
+import enum
+import math
 import os
 import signal
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from launch_safe import cluster
 from launch_safe.protocol.exit_codes import EXIT_STOPPED
-from launch_safe.protocol.shm import NodeState, Phase, StopReason
+from launch_safe.protocol.shm import NodeState, Phase, RankState, StopReason
+from launch_safe.util.log import debug
 
 # After the last save, uploads and trackers get this long, and no longer than the deadline allows.
 _WIND_DOWN, _SHORTEST_WIND_DOWN, _TIME_TO_REQUEUE = 60.0, 5.0, 5.0
 _SIGNAL_GRACE = 30.0  # torchrun's
+
+
+class Action(enum.Enum):
+    WAIT = "wait"
+    PASS_ON_SIGTERM = "pass SIGTERM on"
+    WARN = "warn"
+    INTERRUPT = "end without a save"
+    KILL = "kill"
+
+
+@dataclass(frozen=True)
+class StopState:
+    """What one decision leaves for the next."""
+
+    grace: float = _SIGNAL_GRACE
+    scheduled: bool = False  # a scheduler has its own limit on the time after SIGTERM
+    progress: int = -1  # the sum of the ranks' progress counts
+    progress_at: float = 0.0
+    kill_at: float = math.inf
 
 
 def signal_grace() -> float:
@@ -20,81 +44,82 @@ def signal_grace() -> float:
     return float(setting) if setting.isdecimal() else _SIGNAL_GRACE
 
 
-def sigterm_timeout(longest_step: float) -> float:
+def sigterm_timeout(grace: float, longest_step: float) -> float:
     """Return how long a job may make no progress after SIGTERM, before it ends without a save."""
-    return max(signal_grace(), 3 * longest_step)
+    return max(grace, 3 * longest_step)
+
+
+def decide(
+    state: StopState, ranks: Sequence[RankState], terminated: bool, time_left: float, now: float
+) -> tuple[StopState, Action, str]:
+    """Return the next state, what the launcher does about ranks that still run, and why. Pure.
+
+    `terminated`: the ranks have been asked to save for a SIGTERM. `time_left`: until the deadline.
+    Whether a slow save is a deadlock takes all ranks' stacks, so `hangs` decides that.
+    """
+    if state.kill_at == math.inf and ranks and all(rank.saved for rank in ranks):
+        wind_down = max(min(time_left - _TIME_TO_REQUEUE, _WIND_DOWN), _SHORTEST_WIND_DOWN)
+        state = replace(state, kill_at=now + wind_down)
+    if not terminated and any(rank.got_sigterm and rank.holds_sigterm for rank in ranks):
+        return state, Action.PASS_ON_SIGTERM, "a rank has received SIGTERM"
+    if now > state.kill_at:
+        return state, Action.KILL, "the script outlasts its last save"
+    is_agreed = any(rank.stop for rank in ranks)
+    if not is_agreed and (terminated or any(rank.got_sigterm for rank in ranks)):
+        if not terminated or not any(rank.holds_sigterm for rank in ranks):
+            return state, Action.INTERRUPT, "the training has ended"
+        progress = sum(rank.progress_count for rank in ranks)
+        slow = (Phase.SAVING, Phase.EVALUATING) if state.scheduled else (Phase.SAVING,)
+        if progress != state.progress or any(rank.phase in slow for rank in ranks):
+            state = replace(state, progress=progress, progress_at=now)
+        timeout = sigterm_timeout(state.grace, max(rank.longest_step for rank in ranks))
+        if now - state.progress_at > timeout:
+            return state, Action.INTERRUPT, "no progress since SIGTERM"
+    if time_left < 0 and not any(rank.call or rank.longest_step for rank in ranks):
+        return state, Action.WARN, "nothing trains at the deadline"
+    return state, Action.WAIT, "the ranks are stopping" if is_agreed else "the ranks run"
 
 
 class GracefulStop:
-    def __init__(self, desk: NodeState) -> None:
-        self._desk, self._orders = desk, desk.control
-        self._beats, self._beat_time = -1, 0.0
-        self._kill_at: float | None = None
+    """Connects `decide` to the clock and to the memory that the ranks share, for one attempt."""
+
+    def __init__(self, shared: NodeState) -> None:
+        self._shared, self._control, self._logged = shared, shared.control, ""
+        self._state = StopState(signal_grace(), bool(cluster.scheduler(os.environ).job_id()))
 
     @property
-    def reason(self) -> int:
-        """Why the ranks have stopped, or 0."""
-        return max((own.stop for own in self._desk.ranks.values()), default=0)
+    def reason(self) -> StopReason | None:
+        """Why the ranks have stopped."""
+        number = max((rank.stop for rank in self._shared.ranks.values()), default=0)
+        return StopReason(number) if number else None
 
-    def request(self, number: int) -> bool:
-        """Whether the ranks will answer this signal with a save."""
-        boards = self._desk.ranks.values()
-        if number == signal.SIGUSR1:
-            self._orders.stop = max(self._orders.stop, StopReason.ASKED)
-            return self._desk.stops
-        if number == signal.SIGTERM and any(own.holds_sigterm for own in boards):
-            self._orders.stop = StopReason.TERMINATED
-            return True
-        return False
-
-    def promise(self, number: int) -> str:
-        if number == signal.SIGTERM:
+    def request(self, number: int) -> str | None:
+        """Ask the ranks to answer a signal with a save. Return a message if they will."""
+        trains = any(rank.holds_sigterm for rank in self._shared.ranks.values())
+        if number == signal.SIGTERM and trains:
+            self._control.stop = StopReason.TERMINATED
             return "received SIGTERM: the job ends after its next step is saved. Ctrl-C ends it now"
-        if any(own.holds_sigterm for own in self._desk.ranks.values()):
+        if number != signal.SIGUSR1:
+            return None
+        self._control.stop = max(self._control.stop, StopReason.ASKED)
+        if not self._shared.stops:
+            return None
+        if trains:
             return "received SIGUSR1: the job stops after its next step is saved"
         return "received SIGUSR1: the job stops once Trainer or should_stop() has ended a step"
 
-    def rank_got_sigterm(self) -> bool:
-        boards = self._desk.ranks.values()
-        return self._orders.stop != StopReason.TERMINATED and any(
-            own.got_sigterm and own.holds_sigterm for own in boards
-        )
-
-    def excuses(self, rank: int, code: int) -> bool:
-        """Whether a rank that exits with this code has stopped, and not failed."""
-        own = self._desk.ranks.get(rank)
+    def exit_is_clean(self, rank: int, code: int) -> bool:
+        """Return whether a rank that exits with this code has stopped, and not failed."""
+        own = self._shared.ranks.get(rank)
         return bool(own and (own.saved or (own.stop and code == EXIT_STOPPED)))
 
-    def is_not_coming(self) -> bool:
-        """After SIGTERM: the training has ended by itself, or stands still.
-
-        Whether a slow save is a deadlock takes all ranks' stacks, so `HangWatch` decides that.
-        """
-        boards = self._desk.ranks.values()
-        if self.reason:
-            return False
-        if self._orders.stop != StopReason.TERMINATED:
-            return any(own.got_sigterm and not own.holds_sigterm for own in boards)
-        now, beats = time.monotonic(), sum(own.progress_count for own in boards)
-        # Under Slurm, the scheduler has its own limit.
-        slow = (
-            (Phase.SAVING, Phase.EVALUATING)
-            if cluster.scheduler(os.environ).job_id()
-            else (Phase.SAVING,)
+    def next_action(self) -> Action:
+        ranks, stop = list(self._shared.ranks.values()), self._control.stop
+        time_left = (self._control.deadline or math.inf) - time.time()
+        self._state, action, reason = decide(
+            self._state, ranks, stop == StopReason.TERMINATED, time_left, time.monotonic()
         )
-        if beats != self._beats or any(own.phase in slow for own in boards):
-            self._beats, self._beat_time = beats, now
-        patience = sigterm_timeout(max(own.longest_step for own in boards))
-        return not any(own.holds_sigterm for own in boards) or now - self._beat_time > patience
-
-    def has_nobody_to_stop(self) -> bool:
-        trains = any(own.call or own.longest_step for own in self._desk.ranks.values())
-        return 0 < self._orders.deadline < time.time() and not trains
-
-    def is_overdue(self) -> bool:
-        now, boards = time.time(), self._desk.ranks.values()
-        if self._kill_at is None and boards and all(own.saved for own in boards):
-            left = self._orders.deadline - _TIME_TO_REQUEUE - now
-            limit = min(left, _WIND_DOWN) if self._orders.deadline else _WIND_DOWN
-            self._kill_at = now + max(limit, _SHORTEST_WIND_DOWN)
-        return self._kill_at is not None and now > self._kill_at
+        if reason != self._logged:
+            debug("stop decision: %s, %s", action.value, reason)
+            self._logged = reason
+        return action

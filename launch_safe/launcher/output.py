@@ -1,16 +1,10 @@
-"""The ranks' streams and log files.
-
-Connects the ranks' output to the process that passes it on, `pump.py`.
-
-`--tee` and `--log_dir`, through torchrun's own code, so the files and prefixes are the same.
-"""
+"""Connects the ranks' output to the launcher's streams, through the pump, or to log files."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import fcntl
-import json
 import os
 import pty
 import select
@@ -27,15 +21,17 @@ from typing import Any
 
 import launch_safe
 from launch_safe.launcher import output_pump, signals
-from launch_safe.launcher.output_pump import TAIL_BYTES
+from launch_safe.launcher.output_pump import TAIL_BYTES, Action, Request
 from launch_safe.launcher.processes import Spec
+from launch_safe.protocol import codec
+from launch_safe.protocol.attempt import ExceptionReport
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import messages
 
 # How long an unfinished line waits for its end: where someone may be looking at a prompt, where
 # only this launcher writes, and where other nodes' lines could run into it.
 _AT_ONCE, _ON_ONE_NODE, _AMONG_NODES = 0.05, 5.0, 30.0
-_PATIENCE = 2.0  # for an answer that the launcher can do without
+_TIMEOUT = 2.0  # for an answer that the launcher can do without
 _START = (
     "import sys; sys.path.append(sys.argv[1]); "
     f"from {output_pump.__name__} import main; main(int(sys.argv[2]))"
@@ -43,16 +39,16 @@ _START = (
 
 
 class Relay:
-    def __init__(self, ranks: int, launchers: int) -> None:
-        """`ranks` and `launchers`: of the whole job."""
+    def __init__(self, ranks: int, launchers: int, raw: bool) -> None:
+        """`ranks` and `launchers`: of the whole job. `raw`: ranks write to our streams directly."""
         self._ranks, self._launchers = ranks, launchers
-        self._targets = {fd: fd for fd in (1, 2) if _is_open(fd)}
+        self._targets = {fd: fd for fd in (1, 2) if _is_open(fd) and not raw}
         if len(self._targets) == 2 and os.path.sameopenfile(1, 2):
             self._targets[1] = 2
         self._pump: _PumpClient | None = None
 
     def connect(self, spec: Spec) -> None:
-        """Streams that lead to one file share a pipe, which keeps their order."""
+        """Give a rank its pipes. Streams that lead to one file share one, which keeps the order."""
         ends: dict[int, int] = {}
         for fd, target in self._targets.items():
             # One rank mixes with nobody. Only its progress bars may need thinning out.
@@ -62,24 +58,28 @@ class Relay:
 
     def _open(self, target: int, rank: int) -> int:
         if not self._pump:
-            self._pump = client = _PumpClient()
-            messages.before_saying(lambda: client.ask("end_line", timeout=_PATIENCE))
+            self._pump = _PumpClient()
         reader, writer = _terminal_like(target) or os.pipe()
         among_nodes = self._launchers > 1 and not os.isatty(target)
-        patience = _AMONG_NODES if among_nodes else _ON_ONE_NODE
+        line_timeout = _AMONG_NODES if among_nodes else _ON_ONE_NODE
         if os.isatty(target) or self._ranks == 1:
-            patience = _AT_ONCE
-        self._pump.ask("add", target, rank, patience, among_nodes, files=[reader], timeout=0)
+            line_timeout = _AT_ONCE
+        self._pump.ask(Request(Action.ADD, rank, target, line_timeout, among_nodes), 0, [reader])
         os.close(reader)
         return writer
 
     def drain(self) -> None:
         """Pass on all that has been written so far."""
         if self._pump:
-            self._pump.ask("drain")
+            self._pump.ask(Request(Action.DRAIN))
 
-    def stderr_tail(self, rank: int) -> str:
-        return (self._pump and self._pump.ask("tail", rank, timeout=_PATIENCE)) or ""
+    def stderr_tail(self, spec: Spec) -> str:
+        if not spec.stderr:
+            return self._pump.ask(Request(Action.TAIL, spec.rank), _TIMEOUT) if self._pump else ""
+        with contextlib.suppress(OSError), open(spec.stderr, "rb") as file:
+            file.seek(max(os.path.getsize(spec.stderr) - TAIL_BYTES, 0))
+            return file.read().decode(errors="replace")
+        return ""
 
 
 class _PumpClient:
@@ -97,11 +97,15 @@ class _PumpClient:
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED),
             )
         signals.forward_to(self._process.send_signal)
+        messages.before_saying(self._end_line)
 
-    def ask(self, *request: object, files: Sequence[int] = (), timeout: float | None = None) -> Any:
-        """Return the answer, or None if the pump has ended or is held up by a slow reader."""
+    def _end_line(self) -> None:
+        self.ask(Request(Action.END_LINE), _TIMEOUT)
+
+    def ask(self, request: Request, timeout: float | None = None, files: Sequence[int] = ()) -> str:
+        """Return the answer, or nothing if the pump has ended or is held up by a slow reader."""
         with self._lock, contextlib.suppress(OSError):
-            data = json.dumps(request).encode().ljust(output_pump.REQUEST_BYTES)
+            data = codec.dumps(request).encode().ljust(output_pump.REQUEST_BYTES)
             socket.send_fds(self._socket, [data], files) if files else self._socket.sendall(data)
             self._unanswered += 1
             poller = select.poll()
@@ -109,11 +113,11 @@ class _PumpClient:
             while self._received.count(b"\n") < self._unanswered:
                 ready = poller.poll(None if timeout is None else timeout * 1000)
                 if not ready or not (more := self._socket.recv(1 << 16)):
-                    return None
+                    return ""
                 self._received += more
             answer, self._received, self._unanswered = self._received.splitlines()[-1], b"", 0
-            return json.loads(answer)
-        return None
+            return codec.loads(str, answer)
+        return ""
 
 
 def _is_open(fd: int) -> bool:
@@ -124,7 +128,7 @@ def _is_open(fd: int) -> bool:
 
 
 def _terminal_like(fd: int) -> tuple[int, int] | None:
-    """A terminal of the same size, so that a rank still draws its bars and colours."""
+    """Open a terminal of the same size, so that a rank still draws its bars and colours."""
     try:
         size = fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8))
         reader, writer = pty.openpty()
@@ -147,14 +151,9 @@ def needs_stock(args: argparse.Namespace) -> bool:
     return not hasattr(multiprocessing, "DefaultLogsSpecs")
 
 
-def tail(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        file.seek(max(os.path.getsize(path) - TAIL_BYTES, 0))
-        return file.read().decode(errors="replace")
-    return ""
-
-
 class Logs:
+    """Implements `--tee` and `--log_dir` with torchrun's code, for the same files and prefixes."""
+
     def __init__(self, args: argparse.Namespace, scratch: str) -> None:
         self._role, self._scratch = args.role, scratch
         self._tails: list[Any] = []
@@ -174,9 +173,8 @@ class Logs:
         """Give each rank of one attempt its files."""
         if self._specs is None:
             for spec in specs:
-                spec.env["TORCHELASTIC_ERROR_FILE"] = os.path.join(
-                    self._scratch, f"error-{spec.rank}.json"
-                )
+                path = os.path.join(self._scratch, f"error-{spec.rank}.json")
+                spec.env["TORCHELASTIC_ERROR_FILE"] = path
             return
         from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
@@ -198,11 +196,11 @@ class Logs:
             for paths, stream in ((files.tee_stdouts, sys.stdout), (files.tee_stderrs, sys.stderr))
         ]
 
-    def close(self, specs: Sequence[Spec], exceptions: Mapping[int, dict[str, Any]]) -> None:
-        """A rank's own file gets the traceback that it left to the job's report."""
+    def close(self, specs: Sequence[Spec], exceptions: Mapping[int, ExceptionReport]) -> None:
+        """End the files. Each gets the traceback that its rank left to the job's report."""
         while self._tails:
             self._tails.pop().stop()
         for spec in specs:
             if spec.stderr and spec.rank in exceptions:
                 with contextlib.suppress(OSError), open(spec.stderr, "a", errors="replace") as file:
-                    file.write(exceptions[spec.rank]["traceback"])
+                    file.write(exceptions[spec.rank].traceback)

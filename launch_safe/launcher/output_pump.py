@@ -1,14 +1,14 @@
 """The process that copies the ranks' output to the launcher's streams, a whole line at a time.
 
 It is no thread of the launcher, so that the ranks can write on while the launcher is stopped.
-`relay.py` starts it and sends it requests. It exits when the launcher and all writers have gone.
-
-Cuts one rank's output into whole lines, and thins out its progress bars for a file.
+`output.py` starts it and sends it requests. It exits when the launcher and all writers have gone.
+It must start fast, so its request is declared here, without the imports of `protocol`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import json
 import os
@@ -17,20 +17,98 @@ import select
 import signal
 import socket
 import time
-from typing import Any
+from typing import NamedTuple
 
 from launch_safe.launcher import signals
 
-REQUEST_BYTES = 128  # Each request is a JSON list, padded to this size, and gets one line back.
+REQUEST_BYTES = 128  # Each request is padded to this size, and gets one JSON string back.
 TAIL_BYTES = 1 << 16
 _CHUNK = 1 << 16
 _TICK, _IDLE_TICK = 0.05, 0.5
-_DRAIN_PATIENCE = 2.0
+_DRAIN_TIMEOUT = 2.0
 _SIGNAL_DELAY = 0.25
+BAR_INTERVAL = 30.0
+_LONGEST_LINE = 1 << 20
+# tqdm draws `\r 50%|###   | 5/10 [00:01<00:01, 4.9it/s]`, and wipes it with spaces. A bar below
+# another comes after a newline, and moves the cursor up again. Other text is never dropped.
+_BAR = rb"\r([^\r\n]{0,1000}\[[0-9]+:[0-9:]+[^\r\n\]]{0,1000}\]) *"
+_UP = rb"(?:\x1b\[A)"
+_REDRAWN = re.compile(
+    rb"(?:%s|\r +(?=\r|%s))(?:%s+(?:\n+|(?=\r))|(?=\r[^\n]))|\r%s+\n*" % (_BAR, _UP, _UP, _UP)
+)
+_DRAWING = re.compile(rb"(?:%s|\r +)%s*\r?" % (_BAR, _UP))
+
+
+class Action(enum.IntEnum):
+    ADD = 1  # copy from the descriptor that comes with the request
+    DRAIN = 2
+    END_LINE = 3  # on stderr, before a message of the launcher's
+    TAIL = 4  # return the end of a rank's stderr
+
+
+class Request(NamedTuple):
+    action: Action
+    rank: int = 0
+    fd: int = 2  # the launcher's stream to copy to
+    line_timeout: float = 0.0
+    ends_lines: bool = False
+
+
+class Lines:
+    """Cuts one rank's output into whole lines, and thins out its progress bars for a file."""
+
+    def __init__(self, timeout: float, thins_bars: bool, ends_lines: bool) -> None:
+        """`timeout`: the seconds that an unfinished line waits. `ends_lines`: it is then ended."""
+        self._timeout, self._thins_bars, self._ends_lines = timeout, thins_bars, ends_lines
+        self._pending = self._bar = self._shown = b""
+        self._since = self._bar_time = time.monotonic()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it waits for the end of a line."""
+        return bool(self._pending)
+
+    def feed(self, data: bytes) -> bytes:
+        was_text = self._pending and not self._drawing()
+        text = self._pending + data
+        if self._thins_bars and b"\r" in text:
+            text = _REDRAWN.sub(self._take_bar, text)
+        whole, newline, self._pending = text.rpartition(b"\n")
+        if newline or not was_text:
+            self._since = time.monotonic()
+        if self._thins_bars and b"\r" in whole and (self._bar or _DRAWING.match(whole)):
+            whole = re.sub(rb"(?m)^\r(?!$)", b"", whole)
+            self._bar = b"" if _DRAWING.search(b"\r" + whole) else self._bar
+        return whole + newline + (self.rest() if len(self._pending) > _LONGEST_LINE else b"")
+
+    def overdue(self) -> bytes:
+        now = time.monotonic()
+        if drawing := self._drawing():
+            self._bar = drawing[1] or self._bar
+        elif self._pending and now - self._since > self._timeout:
+            return self.rest()
+        if self._bar and self._bar != self._shown and now - self._bar_time > BAR_INTERVAL:
+            self._shown, self._bar_time = self._bar, now
+            return self._bar + b"\n"
+        return b""
+
+    def rest(self) -> bytes:
+        drawing = self._drawing()
+        text, self._pending = self._pending, b""
+        if drawing:
+            return drawing[1] + b"\n" if drawing[1] else b""
+        return text + b"\n" if text and self._ends_lines else text
+
+    def _drawing(self) -> re.Match[bytes] | None:
+        return _DRAWING.fullmatch(self._pending) if self._thins_bars else None
+
+    def _take_bar(self, match: re.Match[bytes]) -> bytes:
+        self._bar = match[1] or self._bar
+        return b""
 
 
 def _was_signalled() -> bool:
-    """The signal that asks for a last save may have ended the `tee` that we write to."""
+    """Return whether a signal that asks for a last save may have ended our reader, a `tee`."""
     if not signals.seen:
         time.sleep(_SIGNAL_DELAY)  # The launcher may be about to pass one on.
     return bool(signals.seen)
@@ -87,46 +165,48 @@ class Pump:
                 self._close_unused()
 
     def _close_unused(self) -> None:
-        """Whoever reads one of the launcher's streams waits until nobody holds it open."""
+        """Close the streams that have no source: their readers wait until nobody holds them."""
         for fd in self._targets.keys() - {target.fd for _, target, _ in self._sources.values()}:
             with contextlib.suppress(OSError):
                 os.close(self._targets.pop(fd).fd)
 
     def _answer(self, launcher: socket.socket) -> None:
-        request, readers = b"", list[int]()
+        data, readers = b"", list[int]()
         with contextlib.suppress(OSError):
-            request, readers, *_ = socket.recv_fds(launcher, REQUEST_BYTES, 1)
-        if not request:
+            data, readers, *_ = socket.recv_fds(launcher, REQUEST_BYTES, 1)
+        if not data:
             self._launcher = None
             return
-        name, *args = json.loads(request)
-        answer = getattr(self, name)(*readers, *args)
+        request, answer = Request(*json.loads(data)), ""
+        if request.action == Action.ADD:
+            self._add(readers[0], request)
+        elif request.action == Action.DRAIN:
+            self._drain()
+        elif request.action == Action.END_LINE:
+            self._targets[2].end_line()
+        else:
+            answer = self._tails.get(request.rank, b"").decode(errors="replace")
         with contextlib.suppress(OSError):
             launcher.sendall(json.dumps(answer).encode() + b"\n")
 
-    def add(self, reader: int, fd: int, rank: int, patience: float, ends_lines: bool) -> None:
+    def _add(self, reader: int, request: Request) -> None:
         os.set_blocking(reader, False)
-        target, tail = self._targets[fd], bytearray()
-        self._sources[reader] = Lines(patience, not target.is_terminal, ends_lines), target, tail
-        if fd == 2:
-            self._tails[rank] = tail
+        target, tail = self._targets[request.fd], bytearray()
+        lines = Lines(request.line_timeout, not target.is_terminal, request.ends_lines)
+        self._sources[reader] = lines, target, tail
+        if request.fd == 2:
+            self._tails[request.rank] = tail
 
-    def drain(self) -> None:
-        deadline = time.monotonic() + _DRAIN_PATIENCE
+    def _drain(self) -> None:
+        deadline = time.monotonic() + _DRAIN_TIMEOUT
         while (ready := self._poll(0)) and time.monotonic() < deadline:
             self._copy(ready)
         for lines, target, _ in self._sources.values():
             target.write(lines, lines.rest())
 
-    def end_line(self) -> None:
-        self._targets[2].end_line()
-
-    def tail(self, rank: int) -> str:
-        return self._tails.get(rank, b"").decode(errors="replace")
-
-    def _poll(self, timeout: float, also: Any = None) -> list[int]:
+    def _poll(self, timeout: float, also: socket.socket | None = None) -> list[int]:
         poller = select.poll()
-        for reader in [*self._sources, *filter(None, [also])]:
+        for reader in [*self._sources, *([also.fileno()] if also else [])]:
             poller.register(reader, select.POLLIN)
         return [reader for reader, _ in poller.poll(timeout * 1000)]
 
@@ -154,71 +234,8 @@ class Pump:
 
 
 def main(descriptor: int) -> None:
-    """It starts with these signals blocked. They do not end it: the ranks may have more to say."""
+    """Run the pump. Its signals come blocked, and do not end it: the ranks may write more."""
     for number in signals.HANDLED:
         signal.signal(number, lambda number, _: signals.seen.add(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.HANDLED)
     Pump(socket.socket(fileno=descriptor)).run()
-
-
-BAR_INTERVAL = 30.0
-_LONGEST_LINE = 1 << 20
-# tqdm draws `\r 50%|###   | 5/10 [00:01<00:01, 4.9it/s]`, and wipes it with spaces. A bar below
-# another comes after a newline, and moves the cursor up again. Other text is never dropped.
-_BAR = rb"\r([^\r\n]{0,1000}\[[0-9]+:[0-9:]+[^\r\n\]]{0,1000}\]) *"
-_UP = rb"(?:\x1b\[A)"
-_REDRAWN = re.compile(
-    rb"(?:%s|\r +(?=\r|%s))(?:%s+(?:\n+|(?=\r))|(?=\r[^\n]))|\r%s+\n*" % (_BAR, _UP, _UP, _UP)
-)
-_DRAWING = re.compile(rb"(?:%s|\r +)%s*\r?" % (_BAR, _UP))
-
-
-class Lines:
-    def __init__(self, patience: float, thins_bars: bool, ends_lines: bool) -> None:
-        """`patience`: the seconds that an unfinished line waits. `ends_lines`: it is then ended."""
-        self._patience, self._thins_bars, self._ends_lines = patience, thins_bars, ends_lines
-        self._pending = self._bar = self._shown = b""
-        self._since = self._bar_time = time.monotonic()
-
-    @property
-    def is_waiting(self) -> bool:
-        """For the end of a line."""
-        return bool(self._pending)
-
-    def feed(self, data: bytes) -> bytes:
-        was_text = self._pending and not self._drawing()
-        text = self._pending + data
-        if self._thins_bars and b"\r" in text:
-            text = _REDRAWN.sub(self._take_bar, text)
-        whole, newline, self._pending = text.rpartition(b"\n")
-        if newline or not was_text:
-            self._since = time.monotonic()
-        if self._thins_bars and b"\r" in whole and (self._bar or _DRAWING.match(whole)):
-            whole = re.sub(rb"(?m)^\r(?!$)", b"", whole)
-            self._bar = b"" if _DRAWING.search(b"\r" + whole) else self._bar
-        return whole + newline + (self.rest() if len(self._pending) > _LONGEST_LINE else b"")
-
-    def overdue(self) -> bytes:
-        now = time.monotonic()
-        if drawing := self._drawing():
-            self._bar = drawing[1] or self._bar
-        elif self._pending and now - self._since > self._patience:
-            return self.rest()
-        if self._bar and self._bar != self._shown and now - self._bar_time > BAR_INTERVAL:
-            self._shown, self._bar_time = self._bar, now
-            return self._bar + b"\n"
-        return b""
-
-    def rest(self) -> bytes:
-        drawing = self._drawing()
-        text, self._pending = self._pending, b""
-        if drawing:
-            return drawing[1] + b"\n" if drawing[1] else b""
-        return text + b"\n" if text and self._ends_lines else text
-
-    def _drawing(self) -> re.Match[bytes] | None:
-        return _DRAWING.fullmatch(self._pending) if self._thins_bars else None
-
-    def _take_bar(self, match: re.Match[bytes]) -> bytes:
-        self._bar = match[1] or self._bar
-        return b""

@@ -1,23 +1,23 @@
-"""The launcher's side of `--preload`. `guards/preload.py` is the other."""
+"""The launcher's side of `--preload`. `runtime/preload.py` is the process that forks the ranks."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import ctypes
-import json
 import os
 import select
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 from launch_safe.launcher import signals
 from launch_safe.launcher.processes import Spec, mpi_socket
 from launch_safe.launcher.reaper import ignore_requests, kill_tree
 from launch_safe.protocol import codec, variables
-from launch_safe.protocol.config import RankConfig
+from launch_safe.protocol.config import PreloadConfig, PreloadReply, RankConfig
 from launch_safe.util.messages import listed, say
 from launch_safe.util.polling import poll
 
@@ -35,22 +35,22 @@ class Fork:
     stdin: IO[bytes] | None = None
 
     def __init__(self, pid: int) -> None:
-        self.pid, self.returncode = pid, 0
-        self._has_ended = False
+        self.pid = pid
+        self._code: int | None = None
 
     def poll(self) -> int | None:
-        if not self._has_ended and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self._has_ended, self.returncode = True, os.waitstatus_to_exitcode(ended[1])
-        return self.returncode if self._has_ended else None
+        if self._code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
 
     def send_signal(self, number: int) -> None:
-        if not self._has_ended:
+        if self._code is None:
             os.kill(self.pid, number)
 
 
 @contextlib.contextmanager
 def _adopting() -> Iterator[None]:
-    """Meanwhile, orphans among our descendants become our children."""
+    """Make orphans among our descendants become our children, for the time of the block."""
     prctl = ctypes.CDLL(None).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError("this system lets no process adopt another")
@@ -61,34 +61,32 @@ def _adopting() -> Iterator[None]:
 
 
 class Preloader:
-    def __init__(self, script: str, is_module: bool, deaf: bool) -> None:
-        self._setting, self._deaf = {"script": script, "is_module": is_module}, deaf
+    def __init__(self, args: argparse.Namespace, is_on: bool, ignores_requests: bool) -> None:
+        self._args, self._is_on, self._ignores_requests = args, is_on, ignores_requests
         self._server: subprocess.Popen[bytes] | None = None
-        self._reads: dict[str, str | None] = {}
-        self._advice: str | None = None
-        self._is_off = False
+        self._imports = PreloadReply()
 
     def prepare(self, specs: Sequence[Spec], tell: Callable[[str, str], None]) -> None:
         """Make `specs` start as forks, or `tell` why they cannot."""
-        if self._is_off:
+        if not self._is_on:
             return
         try:
             reason = self._obstacle(specs)
         except OSError as error:
             reason = str(error)
         if reason:
-            if not signals.is_ending():
+            if not signals.ending():
                 tell(f"--preload is off, since {reason}. The ranks start as usual.", "preload")
             self.close()
             return
-        if self._advice:
-            tell(f"--preload could do more: {self._advice}.", "preload")
-            self._advice = None
+        if advice := self._imports.advice:
+            tell(f"--preload could do more: {advice}.", "preload")
+            self._imports = PreloadReply(reads=self._imports.reads)
         for spec in specs:
             spec.start = self._fork
 
     def close(self) -> None:
-        self._is_off = True
+        self._is_on = False
         if self._server:
             kill_tree(self._server.pid)
             self._server.wait()
@@ -115,23 +113,25 @@ class Preloader:
         if self._server and self._server.poll() is not None:
             self._server = None  # A signal to the whole step has ended it.
         if not self._server:
-            answer = self._start(first)
-            if "reads" not in answer:
-                return str(answer.get("unsafe", "its process ended during the imports"))
-            self._reads, self._advice = answer["reads"], answer["advice"]
+            self._imports = self._start(first) or PreloadReply(
+                unsafe="its process ended during the imports"
+            )
+        if self._imports.unsafe:
+            return self._imports.unsafe
         differing = {
             name
             for spec in specs
-            for name, seen in self._reads.items()
+            for name, seen in self._imports.reads.items()
             if spec.env.get(name) != seen and not name.startswith(variables.PRIVATE_PREFIX)
         }
         return f"an import reads {listed(sorted(differing))}" if differing else None
 
-    def _start(self, spec: Spec) -> dict[str, Any]:
-        self._line, theirs = socket.socketpair()
-        self._answers = self._line.makefile("rb")
+    def _start(self, spec: Spec) -> PreloadReply | None:
+        self._socket, theirs = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
         env = {name: value for name, value in spec.env.items() if name not in _OWN}
-        env[variables.PRELOAD] = json.dumps({**self._setting, "fd": theirs.fileno()})
+        config = PreloadConfig(self._args.training_script, self._args.module, theirs.fileno())
+        env[variables.PRELOAD] = codec.dumps(config)
         env[variables.OWNER] = "0"  # Neither it nor its subprocesses are ranks.
         with theirs, spec.streams() as (stdout, stderr):
             self._server = subprocess.Popen(
@@ -141,22 +141,23 @@ class Preloader:
                 stderr=stderr,
                 pass_fds=[theirs.fileno(), *mpi_socket(env)],
                 start_new_session=True,
-                preexec_fn=ignore_requests if self._deaf else None,
+                preexec_fn=ignore_requests if self._ignores_requests else None,
             )
         poll(
-            lambda: signals.is_ending() or select.select([self._line], [], [], 0.1)[0],
+            lambda: signals.ending() or select.select([self._socket], [], [], 0.1)[0],
             lambda waited: say(f"--preload: still importing after {waited:.0f} s"),
         )
-        return {} if signals.is_ending() else self._answer()
+        return None if signals.ending() else self._reply()
 
-    def _answer(self) -> dict[str, Any]:
-        return json.loads(self._answers.readline() or "{}")
+    def _reply(self) -> PreloadReply | None:
+        line = self._replies.readline()
+        return codec.loads(PreloadReply, line) if line else None
 
     def _fork(self, spec: Spec, stdout: int, stderr: int) -> Fork:
-        env = json.dumps(spec.env).encode()
+        env = codec.dumps(spec.env).encode()
         with _adopting():
-            socket.send_fds(self._line, [b"%8d" % len(env)], [stdout, stderr])
-            self._line.sendall(env)
-            if not (pid := self._answer().get("pid")):
+            socket.send_fds(self._socket, [b"%8d" % len(env)], [stdout, stderr])
+            self._socket.sendall(env)
+            if not (reply := self._reply()) or not reply.pid:
                 raise OSError("the process of --preload has ended")
-        return Fork(pid)
+        return Fork(reply.pid)

@@ -1,4 +1,4 @@
-"""The processes that one launcher runs: starting, signalling and ending them."""
+"""Starts, signals and ends the processes of one launcher."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, Protocol
+from typing import IO, Protocol
 
 from launch_safe.launcher.reaper import Reaper, ignore_requests, kill_tree
+from launch_safe.util.log import debug
 
 # The lead raises its own limit on open files. Ranks get the one that the job started with.
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -19,7 +20,6 @@ _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 class Process(Protocol):
     pid: int
-    returncode: Any
     stdin: IO[bytes] | None
 
     def poll(self) -> int | None: ...
@@ -43,7 +43,7 @@ class Spec:
 
     @contextlib.contextmanager
     def streams(self) -> Iterator[list[int]]:
-        """The descriptors that are to be its stdout and stderr."""
+        """Yield the descriptors that are to be its stdout and stderr."""
         with contextlib.ExitStack() as files:
             yield [
                 files.enter_context(open(path, "ab")).fileno() if path else self.pipes.get(fd, fd)
@@ -52,7 +52,7 @@ class Spec:
 
 
 def mpi_socket(env: dict[str, str]) -> list[int]:
-    """MPICH's way to its launcher, which a rank needs for `MPI_Init`."""
+    """Return MPICH's connection to its launcher, which a rank needs for `MPI_Init`."""
     with contextlib.suppress(OSError, ValueError):
         if os.get_inheritable(int(env.get("PMI_FD", ""))):
             return [int(env["PMI_FD"])]
@@ -66,8 +66,8 @@ class Processes:
         Otherwise each gets a session of its own, so that a signal reaches it once, from us.
         `deaf`: they and their children ignore SIGUSR1 and SIGUSR2 until they set a handler.
         """
-        self._reaper, self.on_terminal, self._deaf = reaper, on_terminal, deaf
-        self._running: list[tuple[Spec, Process]] = []
+        self._reaper, self.on_terminal, self._ignores_requests = reaper, on_terminal, deaf
+        self._running: dict[Spec, Process] = {}
 
     def __len__(self) -> int:
         return len(self._running)
@@ -82,7 +82,8 @@ class Processes:
             if hasattr(resource, "prlimit"):
                 with contextlib.suppress(OSError):
                     resource.prlimit(process.pid, resource.RLIMIT_NOFILE, _FILE_LIMIT)
-            self._running.append((spec, process))
+            debug("started %s as pid %d", spec.name, process.pid)
+            self._running[spec] = process
             self._update_reaper()
             if spec.feed and process.stdin:
                 with contextlib.suppress(BrokenPipeError):
@@ -98,26 +99,29 @@ class Processes:
             stderr=None if stderr == 2 else stderr,
             pass_fds=mpi_socket(spec.env),
             start_new_session=not self.on_terminal,
-            preexec_fn=ignore_requests if self._deaf else None,
+            preexec_fn=ignore_requests if self._ignores_requests else None,
         )
 
     def ended(self, keep_children: bool) -> list[tuple[Spec, int]]:
-        """Those that have ended since the last call, with a negative code for a signal.
+        """Return those that have ended since the last call, with a negative code for a signal.
 
         With `keep_children`, what a successful rank left running stays, as under Accelerate.
         """
-        done = [pair for pair in self._running if pair[1].poll() is not None]
-        for pair in done:
-            self._running.remove(pair)
-            if pair[1].returncode or not keep_children:
-                with contextlib.suppress(OSError):
-                    os.killpg(pair[1].pid, signal.SIGKILL)
+        done = []
+        for spec, process in list(self._running.items()):
+            if (code := process.poll()) is not None:
+                done.append((spec, code))
+                del self._running[spec]
+                if code or not keep_children:
+                    with contextlib.suppress(OSError):
+                        os.killpg(process.pid, signal.SIGKILL)
         if done:
             self._update_reaper()
-        return [(spec, process.returncode) for spec, process in done]
+        return done
 
     def send(self, number: int, to_children: bool = True) -> None:
-        for _, process in self._running:
+        for spec, process in self._running.items():
+            debug("send signal %d to %s", number, spec.name)
             with contextlib.suppress(OSError):
                 if to_children and not self.on_terminal:
                     os.killpg(process.pid, number)
@@ -125,11 +129,11 @@ class Processes:
                     process.send_signal(number)
 
     def kill(self) -> None:
-        for _, process in self._running:
+        for process in self._running.values():
             kill_tree(process.pid)
 
-    def names(self) -> list[str]:
-        return [spec.name for spec, _ in self._running]
+    def specs(self) -> list[Spec]:
+        return list(self._running)
 
     def _update_reaper(self) -> None:
-        self._reaper.guard(process.pid for _, process in self._running)
+        self._reaper.watch(process.pid for process in self._running.values())

@@ -16,9 +16,11 @@ from collections.abc import Iterable
 
 import psutil
 
+_START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+
 
 def kill_tree(pid: int) -> None:
-    """The process, its descendants, and what is left of the process group that it led."""
+    """Kill the process, its descendants, and what is left of the process group that it led."""
     family = []
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
@@ -31,7 +33,7 @@ def kill_tree(pid: int) -> None:
 
 
 def ignore_requests() -> None:
-    """Between fork and exec. Slurm may send these to every process, also to one still starting."""
+    """Ignore SIGUSR1 and SIGUSR2, before exec. Slurm may send them to one that is starting."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
 
@@ -51,7 +53,7 @@ class Reaper:
             preexec_fn=ignore_requests,
         )
 
-    def guard(self, pids: Iterable[int]) -> None:
+    def watch(self, pids: Iterable[int]) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.write(" ".join(map(str, pids)).encode() + b"\n")
@@ -59,8 +61,6 @@ class Reaper:
     def close(self) -> None:
         self._process.communicate()
 
-
-_START = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 
 if __name__ == "__main__":
     # A scheduler signals every process of the step. This one must outlast the launcher.

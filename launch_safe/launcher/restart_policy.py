@@ -1,50 +1,107 @@
-"""What follows a stop: a requeue, or advice on how to go on."""
+"""Decides what follows an attempt: a restart, a requeue or the exit. Pure functions."""
 
 from __future__ import annotations
 
+import enum
 import os
-import time
+import signal
+from dataclasses import dataclass
 
-from launch_safe import cluster
 from launch_safe.cluster.base import JobInfo
 from launch_safe.launcher.command import Options
-from launch_safe.protocol.exit_codes import EXIT_STOPPED, REQUEUE_STOPPED, REQUEUE_TERMINATED
+from launch_safe.protocol import exit_codes
+from launch_safe.protocol.attempt import AttemptResult, FailurePoint
 from launch_safe.runs.history import History
-from launch_safe.util.messages import say
+from launch_safe.util.messages import counted
 
 # A job that has saved nothing new in this many launches in a row is not requeued.
 _MOST_IDLE_LAUNCHES = 2
-_LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
+_REQUEUE_CODES = (exit_codes.REQUEUE_STOPPED, exit_codes.REQUEUE_TERMINATED)
 
 
-def _advice(history: History) -> str:
-    commit = history.last_commit
-    if not commit or not commit.get("call"):
-        return "to go on, run the script again and have it load what it saved"
-    folder = os.path.dirname(commit["path"])
-    return f"to go on, run it again with --resume and the output folder {folder}"
+class Action(enum.Enum):
+    EXIT = "exit"
+    RESTART = "restart"
+    REQUEUE = "requeue"  # ask the scheduler, and then exit
 
 
-def follow(
-    code: int, terminated: bool, options: Options, life: JobInfo | None, history: History
-) -> int:
-    """Requeue the job if that is due, and return the launchers' exit code."""
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    code: int
+    reason: str  # for the debug log
+    message: str = ""  # for the user
+
+
+@dataclass(frozen=True)
+class AttemptEnd:
+    """What the lead knows when an attempt is over."""
+
+    result: AttemptResult
+    restart: int = 0  # how many restarts this launch has had
+    max_restarts: int = 0
+    previous_point: FailurePoint | None = None  # where the attempt before it failed
+    all_exited: bool = True
+    launcher_lost: bool = False
+    ending_signals: frozenset[int] = frozenset()  # that any launcher has received
+
+    @property
+    def terminated(self) -> bool:
+        return signal.SIGTERM in (self.result.signal, *self.ending_signals)
+
+
+def decide_restart(end: AttemptEnd) -> Decision:
+    """Decide whether a failed attempt is restarted. The message ends the failure's report."""
+    result, left = end.result, end.max_restarts - end.restart
+    obstacles = {
+        "not restartable": not result.restartable,
+        "a launcher is lost": end.launcher_lost,
+        "ranks still run": not end.all_exited,
+        "told to end": bool(end.ending_signals),
+        "no restarts left": left <= 0,
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
+        return Decision(Action.EXIT, result.code, reason, "the job has ended")
+    if result.point and result.point == end.previous_point:
+        unused = counted(left, "restart")
+        text = f"it failed at the same step before, so the job ends with {unused} unused"
+        return Decision(Action.EXIT, result.code, "the failure repeats", text)
+    text = f"restart {end.restart + 1} of {end.max_restarts}"
+    return Decision(Action.RESTART, result.code, "restarts left", text)
+
+
+def decide_requeue(
+    end: AttemptEnd, history: History, options: Options, job: JobInfo | None, supervised: bool
+) -> Decision:
+    """Decide how a launch ends. `supervised`: a wrapper requeues the job, on our exit code."""
+    code = end.result.code
+    if not end.result.stopped and end.result.signal != signal.SIGTERM:
+        is_ambiguous = supervised and code in _REQUEUE_CODES  # It is the script's own.
+        return Decision(Action.EXIT, 1 if is_ambiguous else code, "no stop")
     if not history.resumable:  # The ranks have said why.
-        if options.requeue:
-            say("not requeued: no later attempt could go on from this stop")
-    elif not (options.requeue and life and life.batch):
-        if code == EXIT_STOPPED:
-            say(_advice(history))
-    elif life.requeues >= options.max_requeues:
-        say(f"not requeued: --max-requeues is {options.max_requeues}\n{_advice(history)}")
-    elif history.idle_launches >= _MOST_IDLE_LAUNCHES:
-        say(
+        text = "not requeued: no later attempt could go on from this stop"
+        return Decision(Action.EXIT, code, "not resumable", text if options.requeue else "")
+    if not (options.requeue and job and job.batch):
+        text = _resume_advice(history) if code == exit_codes.EXIT_STOPPED else ""
+        return Decision(Action.EXIT, code, "requeues are off", text)
+    if job.requeues >= options.max_requeues:
+        text = f"not requeued: --max-requeues is {options.max_requeues}\n{_resume_advice(history)}"
+        return Decision(Action.EXIT, code, "no requeues left", text)
+    if history.idle_launches >= _MOST_IDLE_LAUNCHES:
+        text = (
             f"not requeued: the last {_MOST_IDLE_LAUNCHES} launches saved no new step. Give "
             "the job more time, or check that it finds its checkpoints."
         )
-    elif cluster.scheduler(os.environ).has_supervisor():
-        return REQUEUE_TERMINATED if terminated else REQUEUE_STOPPED
-    else:
-        time.sleep(_LOG_DELAY)
-        cluster.scheduler(os.environ).requeue(terminated)
-    return code
+        return Decision(Action.EXIT, code, "no progress", text)
+    if supervised:
+        code = exit_codes.REQUEUE_TERMINATED if end.terminated else exit_codes.REQUEUE_STOPPED
+        return Decision(Action.EXIT, code, "the wrapper requeues")
+    return Decision(Action.REQUEUE, code, "requeues left")
+
+
+def _resume_advice(history: History) -> str:
+    commit = history.last_commit
+    if not commit or not commit.call:
+        return "to go on, run the script again and have it load what it saved"
+    folder = os.path.dirname(commit.path)
+    return f"to go on, run it again with --resume and the output folder {folder}"

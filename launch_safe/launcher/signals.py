@@ -1,4 +1,4 @@
-"""Turns signals into a list that the launcher's loop reads, and into a way to sleep until one."""
+"""Queues signals for the launcher's loop, and lets that loop sleep until one comes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def forward_to(send: Callable[[int], None]) -> None:
 
 
 def hold_early() -> None:
-    """Until there are ranks to pass them to, these wait, and do not end the job."""
+    """Queue SIGUSR1 and SIGUSR2 until there are ranks to pass them to."""
     for number in PASSED_ON:
         signal.signal(number, _note)
 
@@ -40,10 +40,6 @@ def hold_early() -> None:
 def ending() -> int:
     """Return the first unhandled signal that ends the job, or 0. For waits outside the loop."""
     return next((number for number in _pending if number in STOPPING), 0)
-
-
-def is_ending() -> bool:
-    return bool(ending())
 
 
 class Signals:
@@ -67,7 +63,7 @@ class Signals:
             os.write(self._writer, b"\0")
 
     def sleep(self, seconds: float) -> list[int]:
-        """Until a signal comes or a child ends. Returns the signals received."""
+        """Sleep until a signal comes or a child ends, and return the signals received."""
         if not _pending and select.select([self._reader], [], [], seconds)[0]:
             os.read(self._reader, 4096)
         return [_pending.pop(0) for _ in range(len(_pending))]

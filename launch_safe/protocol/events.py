@@ -8,7 +8,9 @@ from typing import ClassVar, Optional
 
 @dataclass(frozen=True)
 class Event:
-    name: ClassVar[str]
+    """By itself, an event that only a later release knows."""
+
+    name: ClassVar[str] = ""
 
     def to_json(self) -> dict[str, object]:
         """Return the event's keys. One that defaults to None is left out when it is None."""
@@ -32,9 +34,9 @@ class Train(Event):
     name = "train"
     call: int
     step: int
-    steps: int
+    steps: float  # Trainer takes `max_steps=1e5`.
     folder: str
-    mark: str
+    mark: Optional[str]
     goes_on: bool
     training: Optional[str] = None
 
@@ -66,3 +68,81 @@ class Stop(Event):
 @dataclass(frozen=True)
 class Unresumable(Stop):
     name = "unresumable"
+
+
+# The lead launcher records these.
+
+
+@dataclass(frozen=True)
+class Plan(Event):
+    name = "plan"
+    run: str
+    job: Optional[str]
+    requeues: Optional[int]
+    program: str
+    ranks: int
+    hosts: list[str]
+    guards: list[str]
+    launch_safe: str
+    script: str
+    command: str
+    shape: str
+    env: str
+
+
+@dataclass(frozen=True)
+class Attempt(Event):
+    name = "attempt"
+    cause: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    name = "progress"
+    call: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Signal(Event):
+    name = "signal"
+    signal: str
+    host: str
+
+
+@dataclass(frozen=True)
+class Hang(Event):
+    name = "hang"
+    seconds: float
+    step: Optional[int]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure(Event):
+    name = "failure"
+    reason: str
+    code: int
+
+
+@dataclass(frozen=True)
+class RankFailure(Failure):
+    """It has no exception's message, since that could hold a secret."""
+
+    rank: Optional[int]
+    host: str
+    step: Optional[int]
+    type: str
+    place: str
+
+
+@dataclass(frozen=True)
+class End(Event):
+    name = "end"
+    code: Optional[int]
+    step: Optional[int]
+
+
+# The class that each name is read as.
+_CLASSES: list[type[Event]] = [*Event.__subclasses__(), Unresumable, RankFailure]
+KINDS = {kind.name: kind for kind in _CLASSES}

@@ -1,4 +1,4 @@
-"""Where runs are recorded: one small folder each, in the user's state folder.
+"""Finds the records of runs: one small folder each, in the user's state folder.
 
 Beside them, an index folder has an empty file for each launch. Its name holds the time, the run and
 the job's ids, so a look-up lists two folders and opens only the runs that it has found.
@@ -20,7 +20,7 @@ from launch_safe.util import fs
 from launch_safe.util.messages import listed
 from launch_safe.util.paths import absolute
 
-# Made by the launch that takes the run up, and followed by the job's count of requeues. It holds
+# Made by the launch that claims the run, and followed by the job's count of requeues. It holds
 # the names by which the scheduler knows that job.
 LAUNCH = "launch-"
 _INDEX = "_index"
@@ -28,7 +28,7 @@ _MOST_RECENT = 32  # The last run is the one that changed last, among this many 
 
 
 def roots(chosen: str | None) -> list[Path]:
-    """The one that the user chose, or those to try in turn."""
+    """Return the state folder that the user chose, or those to try in turn."""
     if chosen := chosen or os.environ.get(variables.STATE_DIR):
         return [Path(absolute(os.path.expanduser(chosen)))]
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -42,11 +42,7 @@ def changed(folder: Path) -> float:
     return 0
 
 
-def newest_first(places: list[Path], pattern: str) -> list[Path]:
-    return _by_change(folder for root in places for folder in root.glob(pattern))
-
-
-def _by_change(runs: Iterable[Path]) -> list[Path]:
+def newest_first(runs: Iterable[Path]) -> list[Path]:
     found = {folder: changed(folder) for folder in runs}
     return sorted(filter(found.get, found), key=found.__getitem__, reverse=True)
 
@@ -59,7 +55,7 @@ def index(folder: Path, aliases: Iterable[str], when: float | None = None) -> No
         (folder.parent / _INDEX / ",".join(quote(word, safe="") for word in words)).touch()
 
 
-def _listing(folder: Path) -> list[str]:
+def listing(folder: str | Path) -> list[str]:
     with contextlib.suppress(OSError):
         return os.listdir(folder)
     return []
@@ -73,8 +69,8 @@ def _aliases(folder: Path) -> Iterator[list[str]]:
 
 def _launches(root: Path) -> Iterator[tuple[float, str, list[str]]]:
     """Yield each launch's time, run and job ids. Runs that the index lacks are added to it."""
-    present, indexed = set(_listing(root)) - {_INDEX}, set()
-    for entry in _listing(root / _INDEX):
+    present, indexed = set(listing(root)) - {_INDEX}, set()
+    for entry in listing(root / _INDEX):
         with contextlib.suppress(ValueError):
             when, run, *aliases = map(unquote, entry.split(","))
             if run in present:
@@ -88,7 +84,7 @@ def _launches(root: Path) -> Iterator[tuple[float, str, list[str]]]:
 
 
 def find(name: str | None, chosen: str | None) -> list[Path]:
-    """The runs of a job, the latest first. `name` may also be a run's id, or None for the last."""
+    """Return a job's runs, the latest first. `name` may be a run's id, or None for the last."""
     places = roots(chosen)
     launches = [
         (when, root, run)
@@ -97,7 +93,7 @@ def find(name: str | None, chosen: str | None) -> list[Path]:
         if not name or name == run or name in aliases
     ]
     latest = list(dict.fromkeys((root, run) for _, root, run in sorted(launches, reverse=True)))
-    runs = _by_change(root / run for root, run in (latest if name else latest[:_MOST_RECENT]))
+    runs = newest_first(root / run for root, run in (latest if name else latest[:_MOST_RECENT]))
     runs = runs if name else runs[:1]
     if not runs:
         raise LaunchError(

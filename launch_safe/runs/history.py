@@ -1,102 +1,101 @@
-"""What a run's events say to its next attempt.
-
-A run's events, summed up by attempt.
-"""
+"""Sums up a run's events: for its next attempt, and by attempt for `launch-safe report`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from launch_safe.protocol import codec
+from launch_safe.protocol import events
 from launch_safe.protocol.config import CallHistory
-from launch_safe.runs.event_file import Event
+from launch_safe.runs.event_file import Entry
 
 # These bound what goes into rank 0's environment.
 _MOST_FOLDERS, _MOST_CALLS = 4, 64
 
 
 class History:
-    def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.plan: Event = {}  # the latest
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.plan: events.Plan | None = None  # the latest
         self.began = 0.0
         self.from_start = False  # whether it begins with the job's first start
         self.attempts = 0
         self.finished = False
         self.resumable = True  # false after a stop whose save no later attempt can resume
-        self.calls: dict[str, dict[str, Any]] = {}  # as `Brief` has them
         self.longest_save = 0.0
-        self.last_commit: Event | None = None
+        self.last_commit: events.Commit | None = None
+        self.last_commit_time = 0.0
         self.idle_launches = 0  # how many launches in a row, up to now, have saved nothing new
+        self._calls: dict[int, CallHistory] = {}
         # By call: the step at which it last began, and the step that a commit must exceed.
         self._starts: dict[int, int] = {}
         self._reached: dict[int, int] = {}
-        for event in events:
-            self.add(event)
-
-    def add(self, event: Event) -> None:
-        name, step = event["event"], event.get("step")
-        self.attempts = max(self.attempts, event["attempt"] + 1)
-        self.began = self.began or event["time"]
-        if name == "plan":
-            self.from_start = self.from_start or event.get("requeues") == 0
-            self.plan, self.finished, self.resumable = event, False, True
-            self.idle_launches += 1
-        elif name == "unresumable":
-            self.resumable = False
-        elif name == "end":
-            self.finished = event.get("code") == 0
-        elif name == "train" and "folder" in event:
-            call = self._call(event)
-            if "ended" in call and not event.get("goes_on", True):  # Its checkpoints are void.
-                call.clear()
-                call.update(folders=[], since=event["time"])
-            call.update(mark=event.get("mark"), training=event.get("training"))
-            # The folder that holds the last checkpoint stays, however many attempts save none.
-            folders = [event["folder"], *call.get("in", ()), *call["folders"]]
-            call["folders"] = list(dict.fromkeys(folders))[:_MOST_FOLDERS]
-        elif name == "trained":
-            self._call(event)["ended"] = step
-        elif name == "commit":
-            self.last_commit = event
-            self.longest_save = max(self.longest_save, event.get("seconds", 0))
-            if event.get("call"):
-                call = self._call(event)
-                call.update({"saved": step, "in": call["folders"][:1]})
-        self._note_progress(name, event.get("call") or 0, step or 0)
-
-    def _note_progress(self, name: str, call: int, step: int) -> None:
-        if name == "train":
-            if step > self._starts.get(call, step):  # The launch before this one saved a new step.
-                self.idle_launches, self._reached[call] = min(self.idle_launches, 1), step
-            self._starts[call] = step
-            self._reached[call] = max(self._reached.get(call, 0), step)
-        # A stop is reported before its save, so it counts only where no commit will be reported.
-        commits = call and "checkpoint" in self.plan.get("guards", ["checkpoint"])
-        is_save = name == "commit" or (name == "stop" and not commits)
-        # A hand-written loop has no call number, and its steps cannot be compared.
-        if is_save and (not call or step > self._reached.get(call, 0)):
-            self.idle_launches, self._reached[call] = 0, step
+        for entry in entries:
+            self.add(entry)
 
     def call_histories(self) -> dict[int, CallHistory]:
-        return {
-            int(number): codec.decode(
-                CallHistory, {**call, "saved_in": next(iter(call.get("in", ())), None)}
-            )
-            for number, call in self.calls.items()
-            if number.isdecimal() and call["folders"]
-        }
+        return {number: call for number, call in self._calls.items() if call.folders}
 
-    def _call(self, event: Event) -> dict[str, Any]:
-        call = self.calls.setdefault(str(event.get("call")), {"folders": []})
-        if len(self.calls) > _MOST_CALLS:
-            del self.calls[min(self.calls, key=lambda number: (len(number), number))]
-        return call
+    def add(self, entry: Entry) -> None:
+        event = entry.event
+        self.attempts = max(self.attempts, entry.attempt + 1)
+        self.began = self.began or entry.time
+        if isinstance(event, events.Plan):
+            self.from_start = self.from_start or event.requeues == 0
+            self.plan, self.finished, self.resumable = event, False, True
+            self.idle_launches += 1
+        elif isinstance(event, events.Train):
+            self._add_train(event, entry.time)
+        elif isinstance(event, events.Trained):
+            self._calls[event.call] = replace(self._call(event.call), ended=event.step)
+        elif isinstance(event, events.Commit):
+            self._add_commit(event, entry.time)
+        elif isinstance(event, events.Unresumable):
+            self.resumable = False
+        elif isinstance(event, events.Stop):
+            # It is reported before its save, so it counts only where no commit will be reported.
+            if not event.call or (self.plan and "checkpoint" not in self.plan.guards):
+                self._count_save(event.call, event.step)
+        elif isinstance(event, events.End):
+            self.finished = event.code == 0
+        if len(self._calls) > _MOST_CALLS:
+            del self._calls[min(self._calls)]
+
+    def _call(self, number: int) -> CallHistory:
+        return self._calls.get(number, CallHistory())
+
+    def _add_train(self, event: events.Train, when: float) -> None:
+        number, step, call = event.call, event.step, self._call(event.call)
+        if call.ended is not None and not event.goes_on:  # Its checkpoints are void.
+            call = CallHistory(since=when)
+        # The folder that holds the last checkpoint stays, however many attempts save none.
+        known = filter(None, (event.folder, call.saved_in, *call.folders))
+        folders = tuple(dict.fromkeys(known))[:_MOST_FOLDERS]
+        call = replace(call, folders=folders, mark=event.mark, training=event.training)
+        self._calls[number] = call
+        if step > self._starts.get(number, step):  # The launch before this one saved a new step.
+            self.idle_launches, self._reached[number] = min(self.idle_launches, 1), step
+        self._starts[number] = step
+        self._reached[number] = max(self._reached.get(number, 0), step)
+
+    def _add_commit(self, event: events.Commit, when: float) -> None:
+        self.last_commit, self.last_commit_time = event, when
+        self.longest_save = max(self.longest_save, event.seconds)
+        if event.call:
+            call = self._call(event.call)
+            folder = next(iter(call.folders), None)
+            self._calls[event.call] = replace(call, saved=event.step, saved_in=folder)
+        self._count_save(event.call, event.step or 0)
+
+    def _count_save(self, call: int, step: int) -> None:
+        # A hand-written loop has no call number, and its steps cannot be compared.
+        if not call or step > self._reached.get(call, 0):
+            self.idle_launches, self._reached[call] = 0, step
 
 
 @dataclass
-class Attempt:
+class AttemptSummary:
+    """Its fields are the keys of `report --json`."""
+
     number: int
     began: float
     cause: str = "start"
@@ -110,49 +109,55 @@ class Attempt:
     ending: str | None = None  # None while it runs, and if it was killed outright
 
 
-def _ending(event: Event) -> str | None:
-    if event["event"] == "stop":
-        return f"stopped by {event.get('reason')}"
-    if event["event"] == "failure":
-        return str(event.get("reason"))
-    if event["event"] == "end":
-        return "finished" if event.get("code") == 0 else f"exit code {event.get('code')}"
-    return None
-
-
-def summarize(events: Iterable[Event]) -> list[Attempt]:
-    found: dict[int, Attempt] = {}
-    reached: dict[object, int] = {}  # the furthest step of each `train()` call
-    call, step, last, is_training = None, 0, 0.0, False
-    for event in events:
-        name, number = event["event"], event["attempt"]
-        if number not in found:
-            found[number] = Attempt(number, event["time"])
-            last, is_training, call = event["time"], False, None
-        attempt, passed = found[number], max(event["time"] - last, 0)
+def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
+    found: dict[int, AttemptSummary] = {}
+    reached: dict[int, int] = {}  # the furthest step of each `train()` call
+    call, step, last, is_training = 0, 0, 0.0, False
+    for entry in entries:
+        event = entry.event
+        if entry.attempt not in found:
+            found[entry.attempt] = AttemptSummary(entry.attempt, entry.time)
+            last, is_training, call = entry.time, False, 0
+        attempt, passed = found[entry.attempt], max(entry.time - last, 0)
         last += passed
-        saving = event.get("seconds", 0) if name == "commit" else 0
-        attempt.saving += saving
-        # A hand-written loop tells of its saves and its stop, and not of its start.
-        is_training = is_training or (name in ("commit", "stop") and not call)
-        if name == "end" and attempt.ending:
-            pass  # It has stopped or failed, and is winding down.
-        elif is_training:
-            attempt.training += max(passed - saving, 0)
-        elif name != "end" or attempt.first_step is None:
-            attempt.starting += passed
-        if name == "attempt":
-            attempt.cause = event.get("cause", attempt.cause)
-        elif name == "train":
-            is_training, call, step = True, event.get("call"), event.get("step") or 0
+        # A hand-written loop reports its saves and its stop, and not its start.
+        is_training = is_training or (type(event) in (events.Commit, events.Stop) and not call)
+        _add_time(attempt, event, passed, is_training)
+        attempt.ending = _ending(event, attempt.ending)
+        if isinstance(event, events.Attempt):
+            attempt.cause = event.cause or attempt.cause
+        elif isinstance(event, events.Train):
+            is_training, call, step = True, event.call, event.step
             attempt.first_step = step if attempt.first_step is None else attempt.first_step
-        elif name == "trained":
+        elif isinstance(event, events.Trained):
             is_training = False
-        attempt.checkpoints += name == "commit"
-        if call and (now := event.get("step")) is not None and name != "resume":
+        now = None if isinstance(event, events.Resume) else getattr(event, "step", None)
+        if call and now is not None:
             attempt.steps_redone += max(min(now, reached.get(call, 0)) - step, 0)
             attempt.last_step = step = max(step, now)
             reached[call] = max(reached.get(call, 0), step)
-        ending = _ending(event)
-        attempt.ending = (attempt.ending or ending) if name == "end" else (ending or attempt.ending)
     return list(found.values())
+
+
+def _add_time(attempt: AttemptSummary, event: events.Event, passed: float, trains: bool) -> None:
+    """Count the seconds that have passed before `event`."""
+    is_end = isinstance(event, events.End)
+    if is_end and attempt.ending:
+        return  # It has stopped or failed, and is winding down.
+    if isinstance(event, events.Commit):
+        attempt.checkpoints += 1
+        attempt.saving += event.seconds
+    if trains:
+        attempt.training += max(passed - (event.seconds if type(event) is events.Commit else 0), 0)
+    elif not is_end or attempt.first_step is None:
+        attempt.starting += passed
+
+
+def _ending(event: events.Event, earlier: str | None) -> str | None:
+    if type(event) is events.Stop:
+        return f"stopped by {event.reason}"
+    if isinstance(event, events.Failure):
+        return event.reason or earlier
+    if isinstance(event, events.End) and not earlier:
+        return "finished" if event.code == 0 else f"exit code {event.code}"
+    return earlier

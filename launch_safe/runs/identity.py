@@ -1,10 +1,8 @@
-"""Which run a launch belongs to, and that run's record.
+"""Finds the run that a launch belongs to, and opens that run's record.
 
 A requeued job runs its batch script again from the top. That script may launch several trainings,
-skip those that are done, and put the time into their arguments. So each launch looks among the
-job's earlier runs for the one that is most like it, and takes it up.
-
-Time stamps, which make the commands and folders of one run differ between its attempts.
+skip those that are done, and put time stamps into their arguments. So each launch looks among the
+job's earlier runs for the closest match, and resumes that one.
 """
 
 from __future__ import annotations
@@ -16,14 +14,19 @@ import itertools
 import os
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 
-from launch_safe.protocol import config
+from launch_safe import __version__
+from launch_safe.protocol import events
+from launch_safe.protocol.config import Launch
 from launch_safe.runs import event_file, folders
 from launch_safe.runs.history import History
+from launch_safe.util.log import debug
 from launch_safe.util.messages import warn
 
 # Variables that differ between the attempts of one command.
@@ -31,19 +34,23 @@ _VOLATILE = re.compile(
     r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH|ENROOT)|SLURM|LAUNCH_SAFE|"
     r"ADDR|PORT|HOST|NODE|DEVICE|TMP|SHLVL|OLDPWD|_IP$|_PID$"
 )
-# From the closest likeness to the loosest.
-_LIKENESS = (("command", "env"), ("shape", "env"), ("command",), ("shape",))
+_TIMESTAMP = re.compile(
+    r"(?:[A-Z][a-z]{2}[-_]?)?[0-9]{2,}(?:[-_:.T ][0-9]{2,}){2,}"  # 2026-01-31_09-30, Jan31_09-30-00
+    r"|[0-9]{4,}[-_T][0-9]{4,}"  # 0131_0930
+    r"|20[2-9][0-9](?:0[1-9]|1[0-2])[0-3][0-9]+"  # 20260131093000
+    r"|(?:1[7-9]|2[0-9])[0-9]{8,}"  # 1769851800
+)
+# The fingerprints that must agree, from the closest match to the loosest.
+_MATCHES = (("command", "env"), ("shape", "env"), ("command",), ("shape",))
 _SUPERSEDED = "superseded"  # in the folder of an older job that had the same id
 _CLOCK_SKEW = 60.0
 _MOST_OTHERS = 256  # Bounds what goes into the ranks' environment.
 
 
-def _digest(*words: str) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
-
-
 @dataclass(frozen=True)
-class Launch:
+class Invocation:
+    """One `launch-safe` command, and the job that it runs in."""
+
     script: Sequence[str]  # with its arguments
     env: Mapping[str, str]
     job: str | None = None  # the same across requeues
@@ -52,8 +59,9 @@ class Launch:
     aliases: Sequence[str] = ()  # what else the scheduler calls this job
     began: Callable[[], float | None] = lambda: None  # asks the scheduler
 
-    @property
-    def marks(self) -> dict[str, str]:
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """The digests, with the names and the order of `events.Plan`."""
         steady = sorted(f"{k}={v}" for k, v in self.env.items() if not _VOLATILE.search(k))
         return {
             "script": _digest(self.place, self.script[0]),
@@ -62,9 +70,16 @@ class Launch:
             "env": _digest(*map(without_timestamps, steady)),
         }
 
+    def matches(self, history: History, *names: str) -> bool:
+        return all(getattr(history.plan, name, None) == self.fingerprints[name] for name in names)
+
+    def plan(self, run: str, ranks: int, hosts: list[str], guards: list[str]) -> events.Plan:
+        about = (run, self.job, self.requeues, self.script[0], ranks, hosts, guards, __version__)
+        return events.Plan(*about, *self.fingerprints.values())
+
 
 class RunRecord:
-    """Without a folder it lasts as long as this launcher does."""
+    """A run's events. Without a folder, they last only as long as this launcher does."""
 
     def __init__(
         self, run: str, folder: Path | None, history: History | None = None, certain: bool = True
@@ -72,68 +87,100 @@ class RunRecord:
         self.run, self.folder, self.certain = run, folder, certain
         self.history = history or History()
         self.attempt = self.history.attempts
-        self.others: dict[str, bool] = {}  # as `config.Launch` has them
+        self.others: dict[str, bool] = {}  # as `Launch` has them
         self._writer = event_file.Writer(folder / event_file.FILE) if folder else None
+        self._lock = threading.Lock()
 
-    def write(self, event: str, **fields: object) -> None:
-        record = event_file.new(event, self.attempt, **fields)
-        self.history.add(record)
-        if self._writer:
-            self._writer.write(record)
+    def write(self, event: events.Event, when: float | None = None) -> None:
+        """Record an event, from any thread."""
+        debug("event %s", event.name)
+        with self._lock:
+            entry = event_file.Entry(round(when or time.time(), 3), self.attempt, event)
+            self.history.add(entry)
+            if self._writer:
+                self._writer.write(entry)
 
     def flush(self) -> None:
         if self._writer:
             self._writer.flush()
 
 
-def open_run(launch: Launch, state_dir: str | None) -> RunRecord:
+def open_run(launch: Invocation, state_dir: str | None) -> RunRecord:
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     if launch.job:  # Not random, so that it stays the same where no record can be kept.
-        name = f"{launch.job}-{launch.marks['shape'][:8]}"
-    roots = folders.roots(state_dir)
-    journal = None
-    for root in roots:
+        name = f"{launch.job}-{launch.fingerprints['shape'][:8]}"
+    for root in folders.roots(state_dir):
         try:
             runs, superseded = _runs_of_job(launch, root)
-            journal = _earlier_run(launch, runs) or _new_run(launch, root, name)
-            journal.others = _others(launch, runs, superseded, journal.run)
-            folders.index(root / journal.run, launch.aliases)
+            record = _earlier_run(launch, runs) or _new_run(launch, root, name)
+            record.others = _others(launch, runs, superseded, record.run)
+            folders.index(root / record.run, launch.aliases)
             break
         except OSError as error:
             reason = f"{error.filename}: {error.strerror}"
-    if not journal:
+    else:
         warn(f"this run is not recorded ({reason}). Name a writable folder with --state-dir.")
-        journal = RunRecord(name, None)
-    journal.attempt = max(journal.attempt, launch.requeues)
-    return journal
+        record = RunRecord(name, None)
+    record.attempt = max(record.attempt, launch.requeues)
+    return record
 
 
-def describe(launch: Launch, journal: RunRecord) -> config.Launch:
+def describe(launch: Invocation, record: RunRecord) -> Launch:
     """Tell the ranks what they need to recognize their checkpoints."""
-    marks, history = launch.marks, journal.history
-    return config.Launch(
+    digests, history = launch.fingerprints, record.history
+    return Launch(
         id=secrets.token_hex(8),
-        job=_digest(launch.job, marks["script"]) if launch.job else "",
+        job=_digest(launch.job, digests["script"]) if launch.job else "",
         requeues=launch.requeues,
-        command=marks["command"],
-        shape=marks["shape"],
-        env=marks["env"],
+        command=digests["command"],
+        shape=digests["shape"],
+        env=digests["env"],
         since=history.began - _CLOCK_SKEW if history.from_start else 0.0,
-        others=journal.others,
+        others=record.others,
     )
 
 
-def _take(launch: Launch, folder: Path) -> bool:
-    """False if another launch of the same batch script has the run."""
-    try:
-        with (folder / f"{folders.LAUNCH}{launch.requeues}").open("x") as file:
-            file.write(" ".join(launch.aliases) + "\n")
-    except FileExistsError:
-        return False
-    return True
+def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], list[Path]]:
+    """Return this job's runs if it was requeued, and those of older jobs with the same id."""
+    found = folders.newest_first(root.glob(glob.escape(launch.job) + "-*")) if launch.job else []
+    if launch.requeues:
+        superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
+        return {each: _history(each) for each in found if each not in superseded}, superseded
+    # A cluster that is set up anew counts its jobs from 1 again.
+    began = launch.began() if found else None
+    for folder in found:
+        if began and folders.changed(folder) < began - _CLOCK_SKEW:
+            (folder / _SUPERSEDED).touch()
+    return {}, []
 
 
-def _new_run(launch: Launch, root: Path, name: str) -> RunRecord:
+def _earlier_run(launch: Invocation, runs: dict[Path, History]) -> RunRecord | None:
+    def matching(*names: str) -> list[Path]:
+        found = [folder for folder in runs if launch.matches(runs[folder], "script", *names)]
+        return sorted(found, key=lambda folder: runs[folder].began)
+
+    def is_skipped(folder: Path) -> bool:
+        """Return whether it has finished, and the batch script has come to a later run since."""
+        later = (other for other in runs if runs[other].began > runs[folder].began)
+        return runs[folder].finished and any(_claim_file(launch, each).exists() for each in later)
+
+    for names in _MATCHES:
+        matches = matching(*names)
+        for folder in matches:
+            if (names == ("command",) and is_skipped(folder)) or not _claim(launch, folder):
+                continue
+            # Another command that only looks like a finished one has its own work to do.
+            if runs[folder].finished and "command" not in names:
+                return None
+            return RunRecord(folder.name, folder, runs[folder], len(matches) == 1)
+    # The job's only run of this script, with other arguments: such as the checkpoint to load.
+    only = matching()
+    if len(only) == 1 and not runs[only[0]].finished and _claim(launch, only[0]):
+        return RunRecord(only[0].name, only[0], runs[only[0]], certain=False)
+    return None
+
+
+def _new_run(launch: Invocation, root: Path, name: str) -> RunRecord:
     root.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = root / (name if number == 1 else f"{name}-{number}")
@@ -143,89 +190,51 @@ def _new_run(launch: Launch, root: Path, name: str) -> RunRecord:
             # A run whose record was emptied keeps its id, which older manifests are known by.
             if not launch.requeues or (folder / _SUPERSEDED).exists() or _history(folder).began:
                 continue
-        if _take(launch, folder):
+        if _claim(launch, folder):
             break
     return RunRecord(folder.name, folder)
 
 
-def _history(folder: Path) -> History:
-    with contextlib.suppress(OSError):
-        return History(event_file.read(folder / event_file.FILE))
-    return History()
-
-
-def _runs_of_job(launch: Launch, root: Path) -> tuple[dict[Path, History], list[Path]]:
-    """Return this job's runs if it was requeued, and those of older jobs with the same id."""
-    found = folders.newest_first([root], glob.escape(launch.job) + "-*") if launch.job else []
-    # A cluster that is set up anew counts its jobs from 1 again.
-    began = found and not launch.requeues and launch.began()
-    for folder in found:
-        if began and folders.changed(folder) < began - _CLOCK_SKEW:
-            (folder / _SUPERSEDED).touch()
-    if not launch.requeues:
-        return {}, []
-    superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
-    return {folder: _history(folder) for folder in found if folder not in superseded}, superseded
-
-
 def _others(
-    launch: Launch, runs: dict[Path, History], superseded: list[Path], own: str
+    launch: Invocation, runs: dict[Path, History], superseded: list[Path], own: str
 ) -> dict[str, bool]:
-    marks = launch.marks
     others = {
-        folder.name: all(history.plan.get(key) == marks[key] for key in ("command", "env"))
+        folder.name: launch.matches(history, "command", "env")
         for folder, history in runs.items()
-        if history.plan.get("shape") == marks["shape"] and folder.name != own
+        if launch.matches(history, "shape") and folder.name != own
     }
     others.update(dict.fromkeys((folder.name for folder in superseded), True))
     return dict(itertools.islice(others.items(), _MOST_OTHERS))
 
 
-def _earlier_run(launch: Launch, runs: dict[Path, History]) -> RunRecord | None:
-    marks = launch.marks
-
-    def alike(*keys: str) -> list[Path]:
-        found = [f for f in runs if all(runs[f].plan.get(k) == marks[k] for k in ("script", *keys))]
-        return sorted(found, key=lambda folder: runs[folder].began)
-
-    def is_skipped(folder: Path) -> bool:
-        """Whether it has finished, and the batch script has come to a later run since."""
-        later = (other for other in runs if runs[other].began > runs[folder].began)
-        taken = f"{folders.LAUNCH}{launch.requeues}"
-        return runs[folder].finished and any((other / taken).exists() for other in later)
-
-    for keys in _LIKENESS:
-        matches = alike(*keys)
-        for folder in matches:
-            if keys == ("command",) and is_skipped(folder):
-                continue
-            if not _take(launch, folder):
-                continue
-            # Another command that only looks like a finished one has its own work to do.
-            if runs[folder].finished and "command" not in keys:
-                return None
-            return RunRecord(folder.name, folder, runs[folder], len(matches) == 1)
-    # The job's only run of this script, with other arguments: such as the checkpoint to load.
-    only = alike()
-    if len(only) == 1 and not runs[only[0]].finished and _take(launch, only[0]):
-        return RunRecord(only[0].name, only[0], runs[only[0]], certain=False)
-    return None
+def _claim_file(launch: Invocation, folder: Path) -> Path:
+    return folder / f"{folders.LAUNCH}{launch.requeues}"
 
 
-_STAMP = re.compile(
-    r"(?:[A-Z][a-z]{2}[-_]?)?[0-9]{2,}(?:[-_:.T ][0-9]{2,}){2,}"  # 2026-01-31_09-30, Jan31_09-30-00
-    r"|[0-9]{4,}[-_T][0-9]{4,}"  # 0131_0930
-    r"|20[2-9][0-9](?:0[1-9]|1[0-2])[0-3][0-9]+"  # 20260131093000
-    r"|(?:1[7-9]|2[0-9])[0-9]{8,}"  # 1769851800
-)
+def _claim(launch: Invocation, folder: Path) -> bool:
+    """Take a run. Return False if another launch of the same batch script has it."""
+    with contextlib.suppress(FileExistsError), _claim_file(launch, folder).open("x") as file:
+        file.write(" ".join(launch.aliases) + "\n")
+        return True
+    return False
+
+
+def _history(folder: Path) -> History:
+    with contextlib.suppress(OSError):
+        return History(event_file.load(folder / event_file.FILE))
+    return History()
+
+
+def _digest(*words: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
 
 
 def without_timestamps(text: str) -> str:
-    return _STAMP.sub("#", text)
+    return _TIMESTAMP.sub("#", text)
 
 
 def timestamp_variants(path: str) -> list[str]:
-    """List the other paths on this disk that differ from `path` in their time stamps alone."""
+    """List the other existing paths that differ from `path` in their time stamps alone."""
     root, *parts = PurePath(path).parts
     found = [root]
     for part in parts:
@@ -234,12 +243,6 @@ def timestamp_variants(path: str) -> list[str]:
 
 
 def _names(parent: str, like: str) -> list[str]:
-    if without_timestamps(like) == like:
+    if (shape := without_timestamps(like)) == like:
         return [like]
-    with contextlib.suppress(OSError):
-        return [
-            name
-            for name in os.listdir(parent)
-            if without_timestamps(name) == without_timestamps(like)
-        ]
-    return []
+    return [name for name in folders.listing(parent) if without_timestamps(name) == shape]

@@ -1,63 +1,67 @@
-"""How `launch-safe status` asks a running job, through two files in the run's folder.
+"""Lets `launch-safe status` ask a running job, through two files in the run's folder.
 
 So it needs neither torch nor a route to the nodes. Both files exist from the start and are
-rewritten in place: a network disk may hide a new file for a minute, but shows new contents to
-whoever opens an old one.
+rewritten in place: a network file system may hide a new file for a minute, but shows new contents
+to whoever opens an old one.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from launch_safe.protocol import codec
+from launch_safe.protocol.attempt import JobStatus, StatusReply, StatusRequest
 from launch_safe.util import fs
 
-_QUESTION, _ANSWER = "question", "answer"
-_LONGEST_ANSWER = 16 << 20
+T = TypeVar("T")
+
+_REQUEST, _REPLY = "question", "answer"
+_LONGEST_REPLY = 16 << 20
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(kind: type[T], path: Path) -> T | None:
     with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(data := json.loads(fs.read_head(path, _LONGEST_ANSWER)), dict):
-            return data
-    return {}
+        return codec.loads(kind, fs.read_head(path, _LONGEST_REPLY))
+    return None
 
 
-def ask(folder: Path, stacks: bool, timeout: float) -> dict[str, Any] | None:
-    """None if the job does not answer."""
-    name, deadline = secrets.token_hex(8), time.monotonic() + timeout
-    while time.monotonic() < deadline and (folder / _QUESTION).exists():
-        if (answer := _read(folder / _ANSWER)).get("id") == name:
-            return answer["status"]
-        if _read(folder / _QUESTION).get("id") in (None, answer.get("id")):  # Nobody is ahead.
-            (folder / _QUESTION).write_text(json.dumps({"id": name, "stacks": stacks}))
+def ask(folder: Path, stacks: bool, timeout: float) -> JobStatus | None:
+    """Return the job's status, or None if it does not answer."""
+    own, deadline = StatusRequest(secrets.token_hex(8), stacks), time.monotonic() + timeout
+    while time.monotonic() < deadline and (folder / _REQUEST).exists():
+        reply = _read(StatusReply, folder / _REPLY)
+        if reply and reply.id == own.id:
+            return reply.status
+        ahead = _read(StatusRequest, folder / _REQUEST)
+        if not ahead or (reply and reply.id == ahead.id):
+            (folder / _REQUEST).write_text(codec.dumps(own))
         time.sleep(0.1)
     return None
 
 
 class StatusServer:
-    """The job's side."""
+    """The lead's side. `describe` is told whether stacks are wanted."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._answered = folder, None
+    def __init__(self, folder: Path, describe: Callable[[bool], JobStatus]) -> None:
+        self._folder, self._describe, self._answered = folder, describe, ""
         with contextlib.suppress(OSError):
-            for name in (_QUESTION, _ANSWER):
+            for name in (_REQUEST, _REPLY):
                 (folder / name).write_text("")
 
-    def serve(self, status: Callable[[bool], dict[str, Any]]) -> None:
-        question = _read(self._folder / _QUESTION)
-        if question.get("id", self._answered) != self._answered:
-            self._answered = question["id"]
-            answer = {"id": self._answered, "status": status(bool(question.get("stacks")))}
+    def serve(self) -> None:
+        request = _read(StatusRequest, self._folder / _REQUEST)
+        if request and request.id != self._answered:
+            self._answered = request.id
+            reply = StatusReply(request.id, self._describe(request.stacks))
             with contextlib.suppress(OSError):
-                (self._folder / _ANSWER).write_text(json.dumps(answer))
+                (self._folder / _REPLY).write_text(codec.dumps(reply))
 
     def close(self) -> None:
-        for name in (_QUESTION, _ANSWER):
+        for name in (_REQUEST, _REPLY):
             with contextlib.suppress(OSError):
                 (self._folder / name).unlink()

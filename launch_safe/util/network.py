@@ -22,7 +22,7 @@ _IP = (socket.AF_INET, socket.AF_INET6)
 
 
 def ports(asked: int | None, job: str) -> list[int]:
-    """The ports that all launchers of a job try, in order. They lie below Linux's dynamic range."""
+    """Return the ports that a job's launchers try, in order. Ours lie below the dynamic range."""
     digest = hashlib.sha256(job.encode()).digest()
     derived = [
         20000 + int.from_bytes(digest[2 * i : 2 * i + 2], "big") % 9000
@@ -72,7 +72,7 @@ def _all_interfaces() -> dict[str, str]:
 
 
 def interfaces() -> dict[str, str]:
-    """Address to interface, for those that are up: IPv4 first, then in the kernel's order.
+    """Map each address to its interface, if that is up: IPv4 first, then in the kernel's order.
 
     Link-local IPv6 addresses are left out.
     """
@@ -84,7 +84,7 @@ def own_addresses() -> list[str]:
 
 
 def resolve_here(host: str) -> str | None:
-    """The first of `host`'s addresses that belongs to this machine."""
+    """Return the first of `host`'s addresses that belongs to this machine."""
     with contextlib.suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
@@ -94,7 +94,7 @@ def resolve_here(host: str) -> str | None:
 
 
 def backend_defaults() -> dict[str, str]:
-    """The address that each backend would offer its peers, by the variable that changes it.
+    """Return the address that each backend would offer its peers, by the variable that changes it.
 
     gloo takes what the host's name resolves to. NCCL takes the first InfiniBand interface, or
     else the first that is no loopback or container bridge, even if it has only a link-local
@@ -111,7 +111,7 @@ def backend_defaults() -> dict[str, str]:
 
 
 def unusable(defaults: dict[str, str], known_good: str, port: int) -> list[str]:
-    """Which of another host's `backend_defaults` cannot be reached from here."""
+    """Return those of another host's `backend_defaults` that cannot be reached from here."""
     works = {
         address: address == known_good or (not is_loopback(address) and reachable(address, port))
         for address in set(defaults.values())
@@ -120,7 +120,7 @@ def unusable(defaults: dict[str, str], known_good: str, port: int) -> list[str]:
 
 
 def _nccl_files_choose_interface() -> bool:
-    """NCCL reads two files, and lets the environment overrule them."""
+    """Look in NCCL's two config files, which a variable of ours would overrule."""
     own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     for path in (own, "/etc/nccl.conf"):
         with contextlib.suppress(OSError):
@@ -130,7 +130,7 @@ def _nccl_files_choose_interface() -> bool:
 
 
 def pin(variables: Iterable[str], address: str) -> dict[str, str]:
-    """The settings that make these backends use the interface that has `address`."""
+    """Return the settings that make these backends use the interface that has `address`."""
     name = interfaces().get(address)
     variables = [v for v in variables if v != _NCCL_INTERFACE or not _nccl_files_choose_interface()]
     # NCCL reads a bare name as a prefix.

@@ -1,1 +1,1 @@
-"""What the ranks are doing, and why they failed or stand still."""
+"""Finds out what the ranks are doing, and why they fail or hang."""

@@ -1,12 +1,4 @@
-"""What a rank died of, and the one report that the job prints of it.
-
-Finds the C++ exception that aborted a rank in the end of its stderr.
-
-Under NCCL, torch's watchdog thread is what sees a timeout, a lost peer or a CUDA error. It throws,
-so the process gets SIGABRT, and Python never has an exception.
-
-The report of a failed attempt, as the lead prints and records it.
-"""
+"""Finds out what a rank died of, and prints the one report of a failed attempt."""
 
 from __future__ import annotations
 
@@ -14,26 +6,30 @@ import contextlib
 import re
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from launch_safe.launcher import signals
 from launch_safe.launcher.monitor import stack_groups
 from launch_safe.launcher.monitor.heartbeat import LocalRanks
 from launch_safe.launcher.processes import Spec
-from launch_safe.protocol import reports
-from launch_safe.protocol.attempt import AttemptResult, Failure, NodeReport, RankStatus
+from launch_safe.protocol import events
+from launch_safe.protocol.attempt import AttemptResult, ExceptionReport, Failure, NodeReport
+from launch_safe.protocol.reports import tells_of_lost_peer, tells_of_timeout
 from launch_safe.util.messages import listed, say, show
-from launch_safe.util.stacks import Frame
 
 _MOST_OTHERS = 2
 _TIMED_OUT, _LOST_PEER = "timed out in a collective", "lost its connection to another rank"
 # A rank that aborts after waiting this long in a collective was ended by NCCL's watchdog.
 _LONG_STALL = 10.0
+_UNCAUGHT = re.compile(r"terminate called after throwing an instance of '(.*)'\s+what\(\): +(.*)")
+_WATCHDOG = re.compile(r".*watchdog thread terminated with exception: ")
+_ASSERTION = re.compile(r"(?m)^.*thread: \[[0-9,]+\] Assertion .* failed\.")  # a kernel's own line
+_LONGEST_LINE = 500
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory: in our cgroup, or else on this node."""
+    """Count the processes killed for memory: in our cgroup, or else on this node."""
     files: list[str] = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -50,141 +46,131 @@ def oom_kills() -> int:
 
 
 def of_exit(
-    spec: Spec, code: int, host: str, ranks: LocalRanks | None, oom: bool, stderr: str = ""
+    spec: Spec, code: int, host: str, ranks: LocalRanks | None, oom: bool = False, stderr: str = ""
 ) -> Failure:
-    """`code` is negative for a signal. `oom`: the kernel has killed something since the start.
+    """Describe a process's death. `code` is negative for a signal.
 
-    `stderr`: the end of it, for a rank that has aborted.
+    `oom`: the kernel has killed something since the start. `stderr`: its end, after an abort.
     """
-    board = ranks and ranks.desk.ranks.get(spec.rank)
-    known: dict[str, Any] = dict(ranks.exceptions.get(spec.rank, {})) if ranks else {}
-    if board and board.call:
-        known.update(call=board.call, step=board.step)
-    how = f"failed with exit code {code}"
-    if code < 0:
-        how = f"was killed by {signals.name(-code)}"
-        if -code == signal.SIGKILL and oom:
-            how = "was killed by the out-of-memory killer (ask for more memory, or use less)"
-    if code < 0 and not known.get("type"):
+    state = ranks.shared.ranks.get(spec.rank) if ranks else None
+    error = (ranks and ranks.exceptions.get(spec.rank)) or ExceptionReport()
+    how = f"was killed by {signals.name(-code)}" if code < 0 else f"failed with exit code {code}"
+    if -code == signal.SIGKILL and oom:
+        how = "was killed by the out-of-memory killer (ask for more memory, or use less)"
+    if code < 0 and not error.type:
         if ranks and (frames := ranks.crash_stack(spec.rank)):
             lines = "".join(f"  {frame}\n" for frame in frames if not frame.is_ours)
-            known["place"] = f"{frames[-1].file}:{frames[-1].line}"
-            known["traceback"] = f"Python stack (most recent call last):\n{lines}"
+            stack = f"Python stack (most recent call last):\n{lines}"
+            error = replace(error, place=f"{frames[-1].file}:{frames[-1].line}", traceback=stack)
         if -code == signal.SIGABRT:
-            _add_abort(known, parse_abort(stderr), board.stalled_for if board else 0)
-            how = _LOST_PEER if known.get("collateral") else how
-    how = _TIMED_OUT if known.get("timed_out") else how
-    return Failure(spec.rank, host, spec.name, code if code > 0 else 128 - code, how, **known)
+            error = _add_abort(error, stderr, state.stalled_for if state else 0)
+            how = _LOST_PEER if error.collateral else how
+    how = _TIMED_OUT if error.timed_out else how
+    failure = Failure(spec.rank, host, spec.name, code if code > 0 else 128 - code, how, error)
+    return replace(failure, call=state.call, step=state.step) if state and state.call else failure
 
 
-def _add_abort(known: dict[str, Any], abort: Abort | None, stalled_for: float) -> None:
-    if not abort:  # Its stderr was not ours to read, as with --raw-output.
-        known["timed_out"] = stalled_for >= _LONG_STALL
-        return
-    summary = f"{abort.type}: {abort.message}"
-    lines = "".join(f"{line}\n" for line in (abort.assertion, summary) if line)
-    known.update(
-        type=abort.type,
-        summary=summary,
-        traceback=known.get("traceback", "") + lines,
-        collateral=reports.tells_of_lost_peer(abort.message),
-        timed_out=reports.tells_of_timeout(abort.message),
+def _add_abort(error: ExceptionReport, stderr: str, stalled_for: float) -> ExceptionReport:
+    """Add the C++ exception that has aborted a rank.
+
+    Under NCCL, torch's watchdog thread is what sees a timeout, a lost peer or a CUDA error. It
+    throws, so the process gets SIGABRT, and Python never has an exception.
+    """
+    if not (found := _UNCAUGHT.findall(stderr)):  # It was not ours to read, as with --raw-output.
+        return replace(error, timed_out=stalled_for >= _LONG_STALL)
+    kind, message = found[-1]
+    assertions = _ASSERTION.findall(stderr) if "device-side assert" in message else []
+    assertion = f"{assertions[-1][-_LONGEST_LINE:]}\n" if assertions else ""
+    message = _WATCHDOG.sub("", message).strip()[:_LONGEST_LINE]
+    return replace(
+        error,
+        type=kind,
+        summary=f"{kind}: {message}",
+        traceback=f"{error.traceback}{assertion}{kind}: {message}\n",
+        collateral=tells_of_lost_peer(message),
+        timed_out=tells_of_timeout(message),
     )
+
+
+def explain(
+    result: AttemptResult, reports: Sequence[NodeReport], outlook: str, launcher_lost: bool
+) -> events.Failure:
+    """Print the report of a failed attempt, and return its event. Called on the lead."""
+    first = result.failure
+    print_failures(first, reports)
+    if not first:
+        if not launcher_lost:  # A loss is printed at once.
+            say(f"{result.text}; {outlook}")
+        return events.Failure(result.text, result.code)
+    cause = _print_stragglers(reports) if first.error.timed_out else ""
+    say(f"{result.text}{first.when}{cause}; {outlook}")
+    about = (first.rank, first.host, first.step, first.error.type, first.error.place)
+    return events.RankFailure(result.text + cause, result.code, *about)
+
+
+def print_failures(first: Failure | None, reports: Sequence[NodeReport]) -> None:
+    """Print the ranks' failures, with the first one last, where the eye lands."""
+    failures = [failure for report in reports for failure in report.failures]
+    if not first:
+        tracebacks = [each for each in failures if each.error.traceback]
+        _print_groups(_group([each for each in tracebacks if not each.error.collateral]), "")
+        return
+    error, others = first.error, [each for each in failures if each.rank != first.rank]
+    own_fault = [each for each in others if not each.error.collateral]
+    groups = _group([each for each in own_fault if not each.error.timed_out])
+    same = groups.pop((first.cause, error.place), [])
+    _print_groups(groups, "also ")
+    verb = first.how if first.how in (_TIMED_OUT, _LOST_PEER) else "failed first"
+    if error.traceback:
+        say(f"{first.name} {verb}{first.when}:")
+        show(error.traceback)
+    elif error.summary or others:
+        say(f"{first.name} {verb}{first.when}{error.summary and ': '}{error.summary}")
+    if same:
+        say(f"{_numbers(same)} failed in the same way")
+    if waited := [each for each in own_fault if each.error.timed_out]:
+        say(f"{_numbers(waited)} {'also ' * error.timed_out}{_TIMED_OUT}")
+    if lost := [each for each in others if each.error.collateral]:
+        peer = "a peer" if error.collateral else "it"
+        say(f"{_numbers(lost)} then lost the connection to {peer}")
+    if error.collateral and (left := [name for report in reports for name in report.left_early]):
+        say(f"the cause: {left_early(left)}")
 
 
 def left_early(names: Sequence[str]) -> str:
     return f"{listed(names)} exited with 0 before a collective that the others entered"
 
 
-def _numbers(failures: Sequence[Failure]) -> str:
-    ranks = sorted(failure.rank for failure in failures)
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+def _group(failures: Sequence[Failure]) -> dict[tuple[str, str], list[Failure]]:
+    """Group failures by their cause and their place."""
+    groups: dict[tuple[str, str], list[Failure]] = {}
+    for failure in failures:
+        place = "" if failure.error.type == "KeyboardInterrupt" else failure.error.place
+        groups.setdefault((failure.cause, place), []).append(failure)
+    return groups
 
 
-def report(first: Failure | None, accounts: Sequence[NodeReport]) -> None:
-    """The first failure comes last, where the eye lands."""
-    others = [Failure(**data) for account in accounts for data in account.failures]
-    others = [failure for failure in others if not first or failure.rank != first.rank]
-    others = [failure for failure in others if first or failure.traceback]
-    lost = [failure for failure in others if failure.collateral]
-    waited = [f for f in others if first and f.timed_out and not f.collateral]
-    alike: dict[tuple[str, str], list[Failure]] = {}
-    for failure in others:
-        if not failure.collateral and not (first and failure.timed_out):
-            place = "" if failure.type == "KeyboardInterrupt" else failure.place
-            alike.setdefault((failure.type or failure.how, place), []).append(failure)
-    same = alike.pop((first.type or first.how, first.place), []) if first else []
-    also = "also " if first else ""
-    for number, (one, *more) in enumerate(alike.values()):
-        whom = _numbers([one, *more]) if more else one.name
-        if one.traceback and number < _MOST_OTHERS:
+def _print_groups(groups: dict[tuple[str, str], list[Failure]], also: str) -> None:
+    for number, (one, *more) in enumerate(groups.values()):
+        whom, error = _numbers([one, *more]) if more else one.name, one.error
+        if error.traceback and number < _MOST_OTHERS:
             say(f"{whom} {also}failed{one.when}:")
-            show(one.traceback)
+            show(error.traceback)
         else:
-            say(f"{whom} {also}{one.how}{one.when}" + (f": {one.summary}" if one.summary else ""))
-    if not first:
-        return
-    verb = first.how if first.how in (_TIMED_OUT, _LOST_PEER) else "failed first"
-    if first.traceback:
-        say(f"{first.name} {verb}{first.when}:")
-        show(first.traceback)
-    elif first.summary or others:
-        say(f"{first.name} {verb}{first.when}{first.summary and ': '}{first.summary}")
-    if same:
-        say(f"{_numbers(same)} failed in the same way")
-    if waited:
-        say(f"{_numbers(waited)} {'also ' * first.timed_out}{_TIMED_OUT}")
-    if lost:
-        say(
-            f"{_numbers(lost)} then lost the connection to {'a peer' if first.collateral else 'it'}"
-        )
-    left = [name for account in accounts for name in account.left_early]
-    if first.collateral and left:
-        say(f"the cause: {left_early(left)}")
+            say(f"{whom} {also}{one.how}{one.when}{error.summary and ': '}{error.summary}")
 
 
-_UNCAUGHT = re.compile(r"terminate called after throwing an instance of '(.*)'\s+what\(\): +(.*)")
-_WATCHDOG = re.compile(r".*watchdog thread terminated with exception: ")
-_ASSERTION = re.compile(r"(?m)^.*thread: \[[0-9,]+\] Assertion .* failed\.")
-_LONGEST = 500
+def _numbers(failures: Sequence[Failure]) -> str:
+    return f"rank{'s' * (len(failures) > 1)} {listed(sorted(each.rank for each in failures))}"
 
 
-class Abort(NamedTuple):
-    type: str
-    message: str  # its first line
-    assertion: str  # the kernel's own line, after a device-side assert
-
-
-def parse_abort(stderr: str) -> Abort | None:
-    if not (found := _UNCAUGHT.findall(stderr)):
-        return None
-    kind, message = found[-1]
-    assertions = _ASSERTION.findall(stderr) if "device-side assert" in message else []
-    message = _WATCHDOG.sub("", message).strip()
-    return Abort(kind, message[:_LONGEST], assertions[-1][-_LONGEST:] if assertions else "")
-
-
-def explain(
-    verdict: AttemptResult, accounts: Sequence[NodeReport], outlook: str, lost: bool
-) -> dict[str, Any]:
-    """Print the report, and return the fields of its event."""
-    first = Failure(**verdict.failure) if verdict.failure else None
-    report(first, accounts)
-    cause = _show_stragglers(accounts) if first and first.timed_out else ""
-    if not lost or first:  # A loss is told at once.
-        say(f"{verdict.text}{first.when if first else ''}{cause}; {outlook}")
-    facts = ("rank", "host", "step", "type", "place")  # A message could hold a secret.
-    known = {key: getattr(first, key) for key in facts} if first else {}
-    return {"reason": verdict.text + cause, "code": verdict.code, **known}
-
-
-def _show_stragglers(accounts: Sequence[NodeReport]) -> str:
+def _print_stragglers(reports: Sequence[NodeReport]) -> str:
     """Print the stacks of the ranks that did not come, and return a clause that names them."""
-    failed = {data["rank"] for account in accounts for data in account.failures}
-    signs = [RankStatus(**data) for account in accounts for data in account.signs]
-    found = {r: [Frame(*f) for f in frames] for a in accounts for r, frames in a.stacks}
-    groups = stack_groups.group_by_stack([sign for sign in signs if sign.rank not in failed], found)
+    failed = {failure.rank for report in reports for failure in report.failures}
+    statuses = [each for report in reports for each in report.statuses if each.rank not in failed]
+    dumps = [report.dump.stacks() for report in reports if report.dump]
+    stacks = {rank: frames for dump in dumps for rank, frames in dump.items()}
+    groups = stack_groups.group_by_stack(statuses, stacks)
     say(stack_groups.details(groups))
-    if absent := [group for group in groups if not group.is_blocked] or groups:
-        return f" while {stack_groups.headline(absent)}"
-    return ""
+    absent = [group for group in groups if not group.is_blocked] or groups
+    return f" while {stack_groups.headline(absent)}" if absent else ""

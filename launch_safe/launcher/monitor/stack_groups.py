@@ -1,4 +1,4 @@
-"""Puts the ranks' stacks into groups, and the group that the others wait for first."""
+"""Groups the ranks by their stacks, and describes each group."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from launch_safe.protocol import attempt, shm
-from launch_safe.protocol.attempt import RankStatus
+from launch_safe.protocol import shm
+from launch_safe.protocol.attempt import ProcessState, RankStatus
 from launch_safe.protocol.shm import Phase
 from launch_safe.util import stacks
 from launch_safe.util.messages import listed
@@ -18,27 +18,31 @@ _MOST_GROUPS, _INNER_FRAMES = 4, 6
 _COMM = re.compile("/torch/distributed/|/deepspeed/comm/")
 # What one rank is, and what several are.
 _STATES = {
-    attempt.IS_SILENT: ("is on a node that is silent", "are on a node that is silent"),
-    attempt.IS_STOPPED: ("is a stopped process (SIGSTOP)", "are stopped processes (SIGSTOP)"),
-    attempt.HAS_EXITED: ("has exited", "have exited"),
-    attempt.RUNS: ("gives no stack: a disk or driver may hold it", "give no stack"),
+    ProcessState.UNREACHABLE: ("is on a node that is silent", "are on a node that is silent"),
+    ProcessState.SUSPENDED: ("is a stopped process (SIGSTOP)", "are stopped processes (SIGSTOP)"),
+    ProcessState.EXITED: ("has exited", "have exited"),
+    ProcessState.RUNNING: ("gives no stack: a disk or driver may hold it", "give no stack"),
 }
 
 
 @dataclass
 class StackGroup:
-    state: str
+    state: ProcessState
     frames: list[Frame]
     members: list[RankStatus]
     is_ahead: bool = False  # it has entered a collective that another group has not
 
     @property
-    def phase(self) -> str:
+    def phase(self) -> Phase:
         return self.members[0].phase
 
     @property
+    def is_running(self) -> bool:
+        return self.state == ProcessState.RUNNING
+
+    @property
     def is_stalled(self) -> bool:
-        return self.state == attempt.RUNS and self.members[0].stalled
+        return self.is_running and self.members[0].stalled
 
     @property
     def in_collective(self) -> bool:
@@ -57,14 +61,14 @@ class StackGroup:
 
     @property
     def is_importing(self) -> bool:
-        """From a cold network disk, that can take many minutes."""
-        joined = any(sign.collectives or sign.call for sign in self.members)
+        """Whether it is at its first imports, which a cold file system can drag out for minutes."""
+        joined = any(each.collectives or each.call for each in self.members)
         return not joined and any("importlib" in frame.file for frame in self.frames)
 
     @property
     def names(self) -> str:
-        hosts = listed(dict.fromkeys(sign.host for sign in self.members), limit=4)
-        numbers = listed(sign.rank for sign in self.members)
+        hosts = listed(dict.fromkeys(each.host for each in self.members), limit=4)
+        numbers = listed(each.rank for each in self.members)
         return f"rank{'s' * (len(self.members) > 1)} {numbers} ({hosts})"
 
     @property
@@ -110,18 +114,19 @@ def _shown(frames: list[Frame]) -> list[Frame]:
 
 
 def group_by_stack(
-    signs: Sequence[RankStatus], found: Mapping[int, list[Frame]]
+    statuses: Sequence[RankStatus], found: Mapping[int, list[Frame]]
 ) -> list[StackGroup]:
+    """Return the groups, first the one that the others are most likely waiting for."""
     by_key: dict[object, StackGroup] = {}
-    live = [sign.collectives for sign in signs if sign.state != attempt.HAS_EXITED]
+    live = [each.collectives for each in statuses if not each.has_exited]
     fewest = min(live, default=0)
-    for sign in sorted(signs, key=lambda sign: sign.rank):
-        frames = found.get(sign.rank, []) if sign.state == attempt.RUNS else []
+    for each in sorted(statuses, key=lambda each: each.rank):
+        frames = found.get(each.rank, []) if each.is_running else []
         frames = stacks.without_polling(frames)
-        ahead = bool(frames) and sign.collectives > fewest
+        ahead = bool(frames) and each.collectives > fewest
         places = ((f.file, f.function, f.is_scripts and f.line) for f in frames)
-        key = sign.state, ahead, sign.stalled, sign.phase, *places
-        by_key.setdefault(key, StackGroup(sign.state, frames, [], ahead)).members.append(sign)
+        key = each.state, ahead, each.stalled, each.phase, *places
+        by_key.setdefault(key, StackGroup(each.state, frames, [], ahead)).members.append(each)
     return sorted(by_key.values(), key=lambda g: (g.is_ahead, g.waits, len(g.members)))
 
 

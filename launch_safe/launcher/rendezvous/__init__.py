@@ -1,41 +1,56 @@
-"""How the launchers of a job find each other, and notice that one is gone.
+"""Brings the launchers of a job together, at a store that task 0, the lead, hosts.
 
-The launchers of one job meet at a store that task 0, the lead, hosts.
-
-Each checks in with what it knows of its task. The lead makes the plan and hands each its part,
-or the reason for a refusal, so either all launchers start ranks or none does.
+Each follower checks in with what it knows of its task. The lead makes the plan and hands each its
+part, or a refusal, so either all launchers start ranks or none does. `join.join` is the entry.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from launch_safe.launcher.rendezvous import discovery
-from launch_safe.launcher.rendezvous.follower import Follower
-from launch_safe.launcher.rendezvous.lead import Lead
+from launch_safe.distributed.store import Store
 from launch_safe.launcher.rendezvous.liveness import Liveness
-from launch_safe.launcher.rendezvous.params import RendezvousParams, RendezvousResult
-from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Plan, Task
+from launch_safe.protocol.plan import Placement, Plan, Task
+from launch_safe.protocol.rendezvous import LocalPlan
 from launch_safe.util import network
-from launch_safe.util.messages import listed
+
+# After this long the scheduler's first host is no longer the only way tried to the lead.
+WIDEN_AFTER = 2.0
+# How long the lead keeps its store open for launchers that are leaving.
+SHUTDOWN_GRACE = 5.0
 
 
-def join(
-    invitation: RendezvousParams, make_plan: Callable[[Sequence[Task]], Plan]
-) -> RendezvousResult:
-    placement = invitation.placement
-    lifelines = Liveness(placement.one_node)
-    listener = None
-    if placement.task == 0:
-        # A launcher on its own needs no port that others can guess.
-        ports = invitation.ports if placement.tasks > 1 else [invitation.ports[0], 0]
-        listener = network.listen(ports, placement.one_node)
-        if listener is None:
-            raise LaunchError(f"ports {listed(ports)} are all in use. Pass --main_process_port.")
-    elif placement.task is None and network.resolve_here(invitation.address or ""):
-        listener = network.listen(invitation.ports[:1], loopback=False)
-    with discovery.broadcast(network.own_addresses(), invitation.may_use_mpi) as heard:
-        if listener:
-            return Lead(invitation, listener, lifelines).gather(make_plan)
-        return Follower(invitation, lifelines, heard).join()
+@dataclass(frozen=True)
+class RendezvousParams:
+    placement: Placement
+    task: Task
+    address: str | None  # the user's
+    port: int | None
+    digest: str
+    timeout: float
+    may_use_mpi: bool = False
+
+    @property
+    def identity(self) -> str:
+        return f"{self.placement.job} {self.port}"
+
+    @property
+    def ports(self) -> list[int]:
+        return network.ports(self.port, self.identity)
+
+
+@dataclass(frozen=True)
+class RendezvousResult:
+    index: int
+    local: LocalPlan
+    store: Store
+    liveness: Liveness
+    own_address: str
+    plan: Plan | None = None  # the lead's alone
+    host_store: Callable[[socket.socket], None] | None = None  # likewise: serves another store
+
+    @property
+    def is_lead(self) -> bool:
+        return self.index == 0

@@ -1,10 +1,8 @@
-"""How a launcher finds its job's store among hosts and ports that other programs may hold.
+"""Finds the job's store among hosts and ports that other programs may hold.
 
-Two more ways for the lead to say where it is, when the scheduler's host names do not.
-
-A signpost is a small file in the working folder and in the home folder, either of which the
-nodes may share. mpi4py needs no shared disk. What either says is only a hint: a launcher
-still accepts no store without its job's identity.
+Where the scheduler's host names do not lead to it, the lead publishes its addresses in two ways:
+in a small file in the working and the home folder, either of which the nodes may share, and
+through mpi4py. Both are only hints: a launcher accepts no store without its job's identity.
 """
 
 from __future__ import annotations
@@ -23,75 +21,15 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from launch_safe.distributed.store import Store
+from launch_safe.protocol.rendezvous import HELLO, Hello
 from launch_safe.util import fs, network
+from launch_safe.util.log import debug
 from launch_safe.util.polling import pause
 from launch_safe.util.threads import start_thread
 
-HELLO = "hello"
 MAX_HOSTS = 64
-
-
-@dataclass(frozen=True)
-class Found:
-    store: Store
-    host: str  # as it was tried
-    address: str  # what that resolved to
-    own_address: str
-    port: int
-    hello: dict[str, Any]
-
-
-def probe(host: str, port: int, identity: str) -> Found | None:
-    """Never returns if the port belongs to a program that accepts and stays silent."""
-    connection = network.connect(host, port)
-    if connection is None:
-        return None
-    with contextlib.suppress(OSError, RuntimeError, ValueError, AttributeError), connection:
-        address, own_address = connection.getpeername()[0], connection.getsockname()[0]
-        connection.close()
-        store = Store.connect(address, port, timeout=10)
-        hello = store.get(HELLO)
-        if hello and hello.get("identity") == identity:
-            return Found(store, host, address, own_address, port, hello)
-    return None
-
-
-class Search:
-    """Knocks on each host and port from a thread of its own, so that none can hold up the rest."""
-
-    def __init__(self, identity: str, ports: list[int], tasks: int = 1) -> None:
-        self._identity, self._ports, self._tasks = identity, ports, tasks
-        self.hosts: list[str] = []
-        self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
-        self._over = threading.Event()
-
-    def add(self, hosts: Iterable[str]) -> None:
-        for host in hosts:
-            if host not in self.hosts and len(self.hosts) < MAX_HOSTS:
-                self.hosts.append(host)
-                for port in self._ports:
-                    start_thread("search.probe", functools.partial(self._try, host, port))
-
-    def _try(self, host: str, port: int) -> None:
-        start, seen = time.monotonic(), None
-        while not self._over.is_set():
-            # One port can serve several launches of a step, one after the other.
-            if (found := probe(host, port, self._identity)) and found.hello != seen:
-                seen = found.hello
-                self._found.put(found)
-            waited, crowd = time.monotonic() - start, self._tasks * len(self._ports)
-            self._over.wait(max(min(0.05 + waited / 10, 2), pause(waited, crowd)))
-
-    def news(self) -> list[Found]:
-        return [self._found.get() for _ in range(self._found.qsize())]
-
-    def stop(self) -> None:
-        self._over.set()
-
-
 # In a process of its own, since MPI can be initialised only once and may abort.
 _BROADCAST = """
 import sys
@@ -103,6 +41,65 @@ MPI.COMM_WORLD.Barrier()  # Without it, MPICH 4.0 often hangs in MPI_Finalize.
 """
 _MAX_BYTES = 4096
 _FINALIZE_WAIT = 10.0
+
+
+@dataclass(frozen=True)
+class Found:
+    store: Store
+    host: str  # as it was tried
+    address: str  # what that resolved to
+    own_address: str
+    port: int
+    hello: Hello
+
+
+def probe(host: str, port: int, identity: str) -> Found | None:
+    """Look for the job's store. It blocks for ever if another program accepts and stays silent."""
+    connection = network.connect(host, port)
+    if connection is None:
+        return None
+    with contextlib.suppress(OSError, RuntimeError, ValueError), connection:
+        address, own_address = connection.getpeername()[0], connection.getsockname()[0]
+        connection.close()
+        store = Store.connect(address, port, timeout=10)
+        hello = store.get(HELLO)
+        if hello and hello.identity == identity:
+            return Found(store, host, address, own_address, port, hello)
+    return None
+
+
+class Search:
+    """Probes each host and port from a thread of its own, so that none can hold up the rest."""
+
+    def __init__(self, identity: str, ports: list[int], tasks: int) -> None:
+        self._identity, self._ports, self._tasks = identity, ports, tasks
+        self.hosts: list[str] = []
+        self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
+        self._over = threading.Event()
+
+    def add(self, hosts: Iterable[str]) -> None:
+        for host in hosts:
+            if host not in self.hosts and len(self.hosts) < MAX_HOSTS:
+                debug("look for the lead at %s, ports %s", host, self._ports)
+                self.hosts.append(host)
+                for port in self._ports:
+                    start_thread("search.probe", functools.partial(self._try, host, port))
+
+    def _try(self, host: str, port: int) -> None:
+        start, seen = time.monotonic(), None
+        while not self._over.is_set():
+            # One port can serve several launches of a step, one after the other.
+            if (found := probe(host, port, self._identity)) and found.hello != seen:
+                seen = found.hello
+                self._found.put(found)
+            waited, num_waiters = time.monotonic() - start, self._tasks * len(self._ports)
+            self._over.wait(max(min(0.05 + waited / 10, 2), pause(waited, num_waiters)))
+
+    def take_found(self) -> list[Found]:
+        return [self._found.get() for _ in range(self._found.qsize())]
+
+    def stop(self) -> None:
+        self._over.set()
 
 
 def _paths(identity: str) -> list[Path]:
@@ -136,10 +133,10 @@ def read_addresses(identity: str) -> list[str]:
 
 @contextlib.contextmanager
 def broadcast(addresses: list[str], enabled: bool) -> Iterator[list[str]]:
-    """A list that task 0's addresses will show up in. No rank of the job can use MPI afterwards."""
-    heard: list[str] = []
+    """Yield a list that task 0's addresses will show up in. No rank can use MPI afterwards."""
+    received: list[str] = []
     if not enabled or importlib.util.find_spec("mpi4py") is None:
-        yield heard
+        yield received
         return
     process = subprocess.Popen(
         [sys.executable, "-c", _BROADCAST, json.dumps(addresses[:32])],
@@ -151,9 +148,9 @@ def broadcast(addresses: list[str], enabled: bool) -> Iterator[list[str]]:
     )
     assert process.stdout
     read_line = process.stdout.readline
-    start_thread("discovery.mpi", lambda: heard.extend(_addresses(read_line())))
+    start_thread("discovery.mpi", lambda: received.extend(_addresses(read_line())))
     try:
-        yield heard
+        yield received
         # mpirun takes a task that ends between MPI_Init and MPI_Finalize for a failure.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_FINALIZE_WAIT)

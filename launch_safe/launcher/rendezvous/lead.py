@@ -1,180 +1,179 @@
-"""The lead's side of the rendezvous: it hosts the store, waits for all, and makes the plan.
-
-Whether the lead's host lets it hold, and take in, all the connections of the job.
-"""
+"""The lead's side of the rendezvous: it hosts the store, waits for all, and makes the plan."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
+import os
 import resource
+import signal
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from launch_safe.distributed.job import publish_layout
-from launch_safe.launcher.rendezvous import discovery
-from launch_safe.launcher.rendezvous.discovery import HELLO
-from launch_safe.launcher.rendezvous.liveness import Liveness
-from launch_safe.launcher.rendezvous.params import (
+from launch_safe.distributed.store import Store
+from launch_safe.launcher import signals
+from launch_safe.launcher.rendezvous import (
     SHUTDOWN_GRACE,
     WIDEN_AFTER,
-    Refused,
     RendezvousParams,
     RendezvousResult,
-    local_plan,
+    discovery,
 )
-from launch_safe.launcher.rendezvous.store_server import StoreServer
+from launch_safe.launcher.rendezvous.liveness import Liveness
+from launch_safe.protocol import rendezvous as keys
 from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.plan import Plan, Task
+from launch_safe.protocol.rendezvous import CheckIn, Hello, LocalPlan
 from launch_safe.util import network
 from launch_safe.util.messages import counted, listed, say
 from launch_safe.util.polling import poll
 
+# The open files that the lead needs.
+_PER_RANK = 3  # its process group's, its guards', and one for the optional barrier's thread
+_PER_LAUNCHER = 2  # to the store, and to the liveness port
+_PER_NODE = 2  # the storage probe's, and one while it copies files
+_OWN = 64
+_FIX = "Raise the hard limit there (`ulimit -Hn`). Under Slurm, jobs inherit slurmd's LimitNOFILE."
+_BACKLOG_LIMIT = Path("/proc/sys/net/core/somaxconn")
+_SERVING = b"serving"
+
+
+def listen(params: RendezvousParams) -> socket.socket | None:
+    """Bind the store's port, if this launcher is to be the lead."""
+    placement = params.placement
+    if placement.task is None and network.resolve_here(params.address or ""):
+        return network.listen(params.ports[:1], loopback=False)
+    if placement.task != 0:
+        return None
+    # A launcher on its own needs no port that others can guess.
+    ports = params.ports if placement.tasks > 1 else [params.ports[0], 0]
+    if listener := network.listen(ports, placement.one_node):
+        return listener
+    raise LaunchError(f"ports {listed(ports)} are all in use. Pass --main_process_port.")
+
 
 class Lead:
     def __init__(
-        self, invitation: RendezvousParams, listener: socket.socket, lines: Liveness
+        self, params: RendezvousParams, listener: socket.socket, liveness: Liveness
     ) -> None:
-        self.invitation, self.lifelines = invitation, lines
-        self.tasks = invitation.placement.tasks
-        self.port: int = listener.getsockname()[1]
-        self.file_limit = raise_file_limit()
-        self.server = StoreServer()
-        self.store = self.server.connect(listener)
-        hello = {
-            "identity": invitation.identity,
-            "digest": invitation.digest,
-            "nonce": lines.token,
-            "host": invitation.task.host,
-            "node": invitation.task.node,
-            "lifeline": lines.port,
-            "defaults": network.backend_defaults() if self.tasks > 1 else {},
-        }
-        self.store.set(HELLO, hello)
+        self._params, self._liveness, self._host = params, liveness, params.task.host
+        self._tasks, self._port = params.placement.tasks, listener.getsockname()[1]
+        self._file_limit = _raise_file_limit()
+        self._server = StoreServer()
+        self._server.host(listener)
+        self._store = Store.connect(network.LOOPBACK, self._port)
+        defaults = network.backend_defaults() if self._tasks > 1 else {}
+        where = (self._host, params.task.node, liveness.port, defaults)
+        self._store.set(keys.HELLO, Hello(params.identity, params.digest, liveness.token, *where))
 
     def gather(self, make_plan: Callable[[Sequence[Task]], Plan]) -> RendezvousResult:
-        host = self.invitation.task.host
+        params, store = self._params, self._store
         try:
-            check_launchers(host, self.tasks, self.file_limit)
-            guests = self._await_guests() if self.tasks > 1 else []
-            plan = make_plan([self.invitation.task, *(Task.from_json(g["task"]) for g in guests)])
+            check_launchers(self._host, self._tasks, self._file_limit)
+            followers = self._await_followers() if self._tasks > 1 else []
+            plan = make_plan([params.task, *(each.task for each in followers)])
         except LaunchError as error:
-            say(f"error: {str(error) or 'the lead launcher was told to stop'}")
-            self.store.set("refused", error.code)
-            arrived = self.store.arrivals("arrived")
-            poll(lambda: self.store.add("left", 0) >= arrived, timeout=SHUTDOWN_GRACE)
-            raise Refused("", error.code) from error
-
-        plan.warnings.extend(capacity_warnings(host, plan, self.file_limit))
-        others = [g["task"]["host"] for g in guests if g["digest"] != self.invitation.digest]
-        if others:
+            self._refuse(error)
+        plan.warnings.extend(capacity_warnings(self._host, plan, self._file_limit))
+        if others := [each.task.host for each in followers if each.digest != params.digest]:
             plan.warnings.append(
-                f"the script or its arguments differ between {self.invitation.task.host} and "
-                f"{listed(others)}, and they run as one job. For one job a node, pass "
-                "--num_machines 1."
+                f"the script or its arguments differ between {self._host} and {listed(others)}, "
+                "and they run as one job. For one job a node, pass --num_machines 1."
             )
-        remote = [
-            guest
-            for guest, share in zip(guests, plan.shares[1:])
-            if share.node != 0 and not network.is_loopback(guest["own_address"])
-        ]
-        reached = Counter(guest["reached"] for guest in remote).most_common(1)
-        own_address = reached[0][0] if reached else network.LOOPBACK
-        address = self._address(guests, remote, own_address, plan.warnings)
-        common = replace(
-            local_plan(plan, 0),
-            address=address,
-            port=self.port,
-            pinned=self._broken_defaults(remote),
-        )
-        publish_layout(self.store, plan.shares)
-        self.store.set("lead-address", own_address)
-        for index, share in enumerate(plan.shares):
-            self.store.set(f"part/{index}", asdict(replace(common, share=share)))
-        return RendezvousResult(
-            0, common, self.store, self.lifelines, own_address, plan, self.server
-        )
+        local = self._choose_routes(plan, followers)
+        publish_layout(store, plan.shares)
+        for index, assignment in enumerate(plan.shares):
+            store.set(keys.LOCAL_PLAN.of(index), replace(local, assignment=assignment))
+        address, host_store = local.lead_address, self._server.host
+        return RendezvousResult(0, local, store, self._liveness, address, plan, host_store)
 
-    def _await_guests(self) -> list[dict[str, Any]]:
-        invitation, store = self.invitation, self.store
+    def _await_followers(self) -> list[CheckIn]:
+        params, placement = self._params, self._params.placement
 
         def arrived() -> bool:
-            if self.lifelines.closed:
-                raise LaunchError(f"{self.lifelines.closed[0]} ended before the start.", EXIT_LOST)
-            return store.has("arrived")
+            if closed := self._liveness.closed:
+                raise LaunchError(f"{closed[0]} ended before the start.", EXIT_LOST)
+            return self._store.has(keys.ALL_CHECKED_IN)
 
         def remind(waited: float) -> None:
             say(f"still waiting for {self._missing()} after {waited:.0f} s")
 
-        quiet = min(WIDEN_AFTER, invitation.timeout) if invitation.placement.hosts else 0
-        if not poll(arrived, timeout=quiet):
+        unpublished = min(WIDEN_AFTER, params.timeout) if placement.hosts else 0
+        if not poll(arrived, timeout=unpublished):
             with contextlib.ExitStack() as stack:
-                if invitation.placement.scheduled and not invitation.placement.one_node:
-                    stack.enter_context(
-                        discovery.published_addresses(invitation.identity, network.own_addresses())
-                    )
-                if not poll(arrived, remind, invitation.timeout - quiet):
+                if placement.scheduled and not placement.one_node:
+                    addresses = network.own_addresses()
+                    stack.enter_context(discovery.published_addresses(params.identity, addresses))
+                if not poll(arrived, remind, params.timeout - unpublished):
                     raise LaunchError(
-                        f"{self._missing()} did not arrive within {invitation.timeout:g} s. Every "
-                        f"task must run launch-safe and reach {invitation.task.host} on port "
-                        f"{self.port}. If they are only slow, raise --join-timeout.",
+                        f"{self._missing()} did not arrive within {params.timeout:g} s. Every "
+                        f"task must run launch-safe and reach {self._host} on port "
+                        f"{self._port}. If they are only slow, raise --join-timeout.",
                         EXIT_LOST,
                     )
-        return store.fetch_all(f"guest/{index}" for index in range(1, self.tasks))
+        return self._store.fetch_all([keys.CHECK_IN.of(n) for n in range(1, self._tasks)])
 
     def _missing(self) -> str:
-        placement = self.invitation.placement
-        guests = {index: self.store.get(f"guest/{index}") for index in range(1, self.tasks)}
+        placement = self._params.placement
+        check_ins = {n: self._store.get(keys.CHECK_IN.of(n)) for n in range(1, self._tasks)}
         unit = "task" if placement.scheduled else "machine"
-        text = listed(f"{unit} {index}" for index, guest in guests.items() if not guest)
-        here = [asdict(self.invitation.task), *(g["task"] for g in guests.values() if g)]
-        seen = {task[key].partition(".")[0] for task in here for key in ("host", "node")}
+        text = listed(f"{unit} {index}" for index, each in check_ins.items() if not each)
+        present = [self._params.task, *(each.task for each in check_ins.values() if each)]
+        seen = {name.partition(".")[0] for task in present for name in (task.host, task.node)}
         absent = [host for host in placement.hosts if host.partition(".")[0] not in seen]
         return f"{text} (nothing from {listed(absent)})" if absent and placement.scheduled else text
 
-    def _address(
-        self, guests: list[Any], remote: list[Any], reached: str, warnings: list[str]
-    ) -> str:
-        given = self.invitation.address
-        if not given or not guests:
-            return reached
-        if all(guest["via"] == given for guest in remote or guests) and (
-            not remote or network.resolve_here(given) or network.reachable(given, self.port)
-        ):
-            return given
-        if remote:
-            warnings.append(f"the nodes do not reach rank 0 at {given}. Using {reached}.")
-        return reached
+    def _refuse(self, error: LaunchError) -> NoReturn:
+        store = self._store
+        say(f"error: {str(error) or 'the lead launcher was told to stop'}")
+        store.set(keys.REFUSED, error.code)
+        arrived = store.arrivals(keys.ALL_CHECKED_IN)
+        poll(lambda: store.add(keys.REFUSALS_READ, 0) >= arrived, timeout=SHUTDOWN_GRACE)
+        raise LaunchError("", error.code) from error
 
-    def _broken_defaults(self, remote: list[Any]) -> tuple[str, ...]:
-        """Leave a backend its own choice of interface, often the faster one, if that works."""
-        with ThreadPoolExecutor(64) as pool:
-            ours = pool.map(
-                lambda g: network.unusable(g["defaults"], g["own_address"], g["lifeline"]), remote
-            )
-            theirs = (guest["unusable"] for guest in remote)
-            return tuple(sorted({name for names in (*ours, *theirs) for name in names}))
-
-
-_PER_RANK = 3  # its process group's, its guards', and one from the thread in `attendance`
-_PER_LAUNCHER = 2  # to the store, and its lifeline
-_PER_NODE = 2  # the storage probe's, and one while it copies files
-_OWN = 64
-_BACKLOG_LIMIT = Path("/proc/sys/net/core/somaxconn")
-_FIX = "Raise the hard limit there (`ulimit -Hn`). Under Slurm, jobs inherit slurmd's LimitNOFILE."
+    def _choose_routes(self, plan: Plan, followers: list[CheckIn]) -> LocalPlan:
+        """Return the lead's plan, with the address and the interfaces that work for all nodes."""
+        remote = [
+            each
+            for each, assignment in zip(followers, plan.shares[1:])
+            if assignment.node != 0 and not network.is_loopback(each.own_address)
+        ]
+        counts = Counter(each.reached for each in remote)
+        address = reached = counts.most_common(1)[0][0] if remote else network.LOOPBACK
+        if (given := self._params.address) and followers:
+            if all(each.via == given for each in remote or followers) and (
+                not remote or network.resolve_here(given) or network.reachable(given, self._port)
+            ):
+                address = given
+            elif remote:
+                plan.warnings.append(f"the nodes do not reach rank 0 at {given}. Using {reached}.")
+        local, pinned = LocalPlan.of(plan, 0), _unusable_defaults(remote)
+        return replace(local, address=address, port=self._port, lead_address=reached, pinned=pinned)
 
 
-def files_needed(tasks: int, nodes: int = 0, ranks: int = 0) -> int:
+def _unusable_defaults(remote: list[CheckIn]) -> tuple[str, ...]:
+    """Test each backend's own choice of interface. It is often the faster one, if it works."""
+
+    def test(each: CheckIn) -> list[str]:
+        return each.unusable + network.unusable(each.defaults, each.own_address, each.liveness_port)
+
+    with ThreadPoolExecutor(64, "lead.test-route") as pool:
+        return tuple(sorted({name for names in pool.map(test, remote) for name in names}))
+
+
+def _files_needed(tasks: int, nodes: int, ranks: int = 0) -> int:
     return _OWN + _PER_LAUNCHER * tasks + _PER_NODE * nodes + _PER_RANK * ranks
 
 
-def raise_file_limit() -> float:
-    """As far as it goes. Returns the limit that holds."""
+def _raise_file_limit() -> float:
+    """Raise the limit on open files as far as it goes, and return it."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -183,18 +182,18 @@ def raise_file_limit() -> float:
 
 
 def check_launchers(host: str, tasks: int, limit: float) -> None:
-    """Refuse a job whose launchers cannot even meet."""
+    """Refuse a job whose launchers cannot all connect."""
     if limit < _PER_LAUNCHER * tasks:
         raise LaunchError(
             f"{host} allows the lead launcher {limit} open files. {counted(tasks, 'launcher')} "
-            f"need {files_needed(tasks, tasks)}, and each rank {_PER_RANK} more. {_FIX}"
+            f"need {_files_needed(tasks, tasks)}, and each rank {_PER_RANK} more. {_FIX}"
         )
 
 
 def capacity_warnings(host: str, plan: Plan, limit: float) -> list[str]:
-    """No refusal, since a script may open fewer connections than it could."""
+    """Name the limits that look too low. A script may open fewer connections than it could."""
     found, tasks = [], len(plan.shares)
-    if limit < (needed := files_needed(tasks, plan.nodes, plan.world_size)):
+    if limit < (needed := _files_needed(tasks, plan.nodes, plan.world_size)):
         found.append(
             f"{host} allows the lead launcher {limit} open files, and a job of "
             f"{counted(plan.world_size, 'rank')} can need {needed}. {_FIX}"
@@ -207,3 +206,59 @@ def capacity_warnings(host: str, plan: Plan, limit: float) -> list[str]:
                 f"{plan.world_size}."
             )
     return found
+
+
+class StoreServer:
+    """Serves the job's stores from a child process.
+
+    Ranks use the store while they train, so it must answer while the launcher is suspended by
+    SIGSTOP or a debugger. The child is a fork, which saves a second import of torch. It ignores
+    the job's signals, and exits when the launcher does.
+    """
+
+    def __init__(self) -> None:
+        import torch.distributed  # noqa: F401  Before the fork, so that both processes have it.
+
+        self._channel, theirs = socket.socketpair()
+        if not os.fork():
+            _serve_stores(theirs)
+        theirs.close()
+
+    def host(self, listener: socket.socket) -> None:
+        """Serve a new store on `listener`, and close it here. The first and the latest stay up."""
+        port, answer = listener.getsockname()[1], b""
+        with contextlib.suppress(OSError):
+            with listener:
+                socket.send_fds(self._channel, [b"1"], [listener.fileno()])
+            self._channel.sendall(b"2")  # Only the child has the socket now.
+            answer = self._channel.recv(4096)
+        if answer != _SERVING:
+            reason = answer.decode(errors="replace") or "its process has ended"
+            raise LaunchError(f"cannot serve the job's store on port {port}: {reason}", EXIT_LOST)
+
+
+def _serve_stores(channel: socket.socket) -> NoReturn:
+    try:
+        _detach(channel.fileno())
+        stores: list[Store] = []
+        while (descriptors := socket.recv_fds(channel, 1, 1)[1]) and channel.recv(1):
+            try:
+                stores[1:] = [Store.host(socket.socket(fileno=descriptors[0]))]
+                channel.sendall(_SERVING)
+            except RuntimeError as error:
+                channel.sendall(str(error).partition("\n")[0].encode())
+    finally:
+        os._exit(0)
+
+
+def _detach(keep: int) -> None:
+    """Give up the launcher's signals and files: its peers take their closing for its end."""
+    for number in signals.HANDLED:
+        signal.signal(number, signal.SIG_IGN)
+    os.setsid()
+    gc.freeze()  # Collecting an inherited socket would close a descriptor that is in use again.
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {keep}:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    while os.open(os.devnull, os.O_RDWR) < 2:
+        pass

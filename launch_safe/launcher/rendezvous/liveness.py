@@ -1,6 +1,6 @@
-"""One idle connection from each launcher to the lead. When it closes, the other end is gone.
+"""Notices a lost launcher, by an idle connection from each one to the lead.
 
-The kernel closes it at once when a launcher is killed, and its keep-alive probes find a node
+The kernel closes that at once when a launcher is killed, and its keep-alive probes find a node
 that has vanished. Unlike a heartbeat, it raises no alarm for a process that is only suspended.
 """
 
@@ -14,6 +14,7 @@ import time
 
 from launch_safe.distributed.connections import TokenListener, greet
 from launch_safe.util import network
+from launch_safe.util.log import debug
 from launch_safe.util.threads import start_thread
 
 # A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
@@ -29,7 +30,7 @@ def _keep_alive(connection: socket.socket) -> None:
 
 
 class Liveness:
-    """Every launcher also listens, so that its peers can test its addresses."""
+    """Followers listen too, so that the lead can test their addresses."""
 
     def __init__(self, loopback: bool) -> None:
         listener = network.listen([0], loopback)
@@ -40,8 +41,8 @@ class Liveness:
         self.closed: list[str] = []  # the names of the launchers that are gone, in order
         self._listener = TokenListener(listener, self.token)
         self._selector = selectors.DefaultSelector()
-        for target in (self._accept, self._watch):
-            start_thread(f"liveness.{target.__name__[1:]}", target)
+        start_thread("liveness.accept", self._accept)
+        start_thread("liveness.watch", self._watch)
 
     def attach(self, address: str, port: int, token: str, own_name: str, lead_name: str) -> bool:
         """Connect to the lead. If that fails, return False and keep trying in the background."""
@@ -75,10 +76,11 @@ class Liveness:
                 self._add(connection, name)
 
     def _watch(self) -> None:
-        """Nothing is sent after the greeting, so a connection is readable only at its end."""
+        """Note each connection that closes. After the greeting, only that makes one readable."""
         while True:
             for key, _ in self._selector.select(1):
                 self._selector.unregister(key.fileobj)
                 assert isinstance(key.fileobj, socket.socket)
                 key.fileobj.close()
+                debug("the connection to %s has closed", key.data)
                 self.closed.append(key.data)

@@ -1,0 +1,157 @@
+"""Joins the rendezvous. A launcher that is not the lead finds it, checks in, and gets its plan."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from launch_safe.distributed.store import StoreError
+from launch_safe.launcher.rendezvous import (
+    WIDEN_AFTER,
+    RendezvousParams,
+    RendezvousResult,
+    discovery,
+    lead,
+)
+from launch_safe.launcher.rendezvous.discovery import Found, Search
+from launch_safe.launcher.rendezvous.liveness import Liveness
+from launch_safe.protocol import rendezvous as keys
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
+from launch_safe.protocol.plan import Plan, Task
+from launch_safe.util import network
+from launch_safe.util.messages import listed, say
+from launch_safe.util.polling import poll
+
+# How long a slower but better route is waited for: the user's address, or the lead whose
+# script and arguments are ours when one step runs several launches at once.
+_ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
+
+
+def join(params: RendezvousParams, make_plan: Callable[[Sequence[Task]], Plan]) -> RendezvousResult:
+    """Wait for all launchers and the plan. Each launcher calls this, and the lead `make_plan`."""
+    liveness, listener = Liveness(params.placement.one_node), lead.listen(params)
+    with discovery.broadcast(network.own_addresses(), params.may_use_mpi) as addresses:
+        if listener:
+            return lead.Lead(params, listener, liveness).gather(make_plan)
+        return Follower(params, liveness, addresses).join()
+
+
+class Follower:
+    def __init__(self, params: RendezvousParams, liveness: Liveness, from_mpi: list[str]) -> None:
+        self._params, self._placement = params, params.placement
+        self._liveness, self._from_mpi = liveness, from_mpi
+        self._search = Search(params.identity, params.ports, params.placement.tasks)
+        self._start, self._next_widening = time.monotonic(), 0.0
+        self._candidates: list[tuple[float, Found]] = []  # each with the time at which to try it
+        self._index_is_taken = False
+
+    def join(self) -> RendezvousResult:
+        params, placement = self._params, self._placement
+        first = [network.LOOPBACK] if placement.one_node else placement.hosts[:1]
+        self._search.add(filter(None, (params.address, *first, placement.starter)))
+        try:
+            joined = poll(
+                self._try_candidates,
+                lambda waited: say(f"{self._not_found()} after {waited:.0f} s; still trying"),
+                params.timeout,
+            )
+        finally:
+            self._search.stop()
+        if not joined:
+            raise LaunchError(
+                f"{self._not_found()} within {params.timeout:g} s. Check that it was started and "
+                "can be reached, pass --main_process_ip, or raise --join-timeout.",
+                EXIT_LOST,
+            )
+        index, found = joined
+        try:
+            return self._await_plan(index, found)
+        except StoreError as error:
+            text = f"{_name(0, found.hello.host)} ended before the start."
+            raise LaunchError(text, EXIT_LOST) from error
+
+    def _not_found(self) -> str:
+        params, placement = self._params, self._placement
+        text = (
+            f"{params.task.host} found no lead launcher (task 0 of {placement.tasks}) at "
+            f"{listed(self._search.hosts) or 'any known address'}, port {params.ports[0]},"
+        )
+        if self._index_is_taken:
+            text += f" that lacks a machine {placement.task} (another launcher has that number),"
+        return text
+
+    def _try_candidates(self) -> tuple[int, Found] | None:
+        search, hosts, now = self._search, self._placement.hosts, time.monotonic()
+        if now >= self._next_widening and not self._placement.one_node:
+            self._next_widening = now + 1
+            if now - self._start >= WIDEN_AFTER or not hosts:
+                search.add(discovery.read_addresses(self._params.identity))
+                search.add(hosts[: 2 * len(search.hosts)][:32])
+        search.add(self._from_mpi)
+        self._candidates += [(now + self._grace(found), found) for found in search.take_found()]
+        self._candidates.sort(key=lambda candidate: candidate[0])
+        while self._candidates and self._candidates[0][0] <= now:
+            _, found = self._candidates.pop(0)
+            with contextlib.suppress(StoreError):  # That store has just closed.
+                if (index := self._check_in(found)) is not None:
+                    return index, found
+        return None
+
+    def _grace(self, found: Found) -> float:
+        other_address = self._params.address not in (None, found.host)
+        other_command = found.hello.digest != self._params.digest
+        return _ADDRESS_GRACE * other_address + _COMMAND_GRACE * other_command
+
+    def _check_in(self, found: Found) -> int | None:
+        """Return our index, or None if that store's job has no place for us."""
+        placement, task, store, hello = self._placement, self._params.task, found.store, found.hello
+        index = store.add(keys.NEXT_INDEX) if placement.task is None else placement.task
+        if index >= placement.tasks or not store.is_first(keys.INDEX_CLAIMS.of(index)):
+            self._index_is_taken = True
+            return None
+        name, port = _name(index, task.host), hello.liveness_port
+        if not self._liveness.attach(found.address, port, hello.token, name, _name(0, hello.host)):
+            store.say_once(
+                f"warning: {name} cannot connect to {found.address} port {port}, and keeps trying. "
+                "Until it does, the job will not notice if that launcher is lost.",
+                topic="liveness",
+            )
+        if placement.kind == "flags":
+            task = replace(task, node=str(index))
+        is_remote = not network.is_loopback(found.own_address) and task.node != hello.node
+        check_in = keys.CheckIn(
+            task=task,
+            digest=self._params.digest,
+            via=found.host,
+            reached=found.address,
+            own_address=found.own_address,
+            liveness_port=self._liveness.port,
+            defaults=network.backend_defaults(),
+            unusable=network.unusable(hello.defaults, found.address, port) if is_remote else [],
+        )
+        store.set(keys.CHECK_IN.of(index), check_in)
+        store.arrive(keys.ALL_CHECKED_IN, placement.tasks - 1)
+        return index
+
+    def _await_plan(self, index: int, found: Found) -> RendezvousResult:
+        store, own_address = found.store, found.own_address
+
+        def planned() -> keys.LocalPlan | None:
+            if code := store.get(keys.REFUSED):
+                store.add(keys.REFUSALS_READ)
+                raise LaunchError("", code)  # The lead has said why.
+            if self._liveness.closed:
+                raise StoreError("the lead is gone")
+            return store.get(keys.LOCAL_PLAN.of(index))
+
+        local = poll(planned, num_waiters=2 * self._placement.tasks)
+        assert local
+        if local.assignment.node == 0 or network.is_loopback(own_address):
+            own_address = local.lead_address
+        return RendezvousResult(index, local, store, self._liveness, own_address)
+
+
+def _name(index: int, host: str) -> str:
+    return f"launcher {index} ({host})"
