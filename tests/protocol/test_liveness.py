@@ -72,7 +72,7 @@ def test_only_a_launcher_counts_as_lost(visit, monkeypatch):
     assert until(lambda: lead.closed) == ["launcher 1 (n2)"]
 
 
-def test_lifeline_that_fails_at_first_is_made_later(monkeypatch):
+def test_connection_that_fails_at_first_is_made_later(monkeypatch):
     follower, connect = Liveness(loopback=True), network.connect
     monkeypatch.setattr(liveness, "_RETRY_INTERVAL", 0.01)
     monkeypatch.setattr(network, "connect", lambda *_: None)
@@ -186,14 +186,14 @@ def test_less_urgent_stop_request_does_not_replace_another(port):
     ("closed", "pending", "code"), [(["lead"], [], 1), ([], [signal.SIGTERM], 143)]
 )
 def test_wait_for_a_vanished_lead_ends(monkeypatch, closed, pending, code):
-    monkeypatch.setattr(control, "_SIGNAL_PATIENCE", 0)
+    monkeypatch.setattr(control, "_SIGNAL_TIMEOUT", 0)
     monkeypatch.setattr(signals, "_pending", pending)
-    meeting = SimpleNamespace(
-        index=1,
+    rendezvous = SimpleNamespace(
+        is_lead=False,
         store=SimpleNamespace(get=lambda _: time.sleep(60) or "too late"),
-        part=SimpleNamespace(tasks=2),
-        lifelines=SimpleNamespace(closed=closed),
+        local=SimpleNamespace(tasks=2),
+        liveness=SimpleNamespace(closed=closed),
     )
     with pytest.raises(LaunchError) as raised:
-        control.await_lead(meeting, "port/1", int)
+        control.broadcast(rendezvous, KEY, int)
     assert raised.value.code == code

@@ -1,26 +1,17 @@
-"""A deadlock is told from slow work, and faults under NCCL are blamed on the right rank."""
-
-import json
-import time
-from datetime import timedelta
-from types import SimpleNamespace
+"""A hang is told from slow work, and is reported and ended on time."""
 
 import pytest
-from torch.distributed import TCPStore
 
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed import connections, job
-from launch_safe.guards import progress
-from launch_safe.launcher.monitor import failure_report, hangs, stack_groups
-from launch_safe.launcher.monitor.heartbeat import LocalRanks
-from launch_safe.launcher.processes import Spec
-from launch_safe.protocol import reports
-from launch_safe.protocol.attempt import HAS_EXITED, IS_STOPPED, RUNS, RankStatus
+from launch_safe.launcher.monitor import hangs, stack_groups
+from launch_safe.protocol.attempt import FailurePoint, ProcessState, RankStatus
 from launch_safe.protocol.shm import Phase
-from launch_safe.runtime import collectives
 from launch_safe.util.stacks import Frame
 
 TORCH = "/site-packages/torch"
+
+
 PLACES = {
     "barrier": [Frame(f"{TORCH}/distributed/distributed_c10d.py", "1", "barrier")],
     "get_rank": [Frame(f"{TORCH}/distributed/distributed_c10d.py", "1", "get_rank")],
@@ -38,11 +29,14 @@ PLACES = {
 }
 
 
-def rank(place, phase=Phase.RUNNING, state=RUNS, **more):
+def rank(place, phase=Phase.RUNNING, state=ProcessState.RUNNING, **more):
     return PLACES[place], {"phase": phase, "state": state, **more}
 
 
-SAVING, TRAINING = Phase.SAVING, Phase.TRAINING
+SAVING = Phase.SAVING
+
+
+TRAINING = Phase.TRAINING
 
 
 @pytest.mark.parametrize(
@@ -52,11 +46,11 @@ SAVING, TRAINING = Phase.SAVING, Phase.TRAINING
         ([rank("store", SAVING), rank("backward", TRAINING)], True),
         ([rank("copy", Phase.LOADING), rank("store", Phase.LOADING)], True),
         ([rank("script", SAVING, stalled=True), rank("barrier")], True),
-        ([rank("barrier", SAVING), rank("nowhere", state=HAS_EXITED)], True),
-        ([rank("store", SAVING), rank("nowhere", SAVING, IS_STOPPED)], True),
+        ([rank("barrier", SAVING), rank("nowhere", state=ProcessState.EXITED)], True),
+        ([rank("store", SAVING), rank("nowhere", SAVING, ProcessState.SUSPENDED)], True),
         ([rank("script", stalled=True), rank("script", stalled=True)], True),
         ([rank("write", SAVING), rank("store", SAVING)], False),
-        ([rank("write", SAVING), rank("nowhere", SAVING, IS_STOPPED)], False),
+        ([rank("write", SAVING), rank("nowhere", SAVING, ProcessState.SUSPENDED)], False),
         ([rank("write"), rank("write")], False),
         ([rank("recover", Phase.LOADING), rank("store", Phase.LOADING)], False),
         ([rank("disk", SAVING), rank("disk", SAVING)], False),
@@ -69,9 +63,9 @@ SAVING, TRAINING = Phase.SAVING, Phase.TRAINING
     ],
 )
 def test_deadlock_or_slow_work(ranks, hung):
-    signs = [RankStatus(number, "n1", **fields) for number, (_, fields) in enumerate(ranks)]
+    statuses = [RankStatus(number, "n1", **fields) for number, (_, fields) in enumerate(ranks)]
     groups = stack_groups.group_by_stack(
-        signs, {number: frames for number, (frames, _) in enumerate(ranks)}
+        statuses, {number: frames for number, (frames, _) in enumerate(ranks)}
     )
     assert hangs.is_hung(groups) == hung
 
@@ -87,91 +81,93 @@ def test_deadlock_or_slow_work(ranks, hung):
     ],
 )
 def test_whether_a_rank_has_left_too_early(others, named):
-    signs = [RankStatus(0, "n1", HAS_EXITED, Phase.RUNNING, collectives=5)] + [
+    statuses = [RankStatus(0, "n1", ProcessState.EXITED, Phase.RUNNING, collectives=5)] + [
         RankStatus(
-            1, "n1", RUNS, Phase.RUNNING, collectives=count, stalled=some, stalled_in_world=world
+            1,
+            "n1",
+            ProcessState.RUNNING,
+            Phase.RUNNING,
+            collectives=count,
+            stalled=some,
+            stalled_in_world=world,
         )
         for count, some, world in others
     ]
-    assert hangs.left_too_early(signs) == signs[:named]
+    assert hangs.left_too_early(statuses) == statuses[:named]
 
 
-def nccl_recorder(monkeypatch, dump):
-    monkeypatch.setattr(collectives, "_SHORTEST_STALL", 0)
-    c10d = SimpleNamespace(**({"_dump_nccl_trace_json": dump} if dump else {}))
-    torch = SimpleNamespace(
-        _C=SimpleNamespace(_distributed_c10d=c10d), version=SimpleNamespace(hip=None)
-    )
-    return collectives.of_nccl(torch)
+def watch(ranks, seconds, warning=10, timeout=None, **common):
+    """Check each second on ranks that make no progress. Return the decisions that act, by time."""
+    statuses = [RankStatus(n, "n1", **fields, **common) for n, (_, fields) in enumerate(ranks)]
+    groups = stack_groups.group_by_stack(statuses, dict(enumerate(frames for frames, _ in ranks)))
+    state, found = hangs.HangState(), {}
+    for now in range(seconds + 1):
+        decision = hangs.check(state, statuses, hangs.Limits(warning, timeout, grace=30), now)
+        if decision.needs_stacks:
+            decision = hangs.diagnose(decision.state, statuses, groups)
+        state = decision.state
+        if decision.message or decision.result:
+            found[now] = decision
+        if decision.result:
+            break
+    return found
 
 
-def test_nccl_status_shows_progress_and_stalls(monkeypatch):
-    row = {}
-
-    def dump(includeCollectives=True):
-        assert not includeCollectives  # The entries would query CUDA events.
-        return json.dumps({"pg_status": {"3": row}}).encode()
-
-    recorder, seen = nccl_recorder(monkeypatch, dump), []
-    # At the end, an earlier receive finishes after the last one.
-    for queued, finished in ((1, -1), (1, 1), (1, 1), (3, 1), (3, 1), (3, 3), (3, 2)):
-        row.update(last_enqueued_collective=str(queued), last_completed_collective=str(finished))
-        seen.append((recorder.update(), recorder.stalled_for() > 0))
-    assert [moved for moved, _ in seen] == [True, True, False, True, False, True, True]
-    assert [stalled for _, stalled in seen] == [True, False, False, True, True, False, False]
-
-
-@pytest.mark.parametrize("dump", [None, lambda: b"{}", lambda **_: b"{}", lambda **_: b"\x80"])
-def test_missing_or_changed_recorder_reports_nothing(monkeypatch, dump):
-    recorder = nccl_recorder(monkeypatch, dump)
-    assert not recorder.update() and not recorder.stalled_for()
-
-
-def test_a_gpu_rank_waits_by_its_queue_and_not_by_its_stack(monkeypatch):
-    """`status` names as slowest the rank that waits least."""
-    sampler = progress._Sampler.__new__(progress._Sampler)
-    sampler._main, sampler._torch = 0, SimpleNamespace(cuda=SimpleNamespace(is_initialized=object))
-    for place, unfinished in (("backward", []), ("write", []), ("script", [7])):
-        monkeypatch.setattr(progress, "_frames", lambda _, place=place: PLACES[place])
-        sampler._nccl = SimpleNamespace(unfinished=unfinished)
-        assert sampler._waits() == bool(unfinished)
-
-
-def test_old_sample_is_no_sign_of_a_wait(tmp_path):
-    ranks = LocalRanks(str(tmp_path), "n1", [0, 1])
-    ranks.begin_attempt()
-    for own, age in zip(ranks.boards, (-60, 60)):
-        own.stalled_for, own.sampled_at = 5, time.time() - age
-    assert [sign.stalled for sign in ranks.signs()] == [True, False]
+DEADLOCK = [rank("store", SAVING), rank("barrier")]
+SLOW_SAVE = [rank("write", SAVING), rank("store", SAVING)]
+ONE_LEFT = [
+    rank("nowhere", state=ProcessState.EXITED),
+    rank("barrier", collectives=1, stalled=True, stalled_in_world=True),
+]
+HANG, SLOW, ENDED = "a hang", "slow work", "a hang past its timeout"
 
 
 @pytest.mark.parametrize(
-    ("message", "stalled_for", "how"),
+    ("ranks", "more", "expected"),
     [
-        ("NCCL error: remote process exited or there was a network error", 60, "lost its"),
-        ("CUDA error: an illegal memory access was encountered", 60, "was killed by SIGABRT"),
-        (None, 600, "timed out"),
-        (None, 0, "was killed by SIGABRT"),
+        (DEADLOCK, {}, {10: HANG, 20: HANG, 40: HANG}),
+        (DEADLOCK, {"timeout": 25}, {10: HANG, 20: HANG, 25: ENDED}),
+        (DEADLOCK, {"warning": None, "timeout": 5}, {5: ENDED}),
+        (DEADLOCK, {"warning": None, "terminated": True}, {31: ENDED}),
+        (DEADLOCK, {"warning": None, "terminated": True, "longest_step": 15}, {46: ENDED}),
+        (SLOW_SAVE, {"timeout": 25}, {10: SLOW, 20: SLOW, 40: SLOW}),
+        (SLOW_SAVE, {"warning": None, "terminated": True}, {31: SLOW}),
+        (ONE_LEFT, {}, {8: "a rank has left"}),
+        ([rank("script")], {"timeout": 5}, {}),
+        ([rank("script", TRAINING)], {"timeout": 5}, {5: ENDED}),
+        ([rank("script"), rank("script")], {"timeout": 5}, {}),
+        ([rank("nowhere", state=ProcessState.EXITED)] * 2, {"timeout": 5}, {}),
     ],
 )
-def test_whose_fault_an_abort_is(tmp_path, message, stalled_for, how):
-    ranks = LocalRanks(str(tmp_path), "n1", [0])
-    ranks.begin_attempt()
-    ranks.boards[0].stalled_for = stalled_for
-    stderr = (
-        "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  "
-        f"[Rank 0] NCCL watchdog thread terminated with exception: {message}\n"
-    )
-    failure = failure_report.of_exit(
-        Spec("rank 0", [], {}), -6, "n1", ranks, False, stderr * bool(message)
-    )
-    assert failure.how.startswith(how)
-    assert failure.collateral == (how == "lost its")
-    assert failure.summary == (f"c10::DistBackendError: {message}" if message else "")
+def test_what_is_decided_when(ranks, more, expected):
+    assert {now: each.reason for now, each in watch(ranks, 60, **more).items()} == expected
 
 
-def test_timeout_on_the_store_is_the_absent_ranks_fault():
-    store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=30))
-    with pytest.raises(RuntimeError) as raised:
-        store.wait(["0"], timedelta(seconds=0.01))
-    assert reports.is_timeout(raised.value)
+@pytest.mark.parametrize(("longest_step", "first_report"), [(0, 300), (100, 500)])
+def test_default_warning_allows_for_long_steps(longest_step, first_report):
+    assert min(watch(DEADLOCK, 500, None, longest_step=longest_step)) == first_report
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"timeout": 5}, (124, True, None)),
+        ({"timeout": 5, "call": 1, "step": 7}, (124, True, FailurePoint(1, 7, "hang"))),
+        ({"terminated": True}, (143, False, None)),
+    ],
+)
+def test_result_of_a_hang(more, expected):
+    (result,) = (each.result for each in watch(DEADLOCK, 60, None, **more).values())
+    assert (result.code, result.restartable, result.point) == expected
+
+
+def test_progress_after_a_report_is_announced():
+    moved = [RankStatus(0, "n1", ProcessState.RUNNING, TRAINING, progress_count=1)]
+    decision = hangs.check(watch(DEADLOCK, 10)[10].state, moved, hangs.Limits(10, None, 30), 11)
+    assert decision.message == "the job moves again, after 10 s"
+
+
+def test_progress_while_stacks_are_taken_is_no_hang():
+    moved = [RankStatus(0, "n1", ProcessState.RUNNING, TRAINING, progress_count=1)]
+    groups = stack_groups.group_by_stack(moved, {0: PLACES["barrier"]})
+    assert hangs.diagnose(watch(DEADLOCK, 10)[10].state, moved, groups).reason == "progress"
