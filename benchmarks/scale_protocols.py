@@ -34,7 +34,7 @@ from launch_safe.protocol import attempt
 from launch_safe.protocol.attempt import AttemptResult, ProcessState, RankStatus, RestartDecision
 from launch_safe.protocol.codec import Key
 from launch_safe.protocol.config import JobConfig
-from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Task
+from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Starter, Task
 from launch_safe.protocol.ranks import STEPS as STEPS_KEYS
 from launch_safe.protocol.shm import Phase
 from launch_safe.topology.planner import make_plan
@@ -98,7 +98,7 @@ class Launcher:
         setup = self.setup
         # `one_node` keeps the sockets on loopback. The plan goes by the tasks' node names.
         placement = Placement(
-            "scale", "slurm", self.node, setup.nodes, str(setup.root), one_node=True
+            "scale", Starter.STEP, self.node, setup.nodes, str(setup.root), one_node=True
         )
         task = Task(self.host, self.host, Request(DistributedFlags(num_processes=setup.size)))
         params = OnePort(placement, task, None, setup.port, "digest", 600)

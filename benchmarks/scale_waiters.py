@@ -29,7 +29,7 @@ from launch_safe.launcher.rendezvous import RendezvousParams
 from launch_safe.launcher.rendezvous.join import Follower
 from launch_safe.protocol.attempt import RESULT, AttemptResult, NodeReport
 from launch_safe.protocol.config import JobConfig
-from launch_safe.protocol.plan import Placement, Task
+from launch_safe.protocol.plan import Placement, Starter, Task
 from launch_safe.protocol.rendezvous import RUN
 from launch_safe.runtime import optional_barrier
 from launch_safe.util import network, polling
@@ -86,7 +86,7 @@ def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Cal
     yield "rank: `save_state`", size, partial(optional_barrier.require_all, job, "save", "", "")
     yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
-    placement = Placement("scale", "slurm", 1, nodes)
+    placement = Placement("scale", Starter.STEP, 1, nodes)
     params = RendezvousParams(placement, Task("", ""), None, port, "", 0)
     peer: Any = SimpleNamespace(
         store=job.root, is_lead=False, closed=[], own_address="", local=SimpleNamespace(tasks=nodes)

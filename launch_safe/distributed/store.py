@@ -41,10 +41,6 @@ def _call(request: Callable[..., T], *args: object, **kwargs: object) -> T:
         raise StoreError(str(error)) from None
 
 
-def _typed(key: Any) -> Any:
-    return Key[object](key) if isinstance(key, str) else key
-
-
 class Store:
     def __init__(self, client: Any, prefix: str = "launch-safe/") -> None:
         self._client, self._prefix = client, prefix
@@ -94,7 +90,7 @@ class Store:
         return self.under(prefix.of(self.add(ranks.ROUND_COUNT.of(prefix.name, rank))))
 
     def path(self, key: Name) -> str:
-        return self._prefix + _typed(key).name
+        return self._prefix + key.name
 
     def for_torch(self, prefix: Name) -> Any:
         """Return a torch store under that prefix, for a process group's rendezvous."""
@@ -116,7 +112,7 @@ class Store:
     def get(self, key: Key[T]) -> T | None:
         """Return the value, or None if there is none yet."""
         text = self._peek(key)
-        return None if text is None else _typed(key).loads(text)
+        return None if text is None else key.loads(text)
 
     def _peek(self, key: Name) -> bytes | None:
         """Read in one request that torch 2.1 has too: a missing key echoes what is expected."""
@@ -129,12 +125,11 @@ class Store:
         Nobody may `get` a key or ask if it `has` one while others wait for it here: the store
         would wake them, with an empty value.
         """
-        return _typed(key).loads(_call(self._client.get, self.path(key)))
+        return key.loads(_call(self._client.get, self.path(key)))
 
     def fetch_all(self, keys: Sequence[Key[T]]) -> list[T]:
-        keys = list(keys)
         texts = _call(self._client.multi_get, list(map(self.path, keys))) if keys else []
-        return [_typed(key).loads(text) for key, text in zip(keys, texts)]
+        return [key.loads(text) for key, text in zip(keys, texts)]
 
     def delete(self, key: Name) -> None:
         _call(self._client.delete_key, self.path(key))
@@ -143,7 +138,7 @@ class Store:
         """Set the value unless there is one, and return the one that stands."""
         self._log("propose", key, value)
         text = _call(self._client.compare_set, self.path(key), "", codec.dumps(value))
-        return _typed(key).loads(text)
+        return key.loads(text)
 
     def add(self, key: Key[int], amount: int = 1) -> int:
         """Add to a counter, and return its new value."""
@@ -156,16 +151,13 @@ class Store:
         """Return True to exactly one caller."""
         return self.add(key) == 1
 
-    def first_to(self, deed: str) -> bool:
-        return self.add(Key[int](f"once/{deed}")) == 1
-
     def arrive(self, key: Key[bool], expected: int) -> None:
         """Arrive at a barrier. The last arrival sets `key`, so waiters watch a single key."""
-        if self.add(ranks.ARRIVALS.of(_typed(key).name)) == expected:
+        if self.add(ranks.ARRIVALS.of(key.name)) == expected:
             self.set(key, True)
 
     def arrivals(self, key: Key[bool]) -> int:
-        return self.add(ranks.ARRIVALS.of(_typed(key).name), 0)
+        return self.add(ranks.ARRIVALS.of(key.name), 0)
 
     def barrier(self, key: Key[bool], expected: int) -> None:
         """Arrive, and block until all have. For a thread or a child that another one watches."""
@@ -181,5 +173,5 @@ class Store:
         return self.is_first(ranks.REMINDED.of(int(time.time()) // 30))
 
     def _log(self, verb: str, key: Name, value: object) -> None:
-        if _typed(key).logged:
+        if key.logged:
             debug("%s %s: %.200r", verb, self.path(key).partition("/")[2], value)

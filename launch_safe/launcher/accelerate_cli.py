@@ -32,12 +32,11 @@ class Mode(enum.Enum):
     STOCK = enum.auto()  # Accelerate itself must start the processes.
 
 
-SIMPLE, TORCHRUN, DEEPSPEED, STOCK = Mode
 _MODES = {
-    "simple_launcher": SIMPLE,
-    "multi_gpu_launcher": TORCHRUN,
-    "deepspeed_launcher": DEEPSPEED,
-    **dict.fromkeys(("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"), STOCK),
+    "simple_launcher": Mode.SIMPLE,
+    "multi_gpu_launcher": Mode.TORCHRUN,
+    "deepspeed_launcher": Mode.DEEPSPEED,
+    **dict.fromkeys(("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"), Mode.STOCK),
 }
 _BUILDERS = "prepare_simple_launcher_cmd_env prepare_multi_gpu_env prepare_deepspeed_cmd_env"
 DEEPSPEED_VARIABLE = "ACCELERATE_DEEPSPEED_CONFIG_FILE"
@@ -63,7 +62,7 @@ class AccelerateArgs:
     def on_cpu(self) -> bool:
         # A quoted `use_cpu: "false"` reaches the ranks as text, and they read it as false.
         cpu = self.args.cpu or getattr(self.args, "use_cpu", False) or False
-        return self.mode == SIMPLE and str(cpu).lower() not in config_files.FALSE_WORDS
+        return self.mode == Mode.SIMPLE and str(cpu).lower() not in config_files.FALSE_WORDS
 
 
 def _upstream() -> Any:
@@ -114,7 +113,7 @@ def _config(args: argparse.Namespace) -> Document | None:
 def clean_files(parsed: argparse.Namespace, resolved: AccelerateArgs, folder: str) -> list[str]:
     """Return flags that give `accelerate launch` clean copies of files that it could not read."""
     flags, config = [], _config(parsed)
-    if resolved.mode == DEEPSPEED and (given := resolved.args.deepspeed_config_file):
+    if resolved.mode == Mode.DEEPSPEED and (given := resolved.args.deepspeed_config_file):
         clean, warnings = config_files.prepare_deepspeed_config(given, folder)
         _warn_once(warnings)
         if clean != given:
@@ -152,7 +151,7 @@ def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> 
         args.num_processes = tasks * ranks_here
     found: list[tuple[Mode, argparse.Namespace]] = []
     if not recognised():
-        return AccelerateArgs(STOCK, args)
+        return AccelerateArgs(Mode.STOCK, args)
     starters = {name: getattr(upstream, name) for name in _MODES}
     level, config = upstream.logger.level, _config(args)
     try:
@@ -194,22 +193,22 @@ def build_environment(resolved: AccelerateArgs, several_ranks: bool) -> dict[str
     if isinstance(args.gpu_ids, int):
         args.gpu_ids = str(args.gpu_ids)
     with _explained(resolved.config):
-        if resolved.mode == SIMPLE:
+        if resolved.mode == Mode.SIMPLE:
             env = upstream.prepare_simple_launcher_cmd_env(args)[1]
-        elif resolved.mode == TORCHRUN:
+        elif resolved.mode == Mode.TORCHRUN:
             env = upstream.prepare_multi_gpu_env(args)
         elif upstream.is_deepspeed_available():
             env = upstream.prepare_deepspeed_cmd_env(args)[1]
             env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # As importing DeepSpeed does.
         else:
             raise LaunchError("DeepSpeed is not installed. Run `pip install deepspeed`.")
-    if resolved.mode == DEEPSPEED and (given := env.get(DEEPSPEED_VARIABLE)):
+    if resolved.mode == Mode.DEEPSPEED and (given := env.get(DEEPSPEED_VARIABLE)):
         env[DEEPSPEED_VARIABLE], warnings = config_files.prepare_deepspeed_config(given)
         _warn_once(warnings)
-    if resolved.mode != SIMPLE:
+    if resolved.mode != Mode.SIMPLE:
         # On the way to torchrun Accelerate copies each name in capitals: http_proxy as HTTP_PROXY.
         env.update({name.upper(): value for name, value in env.items()})
-    distributed = resolved.mode != SIMPLE or (several_ranks and not resolved.on_cpu)
+    distributed = resolved.mode != Mode.SIMPLE or (several_ranks and not resolved.on_cpu)
     if distributed and not getattr(upstream, "check_cuda_p2p_ib_support", lambda: True)():
         off = {name: "1" for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in env}
         if off:

@@ -14,7 +14,7 @@ from launch_safe import cluster
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed.store import Store
 from launch_safe.launcher import accelerate_cli, machine, summary, worker_spec
-from launch_safe.launcher.accelerate_cli import AccelerateArgs
+from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import ControlClient, JointExit, LocalControl, broadcast
 from launch_safe.launcher.coordinator import Coordinator
@@ -185,7 +185,7 @@ class Agent:
         if rendezvous:
             env = {**network.pin(local.pinned, rendezvous.own_address), **env}
         on_cpu = local.world_size > 1 and not self._usable_gpus
-        is_simple = self._resolved.mode == accelerate_cli.SIMPLE
+        is_simple = self._resolved.mode == Mode.SIMPLE
         if on_cpu and is_simple and "cpu_ranks" not in self._options.guards:
             env = {**env, "ACCELERATE_USE_CPU": "True"}
         return env

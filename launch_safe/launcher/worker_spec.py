@@ -11,7 +11,7 @@ from dataclasses import replace
 import launch_safe
 from launch_safe import cluster
 from launch_safe.launcher import accelerate_cli
-from launch_safe.launcher.accelerate_cli import AccelerateArgs
+from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command, Options
 from launch_safe.launcher.control import broadcast
 from launch_safe.launcher.processes import Spec
@@ -61,7 +61,7 @@ def name_tracker_run(env: dict[str, str], options: Options, max_restarts: int) -
 
 def has_rank_variables(resolved: AccelerateArgs, world_size: int) -> bool:
     """Return False for a plain one-process job: it may start workers, on a port of its own."""
-    return world_size > 1 or resolved.mode != accelerate_cli.SIMPLE
+    return world_size > 1 or resolved.mode != Mode.SIMPLE
 
 
 class WorkerSpecs:
@@ -125,7 +125,7 @@ class WorkerSpecs:
         launcher = self._deepspeed_launcher()
         if launcher == "nossh":
             words.insert(0, f"--local_rank={local_rank}")
-        elif self.resolved.mode != accelerate_cli.SIMPLE and not launcher:
+        elif self.resolved.mode != Mode.SIMPLE and not launcher:
             python = [os.environ.get("PYTHON_EXEC", sys.executable)]
             words = [string.Template(word).safe_substitute(local_rank=local_rank) for word in words]
         if self.has_rank_variables:
@@ -161,7 +161,7 @@ class WorkerSpecs:
 
     def _deepspeed_launcher(self) -> str | None:
         """Name DeepSpeed's own launcher, if Accelerate would use one in torchrun's place."""
-        args, is_deepspeed = self.resolved.args, self.resolved.mode == accelerate_cli.DEEPSPEED
+        args, is_deepspeed = self.resolved.args, self.resolved.mode == Mode.DEEPSPEED
         if not is_deepspeed or self.local.nodes == 1 or not args.deepspeed_hostfile:
             return None
         launcher = args.deepspeed_multinode_launcher or "pdsh"
@@ -180,9 +180,9 @@ class WorkerSpecs:
                 "--rdzv_backend=static",
             ]
         flags += accelerate_cli.clean_files(command.args, self.resolved, scratch)
-        if self.resolved.mode == accelerate_cli.DEEPSPEED:
+        if self.resolved.mode == Mode.DEEPSPEED:
             flags.append("--deepspeed_multinode_launcher=standard")
-        elif self.resolved.mode == accelerate_cli.SIMPLE and local.world_size > 1:
+        elif self.resolved.mode == Mode.SIMPLE and local.world_size > 1:
             # Only its multi-GPU mode starts several processes, on CPU too.
             command = replace(command, flags=[flag for flag in command.flags if flag != "--cpu"])
             flags.append("--multi_gpu")

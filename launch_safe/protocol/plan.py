@@ -64,7 +64,7 @@ class Placement:
     """What this task's environment says about it."""
 
     source: str  # for messages: "Open MPI"
-    kind: str  # a `Starter`
+    kind: Starter
     task: Optional[int] = 0  # None: numbered on arrival
     tasks: int = 1
     job: str = ""  # the same in all tasks of one launch, and in no others
@@ -107,10 +107,6 @@ class Task:
     machine_cores: int = 0
     # The rank variables that the task has inherited, which the plan may contradict.
     claims: dict[str, int] = field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, data: object) -> Task:
-        return codec.decode(cls, data)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from launch_safe.util.messages import warn
 
 # Variables that differ between the attempts of one command.
 _VOLATILE = re.compile(
-    r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH|ENROOT)|SLURM|LAUNCH_SAFE|"
+    r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH|ENROOT|PBS_JOBCOOKIE)|SLURM|LAUNCH_SAFE|"
     r"ADDR|PORT|HOST|NODE|DEVICE|TMP|SHLVL|OLDPWD|_IP$|_PID$"
 )
 _TIMESTAMP = re.compile(

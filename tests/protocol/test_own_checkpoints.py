@@ -57,9 +57,9 @@ class Job:
 
     def launch(self, *trains, line="t.py", **env):
         """Return the checkpoint that each call resumed, with `!` if it takes no further step."""
-        given = identity.Launch(line.split(), env, self.id, "c", self.requeues, began=time.time)
+        given = identity.Invocation(line.split(), env, self.id, "c", self.requeues, began=time.time)
         run = self.run = identity.open_run(given, str(self.state))
-        run.write("plan", requeues=self.requeues, **given.marks)
+        run.write(given.plan(run.run, 1, [], []))
         launch = identity.describe(given, run)
         calls = run.history.call_histories()
         told = config.RankConfig(launch=launch, calls=calls, certain=run.certain)
@@ -70,7 +70,7 @@ class Job:
         self.monkeypatch.setattr(shm.own(), "call", 0)
         self.keeps_output = rerun._will_resume(trains[0].out)
         resumed = [self._train(train) for train in trains]
-        run.write("end", code=0 if trains[-1].to == 20 else 75)
+        run.write(events.End(0 if trains[-1].to == 20 else 75, None))
         run.flush()
         return resumed[0] if len(resumed) == 1 else resumed
 
@@ -88,13 +88,11 @@ class Job:
             training = None if self.is_old_release else own.metadata(layouts.TRAINER, 0, 1).training
         call, resumed = own.call, own.continuation
         about = os.path.abspath(train.out), rerun.data_digest(trainer), bool(resumed)
-        self.run.write(
-            "train", **events.Train(call, 0, 20, *about, training and training.id).to_json()
-        )
+        self.run.write(events.Train(call, 0, 20, *about, training and training.id))
         if train.to and not (resumed and resumed.is_over):
             self._save(train, call, training)
         if train.to == 20:
-            self.run.write("trained", call=call, step=20)
+            self.run.write(events.Trained(call, 20))
         return resumed and os.path.relpath(resumed.path) + "!" * resumed.is_over
 
     def _save(self, train, call, training):
@@ -105,7 +103,7 @@ class Job:
         entries = {"optimizer_state": Entry(1)}
         about = (layouts.TRAINER.kind, train.to, 1, time.time(), self.run.run, call, entries)
         manifest.write(path / files.MANIFEST, Manifest("id", *about, training=training))
-        self.run.write("commit", path=str(path), call=call, step=train.to)
+        self.run.write(events.Commit(str(path), train.to, call, 0))
 
     def requeue(self, loss):
         self.requeues += 1

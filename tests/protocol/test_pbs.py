@@ -220,7 +220,6 @@ def test_tasks_that_are_jobs_of_their_own_keep_their_runs_in_any_order(server, n
     assert {task: server.launch(**{name: task}).run for task in "10"} == runs
 
 
-@pytest.mark.xfail(strict=True, reason="PBS_JOBCOOKIE counts in the digest of the environment")
 def test_launches_that_differ_only_in_a_variable_keep_their_runs(server):
     runs = {seed: server.launch(SEED=seed).run for seed in "12"}
     server.run(runs=2)

@@ -13,7 +13,7 @@ from launch_safe.checkpoint import files, layouts, manifest, storage_groups
 from launch_safe.launcher.rendezvous import lead
 from launch_safe.protocol.checkpoint import Entry, Manifest
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Task
+from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Starter, Task
 from launch_safe.topology.planner import make_plan
 
 SMALL, LARGE = 16, 48
@@ -95,7 +95,9 @@ def test_a_stale_or_cut_manifest_is_not_taken_for_the_new_one(tmp_path):
 
 def test_low_limits_are_named_with_the_number_and_the_fix(tmp_path, monkeypatch):
     request = Request(DistributedFlags(num_processes=8192))
-    plan = make_plan(Placement("", "slurm"), [Task(f"n{n}", f"n{n}", request) for n in range(1024)])
+    plan = make_plan(
+        Placement("", Starter.STEP), [Task(f"n{n}", f"n{n}", request) for n in range(1024)]
+    )
     monkeypatch.setattr(lead, "_BACKLOG_LIMIT", tmp_path / "somaxconn")
     assert not lead.capacity_warnings("n0", plan, 65536)
     (tmp_path / "somaxconn").write_text("128\n")
