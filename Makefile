@@ -50,6 +50,7 @@ lint: .venv/.ready
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 environments: .venv/.ready .venv/triton .venv-4.36/.ready
 

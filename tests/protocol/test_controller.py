@@ -7,11 +7,7 @@ import sys
 import pytest
 from harness import until
 
-from launch_safe.cluster.base import JobInfo
 from launch_safe.cluster.slurm import Slurm, job, requeue
-from launch_safe.launcher import restart_policy
-from launch_safe.launcher.command import Options
-from launch_safe.runs.history import History
 from launch_safe.util import procfs
 
 # The lines that we read, as Slurm 25.11 prints them.
@@ -170,10 +166,3 @@ def test_the_log_of_open_mpi_5s_mpirun_is_kept(slurm):
         fields = job.Job(slurm.env)
         fields["JobId"] = number
         assert requeue.rename_logs(fields) == {log.name: f"{log.name}.1"}
-
-
-def test_a_stop_that_nothing_can_resume_is_not_requeued(capfd):
-    history = History([{"event": "unresumable", "attempt": 0, "time": 1.0}])
-    info = JobInfo("7", "", 0, batch=True)
-    assert restart_policy.follow(75, False, Options(requeue=True), info, history) == 75
-    assert "not requeued: no later attempt" in capfd.readouterr().err

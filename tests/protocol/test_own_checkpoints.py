@@ -79,7 +79,7 @@ class Job:
             args=Arguments(output_dir=train.out, **train.settings),
             train_dataset=Data(train.data),
             accelerator=SimpleNamespace(state=None),
-            state=SimpleNamespace(global_step=train.to, max_steps=20, save_steps=5),
+            state=SimpleNamespace(global_step=train.to or 0, max_steps=20, save_steps=5),
             control=SimpleNamespace(should_training_stop=train.to == 20),
             callback_handler=SimpleNamespace(callbacks=[]),
         )

@@ -79,14 +79,14 @@ class Server:
         """Open a run as the lead does."""
         env = self.env | more
         scheduler, script = cluster.scheduler(env), line.split()
-        launch = identity.Launch(script, env, aliases=cluster.job_aliases(env))
+        launch = identity.Invocation(script, env, aliases=cluster.job_aliases(env))
         if job := scheduler.job():
             place = f"{job.cluster} {cluster.task_number(env)}"
-            launch = identity.Launch(
+            launch = identity.Invocation(
                 script, env, job.id, place, job.requeues, job.aliases, scheduler.start_time
             )
         record = identity.open_run(launch, str(self.folder / "state"))
-        record.write("plan", **launch.marks)
+        record.write(launch.plan(record.run, 1, [], []))
         record.flush()
         return record
 

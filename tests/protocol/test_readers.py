@@ -106,9 +106,7 @@ def test_the_beat_goes_on_where_no_file_can_be_changed(tmp_path, monkeypatch):
     dir_lock.acquire(tmp_path, "run")
     try:
         first = dir_lock.read(tmp_path / dir_lock.FILE).beat
-        until(
-            lambda: (dir_lock.read(tmp_path / dir_lock.FILE) or {}).get("beat", first) != first, 20
-        )
+        until(lambda: getattr(dir_lock.read(tmp_path / dir_lock.FILE), "beat", 0) > first, 20)
     finally:
         dir_lock.release(tmp_path)
     assert not os.listdir(tmp_path)

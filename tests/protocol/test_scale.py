@@ -11,6 +11,7 @@ import pytest
 
 from launch_safe.checkpoint import files, layouts, manifest, storage_groups
 from launch_safe.launcher.rendezvous import lead
+from launch_safe.protocol import codec
 from launch_safe.protocol.checkpoint import Entry, Manifest
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Starter, Task
@@ -89,7 +90,7 @@ def test_a_stale_or_cut_manifest_is_not_taken_for_the_new_one(tmp_path):
     for size in reversed(range(path.stat().st_size - 1)):
         os.truncate(path, size)
         assert not manifest._shows_manifest(tmp_path, "new")
-    path.write_text(json.dumps(record.to_json()))
+    path.write_text(codec.dumps({"version": 1, **vars(record)}))
     assert manifest._shows_manifest(tmp_path, "new")
 
 

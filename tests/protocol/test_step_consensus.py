@@ -5,6 +5,7 @@ import threading
 
 from launch_safe.distributed.step_consensus import StepConsensus
 from launch_safe.distributed.store import Store
+from launch_safe.protocol import ranks
 
 
 def test_all_ranks_get_the_action_at_the_same_step():
@@ -13,11 +14,11 @@ def test_all_ranks_get_the_action_at_the_same_step():
     host, stopped = Store.host(listener), {}
 
     def rank(number):
-        lease, step = StepConsensus(Store.connect("127.0.0.1", port), number, ""), 0
+        consensus, step = StepConsensus(Store.connect("127.0.0.1", port), number, ""), 0
         while True:
             together.wait()
             step += 1
-            if lease.step(int(number == 3 and step > 100), lambda wish, _: wish):
+            if consensus.step(int(number == 3 and step > 100), lambda request, _: request):
                 stopped[number] = step
                 return
 
@@ -28,4 +29,4 @@ def test_all_ranks_get_the_action_at_the_same_step():
             getattr(thread, action)()
     assert len(stopped) == 4
     assert len(set(stopped.values())) == 1
-    assert not host.has("20")  # A hundred steps took a few keys.
+    assert not host.has(ranks.POLLED_DECISION.of(20))  # A hundred steps took a few keys.

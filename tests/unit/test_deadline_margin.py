@@ -1,23 +1,36 @@
-"""How long before its deadline a job stops."""
+"""A rank's decision to stop, for a request or for the deadline."""
+
+import math
 
 import pytest
 
+from launch_safe.protocol.shm import StopReason
 from launch_safe.runtime.stop import DeadlineEstimator
+
+DEADLINE = StopReason.DEADLINE
 
 
 @pytest.mark.parametrize(
-    ("left", "more", "stops"),
+    ("measured", "request_", "left", "ahead", "reason"),
     [
-        (500, {}, False),
-        (100, {}, True),
-        (100, {"steps_to_go": 3}, False),  # It finishes in time.
-        (500, {"evaluates": True}, True),
+        ({}, 0, 500, {}, 0),
+        ({}, 0, 100, {}, DEADLINE),
+        ({}, 0, math.inf, {}, 0),
+        ({}, 0, 100, {"to_go": 3}, 0),  # It finishes in time.
+        ({}, 0, 100, {"to_go": 30}, DEADLINE),
+        ({}, 0, 500, {"evaluates": True}, DEADLINE),
+        ({}, StopReason.ASKED, math.inf, {}, StopReason.ASKED),
+        ({}, StopReason.TERMINATED, 100, {"to_go": 3}, StopReason.TERMINATED),
+        ({"save_before": 600}, 0, 599, {}, DEADLINE),
+        ({"save_before": 600}, 0, 601, {}, 0),
+        # No save has been timed: the model's size counts, up to a quarter of the job's time.
+        ({"longest_save": 0}, 0, 100, {}, 0),
+        ({"longest_save": 0, "parameters": 10**9}, 0, 100, {}, DEADLINE),
+        ({"longest_save": 0, "parameters": 10**12}, 0, 1500, {}, 0),
     ],
 )
-def test_margin_follows_the_measured_times(left, more, stops):
-    pace = DeadlineEstimator(longest_save=40, longest_evaluation=400, span=3600)
-    pace.steps.extend([5, 5, 8])
-    assert pace.must_stop(left, 1, **more) == stops
-    pace.save_before = 600
-    assert pace.must_stop(599, 1)
-    assert not pace.must_stop(601, 1)
+def test_reason_to_stop(measured, request_, left, ahead, reason):
+    times = {"longest_save": 40, "longest_evaluation": 400, "span": 3600} | measured
+    estimator = DeadlineEstimator(**times)
+    estimator.steps.extend([5, 5, 8])
+    assert estimator.decide(request_, left, 1, **ahead) == reason

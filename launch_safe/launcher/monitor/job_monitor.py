@@ -28,7 +28,7 @@ class JobMonitor:
         self._receiver, self._options, self._record = receiver, options, record
         self._watch: _HangWatch | None = None
         self._recorded_at, self._recorded_step = time.monotonic(), 0
-        self.status_server = record.folder and StatusServer(record.folder, self._status)
+        self.status_server = StatusServer(record.folder, self._status) if record.folder else None
 
     def begin_attempt(self, control: LocalControl) -> None:
         options = self._options
