@@ -77,18 +77,20 @@ def _decoder(kind: object) -> Callable[[object], object]:
 
 
 def _message_decoder(kind: type) -> Callable[[object], object]:
-    hints = typing.get_type_hints(kind)
-    fields = [(field, _decoder(hints[field.name])) for field in dataclasses.fields(kind)]
+    hints, fields = typing.get_type_hints(kind), dataclasses.fields(kind)
+    decoders = {field.name: _decoder(hints[field.name]) for field in fields}
+    required = {field.name for field in fields if field.default is field.default_factory}  # MISSING
+    optional = {name for name in decoders if typing.get_origin(hints[name]) is typing.Union}
 
     def build(data: object) -> object:
         given, values = _expect(dict, data), {}
-        for field, decoder in fields:
-            is_required = field.default is field.default_factory  # Both are MISSING then.
+        for name, decoder in decoders.items():
+            is_given = name in given and (given[name] is not None or name in optional)
             try:
-                if is_required or given.get(field.name) is not None:
-                    values[field.name] = decoder(given.get(field.name))
+                if is_given or name in required:
+                    values[name] = decoder(given.get(name))
             except DecodeError as error:
-                error.field = error.field or field.name
+                error.field = error.field or name
                 raise
         return kind(**values)
 
