@@ -3,8 +3,10 @@ import tempfile
 
 import pytest
 from cluster import Cluster, unavailable
-from harness import ROOT, ClusterSite, Site, need
+from harness import SHARED_JOBS, ClusterSite, Site, need, stack
 from hypothesis import HealthCheck, settings
+from packaging_fixtures import repository, wheel  # noqa: F401
+from stray_clients import send_strays  # noqa: F401
 
 from launch_safe.util import messages
 
@@ -39,10 +41,21 @@ def pytest_collection_modifyitems(config, items):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(name)])
             items[:] = [item for item in items if not item.get_closest_marker(name)]
     for item in items:
-        if {"cluster", "local"} & set(item.fixturenames):
+        if {"cluster", "local_ports"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-        if "local" in item.fixturenames:  # These share this machine's ports, so they take turns.
-            item.add_marker(pytest.mark.xdist_group("local"))
+        if group := _group(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _group(item):
+    """The name of the tests that must run on the same worker as this one, if any must."""
+    if "local_ports" in item.fixturenames:
+        return "local"
+    for name in item.fixturenames:
+        if (item.module.__name__, name) in SHARED_JOBS:
+            number = item.callspec.indices.get(name, "") if hasattr(item, "callspec") else ""
+            return f"{item.path.stem}.{name}{number}"
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,7 +68,7 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(autouse=True)
-def nothing_said_yet():
+def no_message_printed_yet():
     messages._said.clear()
 
 
@@ -75,34 +88,32 @@ def site(cluster):
         yield made
 
 
+@pytest.fixture(scope="session")
+def local_ports():
+    """Marks the tests that use this machine's ports, such as 29500. They take turns."""
+
+
 @pytest.fixture
-def local(tmp_path):
+def local(tmp_path, local_ports):
     """The same on this machine, with no scheduler."""
     with Site(tmp_path) as made:
         yield made
 
 
-def _stack(version):
-    """The `bin` folder of the environment that has this transformers."""
-    folder = ROOT / f".venv-{version}" / "bin"
-    need((folder / "launch-safe").exists(), f"the {version} stack is missing: run `make matrix`")
-    return folder
-
-
 @pytest.fixture
 def any_stack(request):
     """Parametrize it indirectly, with a version. None is the current stack."""
-    return request.param and _stack(request.param)
+    return request.param and stack(request.param)
 
 
 @pytest.fixture
 def old_stack():
-    return _stack("4.36")
+    return stack("4.36")
 
 
 @pytest.fixture
 def stack_4_38():
-    return _stack("4.38")
+    return stack("4.38")
 
 
 def pytest_terminal_summary(terminalreporter):

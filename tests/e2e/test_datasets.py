@@ -1,6 +1,7 @@
 """The caches of `datasets` on two nodes. Locks on the lagging disk hold within one node only."""
 
 import pytest
+from harness import shared_job
 
 ROWS = 1000
 DOUBLED = ROWS * (ROWS - 1)
@@ -16,11 +17,20 @@ def run(site, scenarios, flags=""):
     return result, got, work
 
 
-def test_one_node_builds_a_dataset_and_a_missed_map_is_reported(site):
-    result, got, work = run(site, "together from_file unhashable")
-    assert got == {"together": [100] * 2, "from_file": [ROWS] * 2, "unhashable": [DOUBLED] * 2}
+@shared_job
+def job(site):
+    return run(site, "together from_file unhashable")
+
+
+def test_one_node_builds_a_dataset_for_both(job):
+    _, got, work = job
+    assert (got["together"], got["from_file"]) == ([100] * 2, [ROWS] * 2)
     assert len(work["together"]) == 1
-    assert work["unhashable"] == ["0", "1"]
+
+
+def test_a_map_that_misses_its_cache_is_reported(job):
+    result, got, work = job
+    assert (got["unhashable"], work["unhashable"]) == ([DOUBLED] * 2, ["0", "1"])
     (warning,) = result.lines("launch-safe: warning")
     assert "rank 1 (n2) missed the datasets cache that rank 0 (n1) filled" in warning
 

@@ -1,4 +1,4 @@
-"""`launch-safe doctor`: planted faults on the cluster, and the judging as pure functions."""
+"""`launch-safe doctor` names the faults that are planted on the cluster."""
 
 import json
 import subprocess
@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from harness import shared_job, stack
 
 
 def found(report, severity):
@@ -17,7 +18,8 @@ def files(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_planted_faults_are_named(site, old_stack):
+@shared_job
+def examined(site):
     """n2 has other libraries; n3 has a full disk and a slow link; the cache lags."""
     site.share_between("n1", "n2")
     small = "mkdir -p $PRIVATE && mount -t tmpfs -o size=64k tmpfs $PRIVATE"
@@ -26,32 +28,69 @@ def test_planted_faults_are_named(site, old_stack):
     site.change("n3", f"tc {slow}", "tc qdisc del dev eth0 root")
     site.write(
         "task.sh",
-        f"[ $(hostname) = n2 ] && PATH={old_stack}:$PATH\n"
+        f"[ $(hostname) = n2 ] && PATH={stack('4.36')}:$PATH\n"
         "exec launch-safe doctor --json --output-dir $PRIVATE/out",
     )
     site.run("HF_HOME=$LAGGING srun -N3 sh task.sh > report.json", code=1)
-    report = json.loads((site.folder / "report.json").read_text())
+    return site.run("ls -A $PRIVATE", host="n3")
 
+
+@pytest.fixture
+def report(examined):
+    return json.loads((examined.site.folder / "report.json").read_text())
+
+
+def test_report_has_its_version_and_fails(report):
     assert (report["version"], report["ok"]) == (1, False)
+
+
+def test_report_lists_the_ranks(report):
     assert [(r["rank"], r["host"]) for r in report["ranks"]] == [(0, "n1"), (1, "n2"), (2, "n3")]
+
+
+def test_report_lists_each_nodes_interface(report, cluster):
     assert [(r["interface"], r["address"]) for r in report["network"]] == [
-        ("eth0", site.cluster.address(host)) for host in ("n1", "n2", "n3")
+        ("eth0", cluster.address(host)) for host in ("n1", "n2", "n3")
     ]
+
+
+def test_only_the_planted_problems_are_found(report):
     assert found(report, "problem") == [("disks", ["n3"]), *[("versions", ["n2"])] * 3]
-    full, _, transformers = (finding["text"] for finding in report["findings"][:3])
-    assert "is full on n3" in full
-    assert "transformers differs" in transformers and "4.36.2 on n2" in transformers
+
+
+def test_full_disk_is_named(report):
+    assert "is full on n3" in report["findings"][0]["text"]
+
+
+def test_other_library_version_is_named(report):
+    text = report["findings"][2]["text"]
+    assert "transformers differs" in text and "4.36.2 on n2" in text
+
+
+def test_slow_link_is_a_warning(report):
     assert report["all_reduce"]["error"] is None
     assert ("all_reduce", ["n3"]) in found(report, "warning")
 
-    output, cache = report["disks"]
+
+def test_partly_shared_disk_is_grouped(report):
+    output, _ = report["disks"]
     assert (output["sharing"], output["groups"]) == ("partly shared", [["n1", "n2"], ["n3"]])
-    assert (output["nodes"][1]["locks"], cache["nodes"][1]["locks"]) == ("held", "not held")
+
+
+def test_locks_that_do_not_hold_across_nodes_are_found(report):
+    assert [disk["nodes"][1]["locks"] for disk in report["disks"]] == ["held", "not held"]
+
+
+def test_lag_of_a_shared_disk_is_measured(report):
+    _, cache = report["disks"]
     assert cache["sharing"] == "shared" and cache["nodes"][1]["lag"] > 1
+
+
+def test_no_file_is_left_behind(examined):
     # n2's Accelerate imports transformers 4.36, which writes hub/version.txt.
-    assert {path.name for path in files(site.lagging)} <= {"hub", "version.txt"}
-    assert not files(site.folder / "partly-shared")
-    assert site.run("ls -A $PRIVATE", host="n3").text == "fill\n"
+    assert {path.name for path in files(examined.site.lagging)} <= {"hub", "version.txt"}
+    assert not files(examined.site.folder / "partly-shared")
+    assert examined.text == "fill\n"
 
 
 @pytest.mark.matrix

@@ -7,8 +7,7 @@ import subprocess
 
 import pytest
 from harness import SCRIPTS, by_hand, until
-
-from launch_safe.launcher.worker_spec import STUB_FOLDER
+from rank_view import view
 
 ARGUMENTS = """--lr 1e-3 'a b' '' '$HOME' '${local_rank}' -- --dry-run --num_processes 9 é"""
 FSDP_CONFIG = """\
@@ -19,30 +18,6 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_state_dict_type: FULL_STATE_DICT
 """
-# docs/reference.md lists these. The others are set by the shell, Slurm and mpirun for each job.
-INTENDED = (
-    "LAUNCH_SAFE_",
-    "_LAUNCH_SAFE_",
-    "TORCHELASTIC_ERROR_FILE",
-    "TORCHELASTIC_SIGNALS_TO_HANDLE",
-    "WANDB_",
-)
-NOT_OURS = ("SLURM", "SRUN_")
-
-
-def view(record):
-    env = {
-        k: v for k, v in record["env"].items() if not k.startswith(INTENDED + NOT_OURS) and k != "_"
-    }
-    path = [
-        entry for entry in env.pop("PYTHONPATH", "").split(":") if entry not in ("", STUB_FOLDER)
-    ]
-    return {
-        "env": env,
-        "PYTHONPATH": path,
-        "command": record["command"][1:],
-        "path": record["path"],
-    }
 
 
 def compare(site, line):
@@ -70,6 +45,7 @@ def compare(site, line):
 )
 def test_same_environment_and_arguments(local, flags):
     local.write("fsdp.yaml", FSDP_CONFIG)
+    local.use_plain_python()
     compare(local, f"LAUNCHER {flags} $S/report.py {ARGUMENTS}")
 
 
@@ -225,7 +201,7 @@ def test_rank_without_the_stub_is_reported_once(local):
     assert len(result.lines("runs without guards")) == 1
 
 
-def test_moved_seam_turns_the_guard_off_and_keeps_the_job(local):
+def test_changed_upstream_turns_the_guard_off_and_keeps_the_job(local):
     local.write("transformers/__init__.py", "")
     local.write("transformers/trainer.py", "")
     local.write("transformers/training_args.py", "")

@@ -8,8 +8,9 @@ pytestmark = pytest.mark.matrix
 
 SOON = """\
 from launch_safe import cli
-from launch_safe.launcher.settings import options
-options.DEFAULT_HANG_WARNING = 5
+from launch_safe.launcher.monitor import hangs
+assert hangs.DEFAULT_HANG_WARNING
+hangs.DEFAULT_HANG_WARNING = 5
 cli.main()
 """
 

@@ -7,38 +7,16 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from harness import ROOT, TRAIN, need
+from harness import ROOT, TRAIN
+from packaging_fixtures import OFFLINE
 
-from launch_safe.cli import WRAPPERS
-
-PIP = f"{sys.executable} -m pip --disable-pip-version-check"
-OFFLINE = "--quiet --no-index --no-build-isolation"
 # The guards attach only in a process that has run the stub.
 JOB = """\
 import os, sys
 sys.path.append(os.environ["S"])
 from common import record
-record(guards=sys.modules["launch_safe.guards.import_hook"].__file__)
+record(guards=sys.modules["launch_safe.guards"].__file__)
 """
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree as a git repository, with what is not yet committed."""
-    need((ROOT / ".git").exists(), "this is no git clone")
-    folder = tmp_path_factory.mktemp("repository")
-    git = "git -c user.name=t -c user.email=t@example.com -c core.hooksPath=/dev/null"
-    copy = f"git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T- | tar -xC {folder}"
-    commit = f"cd {folder} && {git} init -q && {git} add . && {git} commit -qm all"
-    subprocess.run(f"{copy} && {commit}", shell=True, cwd=ROOT, check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(f"{PIP} wheel {OFFLINE} --no-deps -w {folder} {repository}".split(), check=True)
-    return next(folder.iterdir())
 
 
 def environment(site, name):
@@ -50,6 +28,7 @@ def environment(site, name):
         if "launch_safe" not in entry.name and entry.suffix != ".pth":
             (packages / entry.name).symlink_to(entry)
     site.env["PATH"] = f"{folder}/bin:/usr/bin:/bin:/usr/sbin"
+    site.use_plain_python()
     site.write("job.py", JOB)
     return packages
 
@@ -57,7 +36,7 @@ def environment(site, name):
 def assert_ran_from(folder, site, ranks):
     records = site.records(clear=True)
     assert [record["guards"] for record in records] == [
-        f"{folder}/launch_safe/guards/import_hook.py"
+        f"{folder}/launch_safe/guards/__init__.py"
     ] * ranks
 
 
@@ -111,31 +90,26 @@ def test_one_mounted_folder_and_a_read_only_home(site, wheel):
     assert record.parent.name in site.run(f"{start} report").text
 
 
-def test_without_any_dependency_the_light_commands_work(local, wheel):
+@pytest.fixture
+def without_dependencies(local, wheel):
+    """Runs the command in a Python that can import nothing else."""
     shutil.unpack_archive(wheel, local.folder / "only", "zip")
     local.write("t.py", "")
     start = f"PYTHONPATH=only {sys.executable} -S -m launch_safe"
-    for words in ("", *WRAPPERS, "template", "checkpoints", "completion"):
-        assert "usage: launch-safe" in local.run(f"{start} {words} --help").text
-    assert "#SBATCH -N2" in local.run(f"{start} sbatch -N2 --dry-run -- t.py").text
-    assert "srun -N2" in local.run(f"{start} srun -N2 --dry-run -- t.py").text
-    assert "pip install shtab" in local.run(f"{start} completion bash", code=2).text
+    return lambda words, code=0: local.run(f"{start} {words}", code).text
 
 
-def test_completion(local, capsys):
-    from launch_safe.cli import completion
+@pytest.mark.parametrize(
+    "command", ["", "srun", "mpirun", "sbatch", "template", "checkpoints", "completion"]
+)
+def test_help_needs_no_dependency(without_dependencies, command):
+    assert "usage: launch-safe" in without_dependencies(f"{command} --help")
 
-    assert completion.run(["bash"]) == 0
-    local.write("complete", capsys.readouterr().out)
 
-    def offered(words):
-        line = f"COMP_WORDS=(launch-safe {words}); COMP_CWORD={len(words.split())}"
-        return local.run(f". ./complete; {line}; _shtab_launch_safe; echo ${{COMPREPLY[*]}}").text
+@pytest.mark.parametrize(("wrapper", "text"), [("sbatch", "#SBATCH -N2"), ("srun", "srun -N2")])
+def test_wrappers_need_no_dependency(without_dependencies, wrapper, text):
+    assert text in without_dependencies(f"{wrapper} -N2 --dry-run -- t.py")
 
-    assert offered("sb") == "sbatch\n"
-    assert offered("--stop-a") == "--stop-after\n"
-    assert offered("--mixed_precision b") == "bf16\n"
-    assert offered("--no-guard nes") == "nested_launcher\n"
-    assert offered("srun --se") == "--setup\n"
-    assert offered("template zero") == "zero3.json\n"
-    assert "-o default" in local.run(". ./complete; complete -p launch-safe").text
+
+def test_completion_names_its_missing_dependency(without_dependencies):
+    assert "pip install shtab" in without_dependencies("completion bash", code=2)

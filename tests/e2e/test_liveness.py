@@ -1,41 +1,9 @@
-"""Stray clients and stopped launchers do not disturb a job, and a lost peer is noticed."""
+"""A job survives stray clients and suspended launchers, and ends when its store is gone."""
 
 import contextlib
-import socket
 
 import psutil
-import pytest
 from harness import until
-
-from launch_safe.distributed.store import Store
-
-STRAYS = (
-    *(b"", b"hello", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n", b"\x16\x03\x01\x02\x00\x01" * 99),
-    *(b"\0", bytes(64), b"\1" + bytes(7), b"\xff" * 300),
-)
-
-
-@pytest.fixture
-def visit():
-    """Sends each kind of stray bytes to a port on loopback: once closing, and once staying."""
-    with contextlib.ExitStack() as staying:
-
-        def send(port):
-            for data in STRAYS:
-                with socket.create_connection(("127.0.0.1", port)) as client:
-                    client.sendall(data)
-                staying.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(data)
-
-        yield send
-
-
-@pytest.fixture
-def port():
-    """That of a fresh store."""
-    server = socket.create_server(("127.0.0.1", 0))
-    number, host = server.getsockname()[1], Store.host(server)
-    yield number
-    del host
 
 
 def listening(launcher):
@@ -48,7 +16,7 @@ def listening(launcher):
     return ports
 
 
-def test_job_survives_strays_and_stopped_launchers(local, visit):
+def test_job_survives_stray_clients_and_suspended_launchers(local, send_strays):
     steps = local.write("steps", "")
     line = (
         "exec launch-safe --num_machines 2 --num_processes 2 --main_process_ip 127.0.0.1 "
@@ -57,14 +25,14 @@ def test_job_survives_strays_and_stopped_launchers(local, visit):
     jobs = [local.start(line.format(0))]
     lead = psutil.Process(jobs[0].process.pid)
     for number in until(lambda: len(found := listening(lead)) == 2 and found):
-        visit(number)  # During the rendezvous.
+        send_strays(number)  # During the rendezvous.
     jobs.append(local.start(line.format(1)))
     launchers = [lead, psutil.Process(jobs[1].process.pid)]
     local.await_records(2)
     ports = listening(launchers[0]) | listening(launchers[1])
-    assert len(ports) == 4  # two stores, and each launcher's lifeline port
+    assert len(ports) == 4  # two stores, and each launcher's liveness port
     for number in ports:
-        visit(number)
+        send_strays(number)
     try:
         for launcher in launchers:
             launcher.suspend()

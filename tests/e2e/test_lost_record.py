@@ -5,10 +5,8 @@ import os
 import shlex
 
 import pytest
-from harness import until
-from runs import Runs
-
-from launch_safe.runs import event_file
+from harness import shared_job, until
+from runs import Runs, json_lines
 
 LIVE = ("PENDING", "RUNNING", "COMPLETING")
 STATE = "export LAUNCH_SAFE_STATE_DIR=state"
@@ -41,8 +39,8 @@ def wait(site):
 
 
 def recorded_attempts(site):
-    (path,) = site.folder.glob(f"state/*/{event_file.FILE}")
-    return {event["attempt"] for event in event_file.read(path)}
+    (path,) = site.folder.glob("state/*/events.jsonl")
+    return {event["attempt"] for event in json_lines(path)}
 
 
 def assert_resumed(rows):
@@ -51,18 +49,31 @@ def assert_resumed(rows):
     assert (resumed["from"], resumed["to"]) == (stopped["to"], 20)
 
 
-def test_emptied_record_and_an_output_folder_behind_a_link(site):
+@shared_job
+def requeued(site):
+    """A job whose record is emptied at its requeue, and whose output folder is behind a link."""
     (site.folder / "far/deep").mkdir(parents=True)
     (site.folder / "link").symlink_to("far/deep")
     words = script("a", {"out": "link/../out", "stop": 4}, {"out": "unbroken"})
-    log = submit(site, "-N1", EMPTY, f"srun launch-safe --requeue {words}")
-    assert recorded_attempts(site) == {1}
-    *rows, unbroken = starts(site, "a")
+    submit(site, "-N1", EMPTY, f"srun launch-safe --requeue {words}")
+    return site
+
+
+def test_a_job_with_an_emptied_record_resumes_exactly(requeued):
+    assert recorded_attempts(requeued) == {1}
+    *rows, unbroken = starts(requeued, "a")
     assert_resumed(rows)
     assert rows[1]["weights"] == unbroken["weights"]
-    assert sorted(path.name for path in site.folder.glob("far/out/*")) == ["checkpoint-20", "final"]
-    assert not (site.folder / "out").exists()
-    assert "warning" not in log
+
+
+def test_an_emptied_record_causes_no_warning(requeued):
+    assert "warning" not in (requeued.folder / "log").read_text()
+
+
+def test_checkpoints_go_where_the_link_leads(requeued):
+    saved = sorted(path.name for path in requeued.folder.glob("far/out/*"))
+    assert saved == ["checkpoint-20", "final"]
+    assert not (requeued.folder / "out").exists()
 
 
 @pytest.mark.matrix

@@ -1,5 +1,7 @@
+"""`main_process_first` runs its block first on one rank for each disk, and then on the others."""
+
 import pytest
-from harness import by_hand
+from harness import by_hand, in_matrix, shared_job, stack
 
 JOB = "srun -N2 launch-safe --num_processes 4"
 KINDS = ("global", "local")
@@ -9,43 +11,71 @@ def column(site, name):
     return [record[name] for record in site.records()]
 
 
-@pytest.mark.parametrize(
-    "api",
-    ["accelerate", "transformers", pytest.param("transformers-4.36", marks=pytest.mark.matrix)],
-)
-def test_caches_are_built_once_per_disk(site, old_stack, api):
+@shared_job(params=["accelerate", "transformers", in_matrix("transformers-4.36")])
+def job(site, api):
     if api.endswith("4.36"):
-        site.use(old_stack)
+        site.use(stack("4.36"))
     site.run(
         f"{JOB} $S/blocks.py {api} order shared private nested worker caught all_catch barrier"
     )
-    for kind in KINDS:
-        first, follower, leader, last = column(site, f"order {kind}")
-        assert first[1] <= leader[0]
-        assert leader[1] <= min(follower[0], last[0])
-        assert column(site, f"shared {kind}") == [True, False, False, False]
-        assert column(site, f"nested {kind}") == [True, False, False, False]
-        assert column(site, f"private {kind}") == [True, False, True, False]
-        assert column(site, f"worker {kind}")[0] == "n1"
-        assert column(site, f"caught {kind}") == ["caught", "ran", "ran", "ran"]
-        assert column(site, f"all_catch {kind}") == ["caught"] * 4
-        assert column(site, f"barrier {kind}") == [4] * 4
+    return site
 
 
-def test_without_the_guard_they_are_built_twice(site):
+@pytest.fixture(params=KINDS)
+def results(request, job):
+    """Gives what each rank got in a scenario, for the global and for the local block."""
+    return lambda scenario: column(job, f"{scenario} {request.param}")
+
+
+def test_rank_0_goes_first_then_each_nodes_leader_then_the_rest(results):
+    first, follower, leader, last = results("order")
+    assert first[1] <= leader[0]
+    assert leader[1] <= min(follower[0], last[0])
+
+
+def test_a_shared_cache_is_built_once(results):
+    assert results("shared") == [True, False, False, False]
+
+
+def test_a_private_cache_is_built_once_on_each_node(results):
+    assert results("private") == [True, False, True, False]
+
+
+def test_blocks_may_be_nested(results):
+    assert results("nested") == [True, False, False, False]
+
+
+def test_a_forked_worker_waits_for_nobody(results):
+    assert results("worker")[0] == "n1"
+
+
+def test_the_others_run_if_the_leader_catches_its_error(results):
+    assert results("caught") == ["caught", "ran", "ran", "ran"]
+
+
+def test_all_ranks_may_catch_an_error(results):
+    assert results("all_catch") == ["caught"] * 4
+
+
+def test_a_collective_in_the_block_does_not_deadlock(results):
+    assert results("barrier") == [4] * 4
+
+
+def test_without_the_guard_caches_are_built_twice(site):
     site.run(f"{JOB} --no-guard main_process_first $S/blocks.py accelerate shared private")
     assert sum(column(site, "shared local")) == 2
     assert sum(column(site, "private global")) == 3
 
 
 @pytest.mark.matrix
-def test_lagging_disk(site):
+def test_a_cache_on_a_lagging_disk_is_built_once(site):
     site.run("srun -N2 launch-safe $S/blocks.py accelerate lagging")
     assert [column(site, f"lagging {kind}") for kind in KINDS] == [[True, False]] * 2
-    site.records(clear=True)
-    site.run(
-        "rm $LAGGING/*; sleep 3; srun -N2 launch-safe --no-guard all $S/blocks.py accelerate lagging"
-    )
+
+
+@pytest.mark.matrix
+def test_without_the_guards_it_is_built_twice_on_a_lagging_disk(site):
+    site.run("srun -N2 launch-safe --no-guard all $S/blocks.py accelerate lagging")
     assert column(site, "lagging global") == [True, True]
 
 
@@ -53,8 +83,12 @@ def test_lagging_disk(site):
 def test_leader_may_outlast_the_process_groups_timeout(site):
     site.run("srun -N2 -n3 launch-safe $S/blocks.py accelerate slow")
     assert [column(site, f"slow {kind}") for kind in KINDS] == [[True, False, True]] * 2
+
+
+@pytest.mark.matrix
+def test_without_the_guard_a_slow_leader_times_the_others_out(site):
     off = "launch-safe --no-guard main_process_first $S/blocks.py accelerate slow"
-    assert "imed out" in site.run(f"PRIVATE=$PRIVATE/again srun -N2 {off}", "fails").text
+    assert "imed out" in site.run(f"srun -N2 {off}", "fails").text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""A launcher inside a rank. `test_other_code.py` has the real `trl`."""
+"""A launcher inside a rank. `test_third_party_scripts.py` has the real `trl`."""
 
 import pytest
+from harness import shared_job
 
 JOB = "launch-safe --num_processes 2"
 
@@ -9,15 +10,25 @@ def started(local, word):
     return [record for record in local.records() if record["argv"][1:] == [word]]
 
 
-def test_copies_are_refused_and_helpers_run(local):
-    result = local.run(f"{JOB} $S/nesting.py torchrun accelerate front_end helper lone")
-    codes = [record["codes"] for record in local.records() if "codes" in record]
+@shared_job
+def job(local):
+    return local.run(f"{JOB} $S/nesting.py torchrun accelerate front_end helper lone")
+
+
+def test_a_launcher_that_would_run_copies_is_refused(job):
+    codes = [record["codes"] for record in job.site.records() if "codes" in record]
     assert codes == [{"torchrun": 2, "accelerate": 2, "front_end": 2}] * 2
-    assert not started(local, "a b") + started(local, "accelerate")
-    assert len(result.lines("which would run 2 copies")) == 3
-    assert result.lines("/report.py 'a b'")
-    assert result.lines("  launch-safe -m trl.scripts.sft --config x.yaml")
-    helpers = started(local, "helper") + started(local, "lone")
+    assert not started(job.site, "a b") + started(job.site, "accelerate")
+    assert len(job.lines("which would run 2 copies")) == 3
+
+
+def test_the_refusal_gives_the_command_to_run_instead(job):
+    assert job.lines("/report.py 'a b'")
+    assert job.lines("  launch-safe -m trl.scripts.sft --config x.yaml")
+
+
+def test_helpers_run_outside_the_job(job):
+    helpers = started(job.site, "helper") + started(job.site, "lone")
     assert [record["env"]["WORLD_SIZE"] for record in helpers] == ["1", "1", "2", "2"]
     assert not [record for record in helpers if "_LAUNCH_SAFE_JOB" in record["env"]]
 

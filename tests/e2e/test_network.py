@@ -4,6 +4,7 @@ import pytest
 from harness import until
 
 REDUCE = "launch-safe $S/reduce.py"
+SAY_RANK = "--no_python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname) to $MASTER_ADDR'"
 SILENT = """\
 import socket, time
 held = socket.create_server(("", 29500))
@@ -76,29 +77,38 @@ def test_node_names_that_do_not_resolve_and_no_slurm_programs(site):
     assert not list(site.folder.glob(".launch-safe*"))
 
 
-def test_mpi_without_mpi4py_or_a_shared_disk(site):
-    site.write("hide/mpi4py.py", "raise ImportError")
-    private = f"env PYTHONPATH={site.folder}/hide HOME={site.cluster.private}"
-    rank = "--no_python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname) to $MASTER_ADDR'"
-    result = site.run(
-        f"$MPIRUN -H n2,n1 --wdir {site.cluster.private} {private} launch-safe --num_processes 4 {rank}"
-    )
-    lead = site.cluster.address("n2")
+def assert_led_by_n2(result):
+    lead = result.site.cluster.address("n2")
     hosts = enumerate(("n2", "n2", "n1", "n1"))
     assert sorted(result.lines(" of 4 on ")) == [
         f"rank {n} of 4 on {h} to {lead}" for n, h in hosts
     ]
 
 
-def test_mpi4py_carries_the_address_where_nothing_else_does(site):
+def test_mpi_without_mpi4py_or_a_shared_disk(site):
+    site.write("hide/mpi4py.py", "raise ImportError")
+    private = f"--wdir {site.cluster.private} env PYTHONPATH={site.folder}/hide HOME={site.cluster.private}"
+    assert_led_by_n2(
+        site.run(f"$MPIRUN -H n2,n1 {private} launch-safe --num_processes 4 {SAY_RANK}")
+    )
+
+
+def mpich_on_private_disks(site):
     site.add_mpich()
     private = f"-wdir {site.cluster.private} env HOME={site.cluster.private}"
-    line = f"$MPICH -hosts n2,n1 -n 2 {private} launch-safe --num_processes 4"
-    job = "--no_python python -c pass"
-    assert site.run(f"{line} {job}").lines("4 ranks on 2 nodes")
+    return f"$MPICH -hosts n2,n1 -n 2 {private} launch-safe --num_processes 4"
+
+
+def test_mpi4py_carries_the_address_where_nothing_else_does(site):
+    result = site.run(f"{mpich_on_private_disks(site)} {SAY_RANK}")
+    assert result.lines("4 ranks on 2 nodes")
+    assert_led_by_n2(result)
+
+
+def test_without_mpi4py_that_job_names_the_timeout(site):
     site.write("hide/mpi4py.py", "raise ImportError")
-    failed = site.run(f"PYTHONPATH={site.folder}/hide {line} --join-timeout 3 {job}", "fails")
-    assert "--join-timeout" in failed.text
+    line = f"{mpich_on_private_disks(site)} --join-timeout 3 {SAY_RANK}"
+    assert "--join-timeout" in site.run(f"PYTHONPATH={site.folder}/hide {line}", "fails").text
 
 
 def test_node_that_never_arrives_is_named(site):

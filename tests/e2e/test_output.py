@@ -4,6 +4,9 @@ import os
 import pty
 import subprocess
 
+import pytest
+from harness import until
+
 CHATTER = """\
 import os, time
 for _ in range(200):
@@ -19,17 +22,21 @@ print("terminal:", sys.stderr.isatty())
 """
 
 
-def test_lines_never_mix(local):
+@pytest.mark.parametrize(("flags", "is_whole"), [("", True), ("--raw-output", False)])
+def test_lines_mix_only_with_raw_output(local, flags, is_whole):
     local.write("chatter.py", CHATTER)
     whole = sorted([f"<{str(rank) * 50}>" for rank in range(3)] * 200)
-    line = "launch-safe -q --num_processes 3 {} chatter.py"
-    assert sorted(local.run(line.format("")).text.splitlines()) == whole
-    assert sorted(local.run(line.format("--raw-output")).text.splitlines()) != whole
+    lines = local.run(f"launch-safe -q --num_processes 3 {flags} chatter.py").text.splitlines()
+    assert (sorted(lines) == whole) == is_whole
 
 
-def test_bars_work_on_a_terminal_and_do_not_flood_a_file(local):
+def test_progress_bars_do_not_flood_a_file(local):
     local.write("bar.py", BAR)
     assert local.run("launch-safe -q bar.py").text.count("/100") == 1
+
+
+def test_ranks_see_a_terminal_if_the_launcher_has_one(local):
+    local.write("bar.py", BAR)
     reader, writer = pty.openpty()
     argv = ["launch-safe", "-q", "--num_processes", "2", "bar.py"]
     streams = {"stdin": subprocess.DEVNULL, "stdout": writer, "stderr": writer}
@@ -42,6 +49,11 @@ def test_bars_work_on_a_terminal_and_do_not_flood_a_file(local):
 
 
 def test_what_a_script_leaves_running_can_still_write(local):
-    local.write("leave.py", "import os; os.system('(sleep 1.5; echo late; touch done) &')")
-    line = "launch-safe --num_processes 2 leave.py; until [ -e done ]; do sleep .1; done; sleep .3"
-    assert local.run(line, timeout=30).lines("late")
+    late = "(until [ -e ended ]; do sleep .1; done; sleep .5; echo late) &"
+    local.write("leave.py", f"import os; os.system({late!r})")
+    job = local.start("launch-safe --num_processes 2 leave.py")
+    try:
+        job.wait(timeout=30)
+    finally:
+        local.write("ended", "")
+    until(lambda: "late" in job.text, timeout=30)

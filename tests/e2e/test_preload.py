@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from harness import until
-from test_drop_in import view
+from rank_view import view
 
 PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 
@@ -43,7 +43,7 @@ def test_it_falls_back_and_says_why(local, library, first, reason):
     local.write("site-packages/trl.py", library)
     local.write("t.py", f"{first}import torch\nimport report\n")
     result = local.run(
-        "PYTHONPATH=$S:$PWD/site-packages launch-safe --preload --num_processes 2 t.py"
+        "PYTHONPATH=$S:$PWD/site-packages:$PYTHONPATH launch-safe --preload --num_processes 2 t.py"
     )
     assert len(result.lines(reason)) == 1
     assert len(local.records()) == 2
@@ -57,7 +57,7 @@ import common
 import datasets
 for stream in (sys.stdout, sys.stderr):
     stream.reconfigure(errors="replace")
-common.record(forked="launch_safe.runtime.preload" in sys.modules)
+common.record(forked=common.was_preloaded())
 """
 
 
@@ -70,7 +70,7 @@ def test_streams_and_imports_that_touch_the_environment(local, flags):
     local.write("site-packages/trl.py", f"{touch}\nprint('from an import')")
     local.write("site-packages/datasets.py", "")
     local.write("t.py", STREAMS)
-    path = "PYTHONPATH=$S:$PWD/site-packages"
+    path = "PYTHONPATH=$S:$PWD/site-packages:$PYTHONPATH"
     result = local.run(f"{path} launch-safe --preload --num_processes 2 {flags} t.py")
     assert [record["forked"] for record in local.records()] == [True, True]
     assert result.lines("datasets comes after line 4 of t.py, which imports common")

@@ -1,12 +1,14 @@
 """Every trainable weight comes back at a resume, whatever its name in the checkpoint."""
 
 import pytest
+from harness import shared_job
 from runs import Runs
 
 # Compiling the tiny models would take far longer than training them.
 JOB = "TORCH_COMPILE_DISABLE=1 launch-safe --resume"
 LORA = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
 LOST = {"family": "llama", "lora": LORA, "unfrozen": "model.norm"}
+MISSED = "did not load 1 trainable weight of 4 (base_model.model.model.norm.weight)"
 EVERY_STACK = {
     "dense": {"family": "llama", "tied": True},
     "experts_in_shards": {"family": "mixtral", "tied": True, "shards": True},
@@ -34,18 +36,30 @@ def comes_back(runs, name):
     ]
 
 
-def test_renamed_weights_come_back_and_a_lost_weight_is_told(local):
-    runs = Runs(local, JOB, "families", **EVERY_STACK, lost=LOST)
-    assert [name for name in EVERY_STACK if not all(comes_back(runs, name))] == []
+@shared_job
+def runs(local):
+    return Runs(local, JOB, "families", **EVERY_STACK, lost=LOST)
 
-    missed = "did not load 1 trainable weight of 4 (base_model.model.model.norm.weight)"
+
+@pytest.mark.parametrize("name", EVERY_STACK)
+def test_weights_come_back(runs, name):
+    assert comes_back(runs, name) == [True] * 3
+
+
+def test_an_automatic_resume_that_loses_a_weight_is_an_error(runs):
     ours = runs.agreed("lost", "ours")
-    assert ours["from"] is None and f"lost/ours/checkpoint-2: it {missed}" in ours["error"]
+    assert ours["from"] is None and f"lost/ours/checkpoint-2: it {MISSED}" in ours["error"]
+
+
+def test_the_scripts_own_resume_goes_on_without_that_weight(runs):
     assert runs.agreed("lost", "named")["from"] == 2
+
+
+def test_the_save_and_each_load_warn_of_that_weight(runs):
     at_save, best, named = runs.result.lines("launch-safe: warning")
     assert "the checkpoints lack 1 trainable weight (base_model.model.model.norm.weight)" in at_save
-    assert f"lost/unbroken/checkpoint-2, the best model, {missed}" in best
-    assert f"lost/unbroken/checkpoint-2 {missed}" in named
+    assert f"lost/unbroken/checkpoint-2, the best model, {MISSED}" in best
+    assert f"lost/unbroken/checkpoint-2 {MISSED}" in named
 
 
 @pytest.mark.matrix

@@ -1,4 +1,7 @@
+"""`save_on_each_node` is set to suit the disk that the output folder is on."""
+
 import pytest
+from harness import shared_job, stack
 
 
 def values(site):
@@ -9,21 +12,34 @@ def values(site):
     return [seen.pop() for seen in found.values()]
 
 
-@pytest.mark.parametrize("stack", ["current", "old"])
-def test_flag_fits_each_disk(site, old_stack, stack):
-    if stack == "old":
-        site.use(old_stack)
+@shared_job(params=[None, "4.36"])
+def job(site, version):
+    if version:
+        site.use(stack(version))
     # The second node's disk remembers that the folder is missing when the first makes it.
     prepare = "ssh n2 test ! -e $LAGGING/new; mkdir $LAGGING/new empty"
-    result = site.run(f"{prepare}; srun -N2 launch-safe $S/flag.py empty $LAGGING/new $PRIVATE/a/b")
-    assert values(site) == [False, False, False, False, True, True]
-    assert len(result.lines("is false in place of the script's true: all nodes share")) == 1
-    assert len(result.lines("is true in place of the script's false: each node has its own")) == 1
+    return site.run(f"{prepare}; srun -N2 launch-safe $S/flag.py empty $LAGGING/new $PRIVATE/a/b")
+
+
+def test_flag_is_true_only_on_private_disks(job):
+    assert values(job.site) == [False, False, False, False, True, True]
+
+
+def test_each_change_is_printed_once(job):
+    assert len(job.lines("is false in place of the script's true: all nodes share")) == 1
+    assert len(job.lines("is true in place of the script's false: each node has its own")) == 1
+
+
+def test_the_probe_leaves_nothing_behind(job):
+    site = job.site
     assert not [*(site.folder / "empty").iterdir(), *(site.lagging / "new").iterdir()]
     assert not list(site.cluster.root.glob("**/.launch-safe-probe-*"))
     assert not site.private("n1").exists()
-    assert (site.folder / "own-n2" / "saved.pt").exists()
-    assert (site.folder / "node-1.pt").exists()
+
+
+def test_accelerators_save_writes_each_nodes_own_path(job):
+    assert (job.site.folder / "own-n2" / "saved.pt").exists()
+    assert (job.site.folder / "node-1.pt").exists()
 
 
 def test_partly_shared_disk_gets_one_writer(site):

@@ -1,13 +1,12 @@
 """FSDP, engaged over gloo, and ZeRO-3: save, stop, resume and the final model."""
 
 import hashlib
+from types import SimpleNamespace
 
 import pytest
-from harness import ROOT
-from runs import Runs
+from harness import ROOT, in_matrix, shared_job
+from runs import Runs, manifest
 from safetensors.torch import load_file
-
-from launch_safe.checkpoint import manifest
 
 NODES, LOCAL = "srun -N2 launch-safe", "launch-safe --preload --num_processes 2"
 LAYER = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
@@ -23,22 +22,17 @@ def digest_of(folder):
     return hashlib.sha256(data).hexdigest()
 
 
-@pytest.mark.parametrize(
-    ("state", "disk"),
-    [
-        ("SHARDED", "private"),
-        pytest.param("SHARDED", "shared", marks=pytest.mark.matrix),
-        pytest.param("FULL", "private", marks=pytest.mark.matrix),
-        pytest.param("FULL", "shared", marks=pytest.mark.matrix),
-    ],
+@shared_job(
+    params=["SHARDED-private", *map(in_matrix, ("SHARDED-shared", "FULL-private", "FULL-shared"))]
 )
-def test_fsdp2_stops_resumes_and_leaves_a_model(site, state, disk):
+def fsdp2(site, case):
+    """A training that is stopped and resumed, and an unbroken one."""
+    state, disk = case.split("-")
     home = "$PRIVATE" if disk == "private" else "."
     run = {"fsdp": 2, "state": state, "max_steps": 30, "save_steps": 20, "save_on_each_node": True}
     Runs(site, NODES, "sharded", 75, a={**run, "out": f"{home}/out", "stop": 3})
     folders = [site.private(n) if disk == "private" else site.folder for n in ("n1", "n2")]
-    step = min(manifest.read(path).step for path in folders[1].glob("out/checkpoint-*"))
-    assert 3 < step < 20
+    step = min(manifest(path)["step"] for path in folders[1].glob("out/checkpoint-*"))
     if disk == "private":  # as if that node had been replaced
         site.run("rm -r $PRIVATE/out", host="n1")
     runs = Runs(
@@ -48,11 +42,27 @@ def test_fsdp2_stops_resumes_and_leaves_a_model(site, state, disk):
         a={**run, "out": f"{home}/out", "final": "all"},
         unbroken={**run, "out": f"{home}/unbroken"},
     )
-    weights = runs.agreed("unbroken", "weights")
-    assert runs.agreed("a", "fsdp") == 2 and runs.agreed("a", "parameters") == PARAMETERS
-    assert runs.outcome("a") == (step, weights)
-    assert [digest_of(folder / "out/final") for folder in folders] == [weights] * 2
-    assert not runs.result.lines("launch-safe: warning")
+    return SimpleNamespace(
+        runs=runs, step=step, folders=folders, weights=runs.agreed("unbroken", "weights")
+    )
+
+
+def test_fsdp2_saves_at_a_stop(fsdp2):
+    assert fsdp2.runs.agreed("a", "fsdp") == 2
+    assert 3 < fsdp2.step < 20
+
+
+def test_fsdp2_resumes_exactly(fsdp2):
+    assert fsdp2.runs.outcome("a") == (fsdp2.step, fsdp2.weights)
+    assert not fsdp2.runs.result.lines("launch-safe: warning")
+
+
+def test_fsdp2_leaves_the_whole_model_on_each_node(fsdp2):
+    assert [digest_of(folder / "out/final") for folder in fsdp2.folders] == [fsdp2.weights] * 2
+
+
+def test_fsdp2s_parameters_are_counted_whole(fsdp2):
+    assert fsdp2.runs.agreed("a", "parameters") == PARAMETERS
 
 
 def resumed(name, **run):
@@ -61,20 +71,30 @@ def resumed(name, **run):
     return {name: {**run, "out": name}, f"{name}_again": again}
 
 
-def test_fsdp1_resumes_its_optimizer_and_one_rank_cannot_save(local):
-    runs = Runs(
-        local,
-        LOCAL,
-        "sharded",
-        **resumed("adam", fsdp=1, final="all"),
-        alone={"out": "alone", "fsdp": 2, "max_steps": 1, "final": "rank 0"},
-    )
-    weights = runs.agreed("adam", "weights")
-    assert runs.agreed("adam", "fsdp") == 1 and runs.outcome("adam_again") == (2, weights)
-    assert digest_of(local.folder / "adam/final") == weights
-    assert runs.of_ranks("adam", "parameters")[0] == pytest.approx(PARAMETERS, rel=0.01)
-    (warning,) = runs.result.lines("launch-safe: warning")
-    assert "save_model wrote no model" in warning and not (local.folder / "alone/final").exists()
+@shared_job
+def on_one_node(local):
+    alone = {"out": "alone", "fsdp": 2, "max_steps": 1, "final": "rank 0"}
+    return Runs(local, LOCAL, "sharded", **resumed("adam", fsdp=1, final="all"), alone=alone)
+
+
+def test_fsdp1_resumes_its_optimizer(on_one_node):
+    assert on_one_node.agreed("adam", "fsdp") == 1
+    assert on_one_node.outcome("adam_again") == (2, on_one_node.agreed("adam", "weights"))
+
+
+def test_fsdp1_leaves_the_whole_model(on_one_node):
+    saved = digest_of(on_one_node.site.folder / "adam/final")
+    assert saved == on_one_node.agreed("adam", "weights")
+
+
+def test_fsdp1s_parameters_are_counted_whole(on_one_node):
+    assert on_one_node.of_ranks("adam", "parameters")[0] == pytest.approx(PARAMETERS, rel=0.01)
+
+
+def test_save_model_on_one_rank_warns_and_writes_nothing(on_one_node):
+    (warning,) = on_one_node.result.lines("launch-safe: warning")
+    assert "save_model wrote no model" in warning
+    assert not (on_one_node.site.folder / "alone/final").exists()
 
 
 @pytest.mark.matrix

@@ -3,19 +3,19 @@
 import os
 
 import pytest
-from runs import Runs
-
-from launch_safe.checkpoint import manifest
+from harness import in_matrix, shared_job, stack
+from runs import Runs, manifest
 
 JOB = "srun -N2 launch-safe"
 
 
-@pytest.mark.parametrize("stack", ["current", pytest.param("old", marks=pytest.mark.matrix)])
-def test_kill_in_mid_save_with_a_limit_of_one(site, old_stack, stack):
-    if stack == "old":
-        site.use(old_stack)
+@shared_job(params=[None, in_matrix("4.36")])
+def runs(site, version):
+    """A job that is killed in its second save, and then one with several runs."""
+    if version:
+        site.use(stack(version))
     Runs(site, JOB, "states", "fails", a={"out": "$PRIVATE/a", "kill_at": 4})
-    runs = Runs(
+    return Runs(
         site,
         JOB,
         "states",
@@ -27,15 +27,32 @@ def test_kill_in_mid_save_with_a_limit_of_one(site, old_stack, stack):
         rolled_back={"out": "kept", "limit": 5, "load": "kept/checkpoints/checkpoint_1"},
         alone={"out": "alone", "named": True, "alone": True},
     )
-    weights = runs.agreed("unbroken", "weights")
-    assert runs.outcome("resumed") == (2, weights)
-    assert runs.agreed("rolled_back", "saved") == "kept/checkpoints/checkpoint_3"
-    assert runs.outcome("replaced") == (4, weights)
-    assert runs.agreed("unbroken", "saved") == "unbroken/checkpoints/checkpoint_2"
+
+
+def test_a_kill_in_a_save_leaves_the_one_checkpoint_that_the_limit_allows(runs):
+    assert runs.outcome("resumed") == (2, runs.agreed("unbroken", "weights"))
+
+
+def test_the_limit_holds_on_each_node_after_the_resume(runs):
     for node in ("n1", "n2"):
-        assert os.listdir(site.private(node) / "a") == ["checkpoints"]
-        assert os.listdir(site.private(node) / "a/checkpoints") == ["checkpoint_2"]
-    assert "random_states_0.pkl" in manifest.read(site.folder / "alone").files
+        assert os.listdir(runs.site.private(node) / "a") == ["checkpoints"]
+        assert os.listdir(runs.site.private(node) / "a/checkpoints") == ["checkpoint_2"]
+
+
+def test_save_state_returns_the_checkpoints_final_path(runs):
+    assert runs.agreed("unbroken", "saved") == "unbroken/checkpoints/checkpoint_2"
+
+
+def test_numbers_go_on_from_the_checkpoint_that_was_loaded(runs):
+    assert runs.agreed("rolled_back", "saved") == "kept/checkpoints/checkpoint_3"
+
+
+def test_a_replaced_node_gets_the_checkpoint(runs):
+    assert runs.outcome("replaced") == (4, runs.agreed("unbroken", "weights"))
+
+
+def test_rank_0_may_save_alone(runs):
+    assert "random_states_0.pkl" in manifest(runs.site.folder / "alone")["files"]
 
 
 @pytest.mark.matrix
@@ -66,7 +83,7 @@ def test_fsdp_layout_on_private_disks(site):
 
 @pytest.mark.matrix
 @pytest.mark.xdist_group("deepspeed")
-def test_deepspeed(site):
+def test_deepspeed_resumes_from_private_disks(site):
     job = f"{JOB} --use_deepspeed --zero_stage 2"
     runs = Runs(
         site,
@@ -79,5 +96,11 @@ def test_deepspeed(site):
     )
     assert runs.outcome("resumed") == (4, runs.agreed("unbroken", "weights"))
     assert (runs.agreed("direct", "mark"), runs.agreed("direct", "node_local")) == (7, True)
+
+
+@pytest.mark.matrix
+@pytest.mark.xdist_group("deepspeed")
+def test_deepspeed_refuses_a_save_on_one_rank(site):
+    job = f"{JOB} --use_deepspeed --zero_stage 2"
     alone = Runs(site, job, "states", "fails", a={"out": "alone", "named": True, "alone": True})
     assert alone.result.lines("With DeepSpeed, every rank must call it")

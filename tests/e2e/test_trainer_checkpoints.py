@@ -1,15 +1,14 @@
 """Real Trainer runs, each resumed to the weights of a run that was never stopped."""
 
+import json
 import os
 from string import Template
 
 import pytest
 import torch
-from harness import by_hand
-from runs import Runs
+from harness import by_hand, in_matrix, shared_job, stack
+from runs import Runs, manifest
 from safetensors.torch import load_file
-
-from launch_safe.checkpoint import manifest
 
 JOB = "srun -N2 launch-safe"
 UNGUARDED = f"{JOB} --no-guard checkpoint,resume,save_on_each_node"
@@ -26,15 +25,17 @@ def same_tensors(one, other):
     )
 
 
-@pytest.mark.parametrize("stack", ["current", pytest.param("old", marks=pytest.mark.matrix)])
-def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
-    if stack == "old":
-        site.use(old_stack)
+@shared_job(params=[None, in_matrix("4.36")])
+def shared(site, version):
+    """On shared disks: a job that is killed in its second save, and then one with many runs."""
+    if version:
+        site.use(stack(version))
     killed = {"out": "out", "resume": "last", "save_total_limit": 1}
     Runs(site, JOB, "trainer", "fails", a={**killed, "fault": [0, 4, "kill"]})
-    assert [name for name in listing(site.folder / "out") if name[0] != "_"] == ["checkpoint-2"]
-    site.run("for n in true one named cut; do cp -r out $n; done; rm named/*/launch-safe.json")
-    runs = Runs(
+    site.run(
+        "for n in killed true one named cut; do cp -r out $n; done; rm named/*/launch-safe.json"
+    )
+    return Runs(
         site,
         f"CATCH=1 {JOB}",
         "trainer",
@@ -52,40 +53,73 @@ def test_kill_in_mid_save_then_every_way_to_resume(site, old_stack, stack):
         stamped={"out": "stamp-{rank}"},
         best={"out": "best", "best": 2, "save_total_limit": 1},
     )
-    weights = runs.agreed("unbroken", "weights")
-    for name in ("same_command", "true", "one_rank_looks", "named_without_manifest"):
-        assert runs.outcome(name) == (2, weights)
-    assert listing(site.folder / "out") == ["checkpoint-6"]
 
-    assert runs.outcome("cut") == (4, weights)
-    assert len(runs.result.lines("passing over true/checkpoint-6: optimizer.pt has 100 bytes")) == 1
-    assert list(site.folder.glob("true/_broken-checkpoint-6-*"))
-    assert "none is usable" in runs.agreed("none_usable", "error")
 
-    # `on_save` sees the new checkpoint on a lagging disk, and the old one not yet rotated.
-    assert runs.of_ranks("unbroken", "seen")[1][-1] == [f"checkpoint-{n}" for n in (2, 4, 6)]
-    assert "from-callback.txt" in manifest.read(site.lagging / "out/checkpoint-6").files
+def test_a_kill_in_a_save_leaves_only_the_checkpoint_before(shared):
+    left = listing(shared.site.folder / "killed")
+    assert [name for name in left if name[0] != "_"] == ["checkpoint-2"]
 
-    assert runs.of_ranks("stamped", "output_dir") == ["stamp-0", "stamp-1"]
-    assert runs.result.lines("named another output folder")
-    assert not list(site.folder.glob("stamp-1/*"))
 
-    assert runs.agreed("best", "best") == "best/checkpoint-2"
-    assert listing(site.folder / "best") == ["checkpoint-2"]
+@pytest.mark.parametrize(
+    "way", ["same_command", "true", "one_rank_looks", "named_without_manifest"]
+)
+def test_each_way_to_resume_is_exact(shared, way):
+    assert shared.outcome(way) == (2, shared.agreed("unbroken", "weights"))
+
+
+def test_the_resumed_run_removes_what_the_kill_left(shared):
+    assert listing(shared.site.folder / "out") == ["checkpoint-6"]
+
+
+def test_a_truncated_checkpoint_is_skipped_and_moved_aside(shared):
+    assert shared.outcome("cut") == (4, shared.agreed("unbroken", "weights"))
     assert (
-        '"best/checkpoint-2"' in (site.folder / "best/checkpoint-2/trainer_state.json").read_text()
+        len(shared.result.lines("passing over true/checkpoint-6: optimizer.pt has 100 bytes")) == 1
     )
+    assert list(shared.site.folder.glob("true/_broken-checkpoint-6-*"))
 
 
-def test_one_ranks_error_is_every_ranks_error(site):
+def test_a_resume_with_no_usable_checkpoint_is_an_error(shared):
+    assert "none is usable" in shared.agreed("none_usable", "error")
+
+
+def test_on_save_sees_the_new_checkpoint_and_the_old_ones_on_a_lagging_disk(shared):
+    assert shared.of_ranks("unbroken", "seen")[1][-1] == [f"checkpoint-{n}" for n in (2, 4, 6)]
+
+
+def test_a_file_that_a_callback_adds_is_in_the_manifest(shared):
+    assert "from-callback.txt" in manifest(shared.site.lagging / "out/checkpoint-6")["files"]
+
+
+def test_ranks_that_name_different_output_folders_save_into_rank_0s(shared):
+    assert shared.of_ranks("stamped", "output_dir") == ["stamp-0", "stamp-1"]
+    assert shared.result.lines("named another output folder")
+    assert not list(shared.site.folder.glob("stamp-1/*"))
+
+
+def test_the_best_checkpoint_is_kept_under_its_final_name(shared):
+    best = shared.site.folder / "best"
+    assert shared.agreed("best", "best") == "best/checkpoint-2"
+    assert listing(best) == ["checkpoint-2"]
+    assert '"best/checkpoint-2"' in (best / "checkpoint-2/trainer_state.json").read_text()
+
+
+@shared_job
+def failed_save(site):
     run = {"out": "out", "fault": [1, 4, "raise"], "save_total_limit": 1}
-    runs = Runs(
+    return Runs(
         site, f"CATCH=1 {JOB}", "trainer", failing=run, goes_on={"out": "out", "resume": True}
     )
-    assert "rank 1 (n2) got OSError: [Errno 5]" in runs.agreed("failing", "error")
-    assert len(runs.result.lines("launch-safe: error:")) == 1
-    assert runs.agreed("goes_on", "from") == 2
-    assert not list(site.folder.glob("out/_*"))
+
+
+def test_one_ranks_error_is_raised_on_every_rank_and_printed_once(failed_save):
+    assert "rank 1 (n2) got OSError: [Errno 5]" in failed_save.agreed("failing", "error")
+    assert len(failed_save.result.lines("launch-safe: error:")) == 1
+
+
+def test_the_script_can_resume_after_a_failed_save(failed_save):
+    assert failed_save.agreed("goes_on", "from") == 2
+    assert not list(failed_save.site.folder.glob("out/_*"))
 
 
 @pytest.mark.matrix
@@ -97,7 +131,8 @@ def test_without_the_guards_the_same_kill_loses_the_job(site):
     assert again.lines("No such file or directory: 'out/checkpoint-4/trainer_state.json'")
 
 
-def test_private_disks(site):
+@shared_job
+def private_disks(site):
     def private(name, **more):
         return {"out": f"$PRIVATE/{name}", **more}
 
@@ -124,26 +159,45 @@ def test_private_disks(site):
         jit=private("jit", enable_jit_checkpoint=True, jit=[1, 2], best=2, save_total_limit=1),
         jit_resumed=private("jit", resume=True),
     )
-    weights = runs.agreed("on", "weights")
-    assert runs.outcome("on_resumed") == runs.outcome("first_replaced") == (6, weights)
-    assert runs.outcome("off_resumed") == (4, weights)
-    assert same_tensors(
-        *(site.private(n) / "off/checkpoint-2/model.safetensors" for n in ("n1", "n2"))
-    )
-    assert same_tensors(*(site.private(n) / "final/model.safetensors" for n in ("n1", "n2")))
-    assert runs.outcome("replaced") == (2, weights)
-    assert runs.outcome("jit_resumed") == (3, weights)
-    assert runs.outcome("lora_resumed") == (4, runs.agreed("lora", "weights"))
-    assert runs.result.lines("n2 fetches")
-    assert len(runs.result.lines("only/checkpoint-6 has no optimizer state")) == 1
-    assert runs.agreed("best", "weights") != weights
-    assert same_tensors(
-        *(site.private(n) / "best/checkpoint-2/model.safetensors" for n in ("n1", "n2"))
-    )
-    assert (
-        "checksums match"
-        in site.run("launch-safe checkpoints --verify $PRIVATE/on", host="n2").text
-    )
+    site.run("launch-safe checkpoints --verify $PRIVATE/on >verified", host="n2")
+    return runs
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "unbroken"),
+    [
+        pytest.param("on_resumed", 6, "on", id="n1 has lost the last checkpoint"),
+        pytest.param("first_replaced", 6, "on", id="n1 has lost all"),
+        pytest.param("replaced", 2, "on", id="n2 has lost all"),
+        pytest.param("off_resumed", 4, "on", id="save_on_each_node is false"),
+        pytest.param("jit_resumed", 3, "on", id="a just-in-time checkpoint"),
+        pytest.param("lora_resumed", 4, "lora", id="LoRA"),
+    ],
+)
+def test_resume_from_private_disks_is_exact(private_disks, run, step, unbroken):
+    assert private_disks.outcome(run) == (step, private_disks.agreed(unbroken, "weights"))
+
+
+@pytest.mark.parametrize("folder", ["off/checkpoint-2", "best/checkpoint-2", "final"])
+def test_both_nodes_have_the_same_model(private_disks, folder):
+    disks = map(private_disks.site.private, ("n1", "n2"))
+    assert same_tensors(*(disk / folder / "model.safetensors" for disk in disks))
+
+
+def test_a_node_that_fetches_files_is_named(private_disks):
+    assert private_disks.result.lines("n2 fetches")
+
+
+def test_a_resume_without_optimizer_state_warns_once(private_disks):
+    assert len(private_disks.result.lines("only/checkpoint-6 has no optimizer state")) == 1
+
+
+def test_all_nodes_load_the_best_model_at_the_end(private_disks):
+    assert private_disks.agreed("best", "weights") != private_disks.agreed("on", "weights")
+
+
+def test_checksums_match_on_the_second_node(private_disks):
+    assert "checksums match" in (private_disks.site.folder / "verified").read_text()
 
 
 @pytest.mark.matrix
@@ -233,48 +287,66 @@ def test_transformers_4_38_on_three_nodes(site, stack_4_38):
     rows = site.run("launch-safe checkpoints --json out").json()["checkpoints"]
     assert [row["state"] for row in rows] == ["whole"] * 12
     assert all(len(list(site.folder.glob(f"{row['path']}/rng_state_*"))) == 3 for row in rows)
+
+
+@pytest.mark.matrix
+def test_without_the_guards_transformers_4_38_fails_on_three_nodes(site, stack_4_38):
+    site.use(stack_4_38)
     unguarded = Runs(
         site,
         "srun -N3 launch-safe --no-guard all",
         "trainer",
         "fails",
-        a={**run, "out": "b", "max_steps": 500},
+        a={"out": "out", "save_steps": 1, "max_steps": 500},
     )
     assert "FileNotFoundError" in unguarded.result.text
 
 
-def test_hub_search_trl_and_final_model(local):
+@shared_job
+def features(local):
     local.run("launch-safe $S/features.py", code=137)
     (record,) = local.records()
-    uploads = record["uploads"]
-    assert (
-        uploads["checkpoint-4/optimizer.pt"]
-        == (local.folder / "pushed/checkpoint-4/optimizer.pt").stat().st_size
-    )
+    return local.folder, record
+
+
+def test_only_whole_checkpoints_are_pushed_to_the_hub(features):
+    folder, record = features
+    uploads, optimizer = record["uploads"], "checkpoint-4/optimizer.pt"
+    assert uploads[optimizer] == (folder / "pushed" / optimizer).stat().st_size
     assert "model.safetensors" in uploads
     assert not [name for name in uploads if "_launch-safe" in name]
-    for folder in ("search/run-0", "search/run-1", "sft"):
-        assert [path.name for path in local.folder.glob(f"{folder}/checkpoint-*")] == [
-            "checkpoint-4"
-        ]
-        assert manifest.read(local.folder / folder / "checkpoint-4")
-    assert (local.folder / "final/model.safetensors").stat().st_size == record["final"]
 
 
-def test_full_disk_and_second_job(site):
-    site.change(
-        "n1", "mkdir $PRIVATE; mount -t tmpfs -o size=170k tmpfs $PRIVATE", "umount $PRIVATE"
-    )
+@pytest.mark.parametrize("out", ["search/run-0", "search/run-1", "sft"])
+def test_a_hyperparameter_search_and_trl_commit_and_rotate(features, out):
+    folder, _ = features
+    assert [path.name for path in folder.glob(f"{out}/checkpoint-*")] == ["checkpoint-4"]
+    assert manifest(folder / out / "checkpoint-4")["step"] == 4
+
+
+def test_a_kill_in_save_model_keeps_the_earlier_model(features):
+    folder, record = features
+    assert (folder / "final/model.safetensors").stat().st_size == record["final"]
+
+
+@shared_job
+def refused(site):
+    """One run fills its disk, and one saves into the folder of a job that is running."""
+    mount = "mkdir $PRIVATE; mount -t tmpfs -o size=170k tmpfs $PRIVATE"
+    site.change("n1", mount, "umount $PRIVATE")
     site.start("exec python $S/claimant.py", host="n2")
-    runs = Runs(
-        site,
-        "CATCH=1 srun -w n1 launch-safe",
-        "trainer",
-        full={"out": "$PRIVATE"},
-        second={"out": "."},
-    )
-    assert "The disk is full" in runs.agreed("full", "error")
-    rows = site.run("launch-safe checkpoints --json $PRIVATE", host="n1").json()["checkpoints"]
+    job = "CATCH=1 srun -w n1 launch-safe"
+    runs = Runs(site, job, "trainer", full={"out": "$PRIVATE"}, second={"out": "."})
+    site.run("launch-safe checkpoints --json $PRIVATE >listing.json", host="n1")
+    return runs
+
+
+def test_a_full_disk_is_named_and_tears_no_checkpoint(refused):
+    assert "The disk is full" in refused.agreed("full", "error")
+    rows = json.loads((refused.site.folder / "listing.json").read_text())["checkpoints"]
     assert {row["state"] for row in rows} == {"whole"}
-    assert "another job is saving into" in runs.agreed("second", "error")
-    assert not list(site.folder.glob("checkpoint-*"))
+
+
+def test_a_second_job_cannot_save_into_the_same_folder(refused):
+    assert "another job is saving into" in refused.agreed("second", "error")
+    assert not list(refused.site.folder.glob("checkpoint-*"))

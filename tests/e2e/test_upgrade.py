@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 from harness import ROOT, need, until
-
-from launch_safe.checkpoint import files
+from runs import json_lines
 
 pytestmark = pytest.mark.matrix
 
@@ -23,10 +22,6 @@ def export_release(site):
     )
     need(archive.returncode == 0, f"this copy has no commit {RELEASE}: use a full git clone")
     subprocess.run(["tar", "-x", "-C", site.folder], input=archive.stdout, check=True)
-
-
-def json_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def assert_contains(new, old, where):
@@ -66,7 +61,7 @@ srun launch-safe --requeue {TRAININGS}
     assert "launch-safe: warning" not in log
     # Only the later code writes this key, so the job did change its version.
     (before,), (after,) = (
-        site.folder.glob(f"{folder}/checkpoint-*/{files.MANIFEST}") for folder in ("stopped", "out")
+        site.folder.glob(f"{folder}/checkpoint-*/launch-safe.json") for folder in ("stopped", "out")
     )
     assert "training" in json.loads(after.read_text()).keys() - json.loads(before.read_text())
 

@@ -1,6 +1,7 @@
 """Runs shell lines as a user would type them, here or on the test cluster."""
 
 import contextlib
+import inspect
 import json
 import os
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,16 @@ ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = ROOT / "tests" / "support" / "scripts"
 BIN = Path(sys.executable).parent
 SITES_BIN = ROOT / ".venv-sites" / "bin"  # Open MPI 5, SeaweedFS and rclone
+FAST_IMPORTS = ROOT / "tests" / "support" / "fast_imports"
+STUB_FOLDER = str(next(ROOT.glob("launch_safe/**/sitecustomize.py")).parent)
+# The guards as a rank has them, without the seconds that a launcher takes to start.
+GUARDED_PYTHON = f"PYTHONPATH={STUB_FOLDER}:$PYTHONPATH python -u"
+SHARED_JOBS = set()  # the module and name of each `shared_job`
 
 # Shell variables that the tests' lines use.
-MPIRUN = "mpirun.openmpi --bind-to none -x PATH -x DS_ACCELERATOR -x TORCH_EXTENSIONS_DIR"
+MPIRUN = (
+    "mpirun.openmpi --bind-to none -x PATH -x PYTHONPATH -x DS_ACCELERATOR -x TORCH_EXTENSIONS_DIR"
+)
 TRAIN = (
     f"{ROOT}/examples/train.py --model tiny --use_cpu true --report_to none --disable_tqdm true "
     "--per_device_train_batch_size 2 --learning_rate 1e-3"
@@ -48,10 +56,47 @@ def by_hand(ranks=4, launcher="accelerate launch", mode="--multi_gpu", nodes=2):
     )
 
 
+def stack(version):
+    """The `bin` folder of the environment that has this transformers."""
+    folder = ROOT / f".venv-{version}" / "bin"
+    need((folder / "launch-safe").exists(), f"the {version} stack is missing: run `make matrix`")
+    return folder
+
+
+def in_matrix(*values, **how):
+    """A parameter set that only `make matrix` runs."""
+    return pytest.param(*values, marks=pytest.mark.matrix, **how)
+
+
+def shared_job(function=None, *, params=None):
+    """Make a fixture that runs its jobs once, for all the tests of its module that name it.
+
+    The function takes `site` or `local`, and then one of `params` if there are any. Its jobs have
+    ended when the tests run: they read what it returns, and the files that the jobs have left.
+    """
+    if function is None:
+        return lambda function: shared_job(function, params=params)
+
+    def run(request, site):
+        with site:
+            return function(site, request.param) if params else function(site)
+
+    def on_cluster(request, cluster):
+        return run(request, ClusterSite(cluster))
+
+    def on_this_machine(request, local_ports, tmp_path_factory):
+        return run(request, Site(tmp_path_factory.mktemp(function.__name__)))
+
+    SHARED_JOBS.add((function.__module__, function.__name__))
+    fixture = on_this_machine if "local" in inspect.signature(function).parameters else on_cluster
+    return pytest.fixture(fixture, scope="module", params=params, name=function.__name__)
+
+
 @dataclass
 class Result:
     code: int
     text: str  # stdout and stderr together
+    site: "Site" = field(default=None, repr=False)
 
     def lines(self, part):
         return [line for line in self.text.splitlines() if part in line]
@@ -62,8 +107,8 @@ class Result:
 
 
 class Running:
-    def __init__(self, process, log):
-        self.process, self._log = process, log
+    def __init__(self, process, log, site):
+        self.process, self._log, self._site = process, log, site
 
     @property
     def text(self):
@@ -75,7 +120,7 @@ class Running:
             self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             pytest.fail(f"still running after {timeout} s:\n{self.text}")
-        result = Result(self.process.returncode, self.text)
+        result = Result(self.process.returncode, self.text, self._site)
         print(result.text)
         assert code is None or (result.code != 0 if code == "fails" else result.code == code)
         return result
@@ -89,6 +134,7 @@ class Site:
         kept = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "OPENBLAS_", "TMPDIR", "USER")
         self.env = {k: v for k, v in os.environ.items() if k.startswith(kept)} | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
+            "PYTHONPATH": str(FAST_IMPORTS),
             "HF_HOME": str(self.folder / "hf"),
             "XDG_STATE_HOME": str(self.folder / "state"),
             "DS_ACCELERATOR": "cpu",
@@ -114,6 +160,10 @@ class Site:
         # The old libraries predate torch's strict loading, and cannot resume under it.
         self.env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
+    def use_plain_python(self):
+        """Run without `fast_imports`: with no PYTHONPATH, and Python's own garbage collection."""
+        del self.env["PYTHONPATH"]
+
     def _command(self, line, host):
         return ["bash", "-c", line], self.env
 
@@ -131,7 +181,7 @@ class Site:
                 start_new_session=True,
             )
         self._started.append(process)
-        return Running(process, log)
+        return Running(process, log, self)
 
     def run(self, line, code=0, host="login", timeout=120):
         return self.start(line, host).wait(code, timeout)

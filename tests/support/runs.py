@@ -1,11 +1,20 @@
-"""Starts scripts/trainer.py and scripts/states.py, and reads what their runs recorded."""
+"""Starts the scripts that take NAME=JSON runs, and reads what those recorded and saved."""
 
 import json
 import shlex
 
 
+def manifest(checkpoint):
+    return json.loads((checkpoint / "launch-safe.json").read_text())
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 class Runs:
     def __init__(self, site, starter, script, code=0, **runs):
+        self.site = site
         site.records(clear=True)
         words = " ".join(shlex.quote(f"{name}={json.dumps(how)}") for name, how in runs.items())
         self.result = site.run(f"{starter} $S/{script}.py {words}", code, timeout=200)

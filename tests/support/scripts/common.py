@@ -23,3 +23,7 @@ def record(**more):
     with open(name, "w") as file:
         json.dump(data, file)
     os.rename(name, f"record-{name}.json")
+
+
+def was_preloaded():
+    return any(name.startswith("launch_safe.") and "preload" in name for name in sys.modules)

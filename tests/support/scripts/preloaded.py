@@ -15,9 +15,9 @@ draws.append(generate_random_fingerprint())
 main = {name: str(value) for name, value in vars().items() if name in ("__name__", "__file__")}
 
 import trainer  # noqa: E402
-from common import RANK, record  # noqa: E402
+from common import RANK, record, was_preloaded  # noqa: E402
 
 if sys.argv[1] == "fail" and (RANK, os.environ["LAUNCH_SAFE_ATTEMPT"]) == (1, "0"):
     raise ValueError("planted")
-forked = "launch_safe.runtime.preload" in sys.modules
+forked = was_preloaded()
 record(draws=draws, main=main, forked=forked, weights=trainer.run(sys.argv[2])["weights"])

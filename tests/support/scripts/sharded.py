@@ -30,7 +30,7 @@ class Stop(TrainerCallback):
 
     def on_step_begin(self, args, state, control, **kwargs):
         if state.global_step == self.step and RANK == 0:
-            os.kill(int(os.environ["_LAUNCH_SAFE_PARENT"]), signal.SIGUSR1)
+            os.kill(os.getppid(), signal.SIGUSR1)
         if state.global_step >= self.step:
             time.sleep(0.5)
 

@@ -171,6 +171,7 @@ if __name__ == "__main__":
     if "FEW" in os.environ:  # So that three nodes behave as a large job.
         from launch_safe.checkpoint import placement
 
+        assert placement.FEW
         placement.FEW = int(os.environ["FEW"])
     record(
         **{

@@ -1,4 +1,7 @@
-"""One command makes one correct job, however it is started."""
+"""One command makes one correct job, however it is started.
+
+unit/test_recorded_tasks.py has more layouts, from environments that this cluster has given.
+"""
 
 import pytest
 from harness import BIN
@@ -15,12 +18,8 @@ FOUR = "launch-safe --num_processes 4 $S/report.py"
     ("line", "layout"),
     [
         (f"srun -N2 {FOUR}", BLOCK),
-        (f"srun -N2 --ntasks-per-node=2 {JOB}", BLOCK),
-        (f"srun -N2 -n4 --ntasks-per-node=2 -m cyclic {JOB}", CYCLIC),
-        (f"srun -N2 -n3 {JOB}", "n1:0/0 n1:1/0 n2:0/1"),
         (f"salloc -N3 srun -N2 -r1 {JOB}", "n2:0/0 n3:0/1"),
         (f"srun -w n3 {JOB} : -N2 {JOB}", "n3:0/0 n1:0/1 n2:0/2"),
-        (f"$MPIRUN -H n1:2,n2:2 {JOB}", BLOCK),
         (f"$MPIRUN -H n1:2,n2:2 --map-by node {JOB}", CYCLIC),
         (f"salloc -N2 --ntasks-per-node=2 $MPIRUN {JOB}", BLOCK),
         (f"mpirun.mpich -hosts n2,n1 -n 2 {JOB}", "n2:0/0 n1:0/1"),
@@ -31,8 +30,8 @@ FOUR = "launch-safe --num_processes 4 $S/report.py"
         ("srun -N2 launch-safe --via accelerate --num_processes 4 $S/report.py", BLOCK),
     ],
     ids=[
-        *"task-per-node task-per-rank cyclic uneven part-of-allocation heterogeneous".split(),
-        *"mpirun-by-slot mpirun-by-node mpirun-in-allocation mpich".split(),
+        *"task-per-node part-of-allocation heterogeneous".split(),
+        *"mpirun-by-node mpirun-in-allocation mpich".split(),
         *"salloc batch batch-with-bound-gpus batch-with-tasks-per-gpu via-accelerate".split(),
     ],
 )
@@ -92,7 +91,7 @@ def test_job_submitted_by_a_rank_is_a_job_of_its_own(site):
     assert site.layout() == PAIR
 
 
-def test_scheduler_wins_with_one_warning(site):
+def test_scheduler_overrides_flags_with_one_warning(site):
     result = site.run(f"RANK=5 srun -N2 {WIRED} --machine_rank 0 $S/report.py")
     assert site.layout() == BLOCK
     (warning,) = result.lines("warning")
@@ -138,16 +137,9 @@ def test_two_launches_on_the_same_nodes_stay_two_jobs(site, line):
     assert len(jobs) == 2
 
 
-@pytest.mark.parametrize(
-    ("flags", "count", "message"),
-    [
-        ("", 7, "does not divide over 2 nodes"),
-        ("--gpus-per-node=1", 4, "1 visible GPU for 2 ranks"),
-    ],
-)
-def test_refused_before_any_rank_starts(site, flags, count, message):
-    result = site.run(f"srun -N2 {flags} launch-safe --num_processes {count} $S/report.py", code=2)
-    assert len(result.lines(message)) == 1
+def test_a_bad_plan_is_refused_once_before_any_rank_starts(site):
+    result = site.run("srun -N2 launch-safe --num_processes 7 $S/report.py", code=2)
+    assert len(result.lines("does not divide over 2 nodes")) == 1
     assert not site.records()
 
 
@@ -161,23 +153,16 @@ def test_dry_run_shows_the_real_plan(site):
     ("line", "gpus"),
     [
         (f"srun -N2 --gpus-per-node=2 {JOB}", "0101"),
-        (f"srun -N1 -n2 --gpus-per-node=2 {JOB}", "01"),
         (f"srun -N1 -n2 --gpus-per-task=1 {JOB}", "01"),
         pytest.param("srun-safe -N1 -n2 --gpus-per-task=1 -- $S/report.py", "01", marks=MATRIX),
-        (f"srun -N1 -n2 --gpus-per-node=2 --gpu-bind=map_gpu:1,0 {JOB}", "10"),
         (f"srun -N1 --gpus-per-node=2 env CUDA_VISIBLE_DEVICES=1,0 {JOB}", "10"),
     ],
-    ids=["per-node", "per-node-with-tasks", "per-task", "wrapper", "bind", "own-order"],
+    ids=["per-node", "per-task", "wrapper", "own-order"],
 )
 def test_local_rank_picks_the_right_gpu(site, line, gpus):
     assert not site.run(line).lines("idle")
     envs = [record["env"] for record in site.records()]
     assert "".join(e["CUDA_VISIBLE_DEVICES"].split(",")[int(e["LOCAL_RANK"])] for e in envs) == gpus
-
-
-def test_idle_gpus_get_a_warning(site):
-    result = site.run("srun -N2 --gpus-per-node=2 launch-safe --num_processes 2 $S/report.py")
-    assert result.lines("GPUs are left idle, with no rank: 1 of 2 on n1, 1 of 2 on n2")
 
 
 def test_several_ranks_of_one_mpi_task(site):
@@ -221,45 +206,3 @@ def test_one_rank_per_task_leaves_mpi_to_the_script(site, starter):
     site.write("job.py", USES_MPI)
     site.add_mpich()
     assert site.run(f"{starter} job.py").lines("sum ") == ["sum 2"] * 2
-
-
-HOSTFILE = (
-    "launch-safe --use_deepspeed --deepspeed_hostfile hosts --num_machines 2 --num_processes 4"
-)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        f"{HOSTFILE} --deepspeed_multinode_launcher pdsh",
-        f"{HOSTFILE} --deepspeed_multinode_launcher mpich",
-        f"salloc -N2 {HOSTFILE} --deepspeed_multinode_launcher slurm",
-        f"salloc -N2 {HOSTFILE} --deepspeed_multinode_launcher openmpi",
-        f"srun -N2 {HOSTFILE} --deepspeed_multinode_launcher pdsh",
-        "srun -N2 launch-safe --cpu --mpirun_hostfile hosts --num_machines 2 --num_processes 4",
-    ],
-    ids="pdsh mpich slurm openmpi-in-salloc pdsh-under-srun mpirun-under-srun".split(),
-)
-def test_modes_that_are_started_once(site, line):
-    site.write("hosts", "n1 slots=2\nn2 slots=2\n")
-    site.run(f"MY_SETTING='a b;c' {line} $S/report.py 'x y' '$z'")
-    assert site.layout() == BLOCK
-    assert {(r["env"]["MY_SETTING"], *r["argv"][1:]) for r in site.records()} == {
-        ("a b;c", "x y", "$z")
-    }
-    assert not (site.folder / ".deepspeed_env").exists()
-
-
-def test_dry_run_of_a_mode_that_is_started_once(local):
-    local.write("hosts", "n1 slots=2\nn2 slots=2\n")
-    plan = local.run(f"HF_TOKEN=secret {HOSTFILE} --dry-run --json x.py").json()
-    assert (plan["action"], [argv[0] for argv in plan["commands"]]) == ("start", ["ssh", "ssh"])
-    assert "secret" not in str(plan)
-
-
-def test_deepspeed_host_filter_and_variable_file(site):
-    site.write("hosts", "n1 slots=2\nn2 slots=2\nn3 slots=2\n")
-    site.write(".deepspeed_env", "NCCL_DEBUG=WARN\nRATE=stale\n")
-    site.run(f"RATE=new {HOSTFILE} --deepspeed_inclusion_filter n2@n3:1 $S/report.py")
-    assert site.layout() == "n2:0/0 n2:1/0 n3:0/1"
-    assert {(r["env"]["NCCL_DEBUG"], r["env"]["RATE"]) for r in site.records()} == {("WARN", "new")}

@@ -26,7 +26,7 @@ def test_rank_that_only_lost_its_peer_is_not_blamed(site):
 
 
 @pytest.mark.parametrize(("name", "code"), [("INT", 130), ("TERM", 143), ("KILL", 137)])
-def test_signal_to_a_launcher(local, name, code):
+def test_signal_to_a_launcher_ends_its_ranks(local, name, code):
     job = local.start("exec launch-safe --num_processes 2 $S/sleeper.py")
     records = local.await_records(2)
     local.run(f"kill -{name} {records[0]['parent']}")
@@ -42,7 +42,7 @@ def test_signal_to_a_launcher(local, name, code):
         ("TERM", 3, "the launcher on n2 received SIGTERM"),
     ],
 )
-def test_signal_to_one_launcher_of_several(site, name, rank, message):
+def test_signal_to_one_launcher_ends_the_others(site, name, rank, message):
     job = site.start(f"srun -N2 {SLEEPERS}")
     records = site.await_records(4)
     site.run(f"kill -{name} {records[rank]['parent']}")
@@ -50,7 +50,7 @@ def test_signal_to_one_launcher_of_several(site, name, rank, message):
     assert_nothing_left(site, records)
 
 
-def test_killing_the_starter_of_an_ssh_job(site):
+def test_killing_the_starter_of_an_ssh_job_ends_its_ranks(site):
     site.write("hosts", "n1 slots=1\nn2 slots=1\n")
     flags = "--use_deepspeed --deepspeed_hostfile hosts --num_machines 2"
     site.start(f"echo $$ > pid; exec launch-safe {flags} $S/sleeper.py")
@@ -70,7 +70,7 @@ def test_sigusr1_reaches_the_scripts_handler(local):
     local.run(f"kill {record['child']}")
 
 
-def test_restart_takes_all_nodes_along(site):
+def test_one_ranks_failure_restarts_all_nodes(site):
     result = site.run("srun -N2 launch-safe --max_restarts 1 $S/reduce.py --fail-once")
     assert [record["env"]["TORCHELASTIC_RESTART_COUNT"] for record in site.records()] == ["1", "1"]
     assert result.lines("rank 1 (n2) failed with exit code 1; restart 1 of 1")

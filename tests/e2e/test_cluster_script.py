@@ -1,4 +1,4 @@
-"""The test cluster itself."""
+"""slurm/cluster.py, which builds the test cluster."""
 
 import subprocess
 import tempfile
@@ -8,12 +8,18 @@ import psutil
 from cluster import Cluster
 from harness import ROOT
 
-from launch_safe.topology.hosts import expand_hostlist
+
+def test_shared_disk_shows_a_file_on_other_nodes(site):
+    site.run("touch a", host="n1")
+    site.run("test -e a", host="n2")
 
 
-def test_three_kinds_of_disk(site):
-    site.run("mkdir $PRIVATE; touch a $PRIVATE/a", host="n1")
-    site.run("test -e a && test ! -e $PRIVATE/a", host="n2")
+def test_private_disk_does_not(site):
+    site.run("mkdir $PRIVATE; touch $PRIVATE/a", host="n1")
+    site.run("test ! -e $PRIVATE/a", host="n2")
+
+
+def test_lagging_disk_shows_it_late(site):
     late = "test ! -e $LAGGING/a && ssh n1 touch $LAGGING/a && test ! -e $LAGGING/a"
     site.run(f"{late} && sleep 3.1 && test -e $LAGGING/a", host="n2")
 
@@ -35,9 +41,3 @@ def test_a_second_copy_runs_beside_it_and_leaves_nothing(site):
     assert not [process for process in processes if process.is_running()]
     assert not Path(root).exists()
     assert Path("/proc/self/mountinfo").read_text() == mounts
-
-
-def test_host_lists_expand_as_scontrol_does(site):
-    lists = ["n[3,1-2]", "gpu[008-011],login", "r[1-2]n[09-10,3]", "a,b,a", "n[99-101]"]
-    printed = site.run("; ".join(f"scontrol show hostnames '{text}'" for text in lists)).text
-    assert printed.split() == expand_hostlist(",".join(lists))

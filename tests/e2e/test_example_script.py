@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import BIN, by_hand
+from harness import BIN, by_hand, shared_job
 
 STEPS = "--max_steps 4 --save_steps 2"
 DEEPSPEED = "--use_deepspeed --zero_stage 1 --mixed_precision bf16"
@@ -26,24 +26,35 @@ def test_ddp_ends_on_the_weights_of_a_hand_wired_launch(site):
         assert weights(site.run(line)) == expected
 
 
-@pytest.mark.xdist_group("deepspeed")  # The first builds its ops, and the others would only wait.
-def test_deepspeed_ends_on_the_weights_of_a_hand_wired_launch(site):
+@shared_job
+def deepspeed(site):
+    """The command of huggingface/transformers issue 27925, and a launch that is wired by hand."""
     site.write("hostfile", "n1 slots=2\nn2 slots=2\n")
-    train = f"$TRAIN {STEPS} --bf16 true --output_dir"
+    train = f"$S/without_deepspeed_ops.py $TRAIN {STEPS} --bf16 true --output_dir"
     stock = by_hand(mode=f"{DEEPSPEED} --deepspeed_multinode_launcher standard")
-    expected = weights(site.run(f"{stock} {train} stock'", timeout=400))
-
-    # The command of huggingface/transformers issue 27925, under srun and started once.
     wired = "--machine_rank $SLURM_PROCID --main_process_ip n1"
-    under_srun = site.run(f"srun -N2 bash -c 'launch-safe {HOSTFILE} {wired} {train} srun'")
-    once = site.run(f"launch-safe {HOSTFILE} {train} mpi --save_on_each_node true")
-    assert weights(under_srun) == weights(once) == expected
-    assert once.lines("nodes from Open MPI")
-    for name in ("srun", "mpi"):
-        assert (
-            len(list(site.folder.glob(f"{name}/checkpoint-4/global_step4/*optim_states.pt"))) == 4
-        )
-    assert not (site.folder / ".deepspeed_env").exists()
+    lines = {
+        "stock": f"{stock} {train} stock'",
+        "srun": f"srun -N2 bash -c 'launch-safe {HOSTFILE} {wired} {train} srun'",
+        "mpi": f"launch-safe {HOSTFILE} {train} mpi --save_on_each_node true",
+    }
+    return {name: site.run(line, timeout=200) for name, line in lines.items()}
+
+
+@pytest.mark.parametrize("starter", ["srun", "mpi"])
+def test_deepspeed_ends_on_the_weights_of_a_hand_wired_launch(deepspeed, starter):
+    assert weights(deepspeed[starter]) == weights(deepspeed["stock"])
+
+
+@pytest.mark.parametrize("starter", ["srun", "mpi"])
+def test_deepspeeds_checkpoint_has_each_ranks_shard(deepspeed, starter):
+    step = deepspeed[starter].site.folder / starter / "checkpoint-4/global_step4"
+    assert len(list(step.glob("*optim_states.pt"))) == 4
+
+
+def test_deepspeed_is_started_by_open_mpi_without_a_variable_file(deepspeed):
+    assert deepspeed["mpi"].lines("nodes from Open MPI")
+    assert not (deepspeed["mpi"].site.folder / ".deepspeed_env").exists()
 
 
 @pytest.mark.matrix

@@ -1,4 +1,4 @@
-"""Kubeflow, which speaks through torchrun's PET_* variables, and starters that we cannot join."""
+"""Kubeflow's pods, which describe the job in torchrun's PET_* variables."""
 
 import pytest
 

@@ -6,9 +6,10 @@ import re
 import shlex
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
-from harness import ROOT, need, until
+from harness import ROOT, need, shared_job, until
 
 BY_HAND = """\
 #!/bin/bash
@@ -25,25 +26,51 @@ def assert_unbroken(site):
     return records[0]
 
 
-def test_signal_preemption_and_crash_in_one_job(site):
+@shared_job
+def interrupted(site):
+    """One job that gets SIGUSR1, is preempted, and crashes."""
     plants = ["3:scancel --signal=USR1 $SLURM_JOB_ID; sleep 1", f"3:{PREEMPT}", "2:raise"]
-    job = site.run(
+    job = site.submit(
         "launch-safe sbatch --parsable -N2 -p low -o log -- --max_restarts 1 $S/marathon.py "
         f"out-%H%M%S {shlex.join(plants)}"
-    ).text.strip()
+    )
     until(site.records, timeout=180)
-    record = assert_unbroken(site)
+    records = site.await_records(2)
+    site.drain()
     print(log := (site.folder / "log").read_text())
+    (report,) = site.run(f"launch-safe report --json {job}").json()["runs"]
     stops = re.findall(r"(SIG\w+): saving step (\d+) and stopping", log)
-    assert [reason for reason, _ in stops] == ["SIGUSR1", "SIGTERM"]
-    assert "warning: the script has not ended" not in log
-    assert all(f"on_save {step}\n" in log for _, step in stops)
-    assert record["broken"]["from"] == int(stops[1][1])
-    run = record["env"]["LAUNCH_SAFE_RUN_ID"]
-    assert set(re.findall(r"(?m)^attempt (\d of \S+)$", log)) == {f"{n} of {run}" for n in range(4)}
+    return SimpleNamespace(records=records, log=log, report=report, stops=stops)
 
-    (account,) = site.run(f"launch-safe report --json {job}").json()["runs"]
-    assert [(a["cause"], a["steps_redone"], a["ending"]) for a in account["attempts"]] == [
+
+def test_an_interrupted_job_ends_on_an_unbroken_runs_weights(interrupted):
+    runs = [record[name] for record in interrupted.records for name in ("broken", "unbroken")]
+    assert len({run["weights"] for run in runs}) == 1
+
+
+def test_sigusr1_and_preemption_each_save_and_stop(interrupted):
+    assert [reason for reason, _ in interrupted.stops] == ["SIGUSR1", "SIGTERM"]
+    assert "warning: the script has not ended" not in interrupted.log
+
+
+def test_callbacks_hear_of_the_save_at_a_stop(interrupted):
+    assert [f"on_save {step}\n" in interrupted.log for _, step in interrupted.stops] == [True] * 2
+
+
+def test_a_restart_resumes_from_the_last_stop(interrupted):
+    assert interrupted.records[0]["broken"]["from"] == int(interrupted.stops[1][1])
+
+
+def test_all_attempts_have_the_runs_id_as_their_wandb_id(interrupted):
+    run = interrupted.records[0]["env"]["LAUNCH_SAFE_RUN_ID"]
+    printed = set(re.findall(r"(?m)^attempt (\d of \S+)$", interrupted.log))
+    assert printed == {f"{n} of {run}" for n in range(4)}
+
+
+def test_the_report_lists_each_attempt(interrupted):
+    assert [
+        (a["cause"], a["steps_redone"], a["ending"]) for a in interrupted.report["attempts"]
+    ] == [
         ("start", 0, "stopped by SIGUSR1"),
         ("requeue", 0, "stopped by SIGTERM"),
         ("requeue", 0, "rank 1 (n2) failed with exit code 1"),
@@ -78,7 +105,7 @@ def test_sigusr1_to_one_launcher_during_imports_stops_all_nodes(site):
     assert len({record["step"] for record in site.await_records(2)}) == 1
 
 
-def test_stop_after(local):
+def test_stop_after_stops_the_job(local):
     result = local.run("launch-safe --num_processes 2 --stop-after 5s $S/loop.py", code=75)
     assert result.lines("stopped by the deadline")
 

@@ -1,0 +1,86 @@
+"""The job's report names each planted failure: its rank, its node and its cause."""
+
+import os
+import re
+from pathlib import Path
+
+from harness import need, shared_job, until
+from logs import attempts
+from runs import json_lines
+
+FAULTS = "$S/faults.py"
+
+
+@shared_job(params=["srun -N2 --kill-on-bad-exit", "$MPIRUN -H n1,n2"])
+def raised(site, starter):
+    """The job's log, and its event file."""
+    result = site.run(f"{starter} launch-safe --num_processes 4 {FAULTS} exception", code=1)
+    (run,) = site.run("launch-safe report --json").json()["runs"]
+    return result.text, Path(run["events"])
+
+
+def test_only_the_first_traceback_is_printed(raised):
+    log, _ = raised
+    assert log.count("Traceback") == log.count("ValueError: planted with") == 1
+    assert "Connection" not in log
+
+
+def test_the_report_ends_the_log(raised):
+    log, _ = raised
+    assert re.search(
+        r"rank 3 \(n2\) failed first:\nTraceback(?s:.*)in exception\n(?s:.*)"
+        r"ranks? [0-2, ]+ then lost the connection to it\n"
+        r"launch-safe: rank 3 \(n2\) failed with exit code 1; the job has ended\n",
+        log,
+    )
+
+
+def test_the_event_file_has_the_exceptions_type_and_not_its_text(raised):
+    _, events = raised
+    (failure,) = (event for event in json_lines(events) if event["event"] == "failure")
+    assert (failure["rank"], failure["host"], failure["type"]) == (3, "n2", "ValueError")
+    assert "secret" not in events.read_text()
+
+
+def test_without_the_guard_each_rank_prints_its_own(local):
+    line = f"launch-safe --no-guard progress --num_processes 2 {FAULTS} exception"
+    assert local.run(line, code=1).text.count("Traceback") == 2
+
+
+@shared_job
+def deaths(site):
+    """The log of each attempt, by its fault."""
+    faults = "segfault kill leave stuck_exit"
+    logs = attempts(site.run(f"srun -N2 launch-safe --max_restarts 3 {FAULTS} {faults}", code=1))
+    assert len(logs) == 4
+    return dict(zip(faults.split(), logs))
+
+
+def test_a_segfault_is_reported_with_its_stack(deaths):
+    assert re.search(r"in segfault\n(?s:.*)rank 1 \(n2\) was killed by SIGSEGV", deaths["segfault"])
+
+
+def test_a_killed_rank_is_named(deaths):
+    assert "rank 1 (n2) was killed by SIGKILL" in deaths["kill"]
+
+
+def test_a_rank_that_exits_early_is_named(deaths):
+    assert "the cause: rank 1 (n2) exited with 0 before a collective" in deaths["leave"]
+
+
+def test_an_exception_is_reported_although_a_thread_keeps_its_rank_alive(deaths):
+    assert "rank 1 (n2) failed first" in deaths["stuck_exit"]
+    assert "KeyError: 'stuck'" in deaths["stuck_exit"]
+
+
+def test_the_out_of_memory_killer_is_named(local):
+    own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
+    need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")
+    group = Path(f"/sys/fs/cgroup/memory{own[1]}", f"launch-safe-{os.getpid()}")
+    group.mkdir()
+    try:
+        line = f"echo $$ > {group}/tasks; CGROUP={group} launch-safe --num_processes 2 {FAULTS} oom"
+        assert local.run(line, code=137).lines("was killed by the out-of-memory killer")
+    finally:
+        until(lambda: not (group / "tasks").read_text())
+        group.rmdir()
