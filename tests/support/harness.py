@@ -25,8 +25,9 @@ GUARDED_PYTHON = f"PYTHONPATH={STUB_FOLDER}:$PYTHONPATH python -u"
 SHARED_JOBS = set()  # the module and name of each `shared_job`
 
 # Shell variables that the tests' lines use.
-MPIRUN = (
-    "mpirun.openmpi --bind-to none -x PATH -x PYTHONPATH -x DS_ACCELERATOR -x TORCH_EXTENSIONS_DIR"
+MPIRUN = "mpirun.openmpi --bind-to none " + " ".join(
+    f"-x {name}"
+    for name in ("PATH", "PYTHONPATH", "OMP_WAIT_POLICY", "DS_ACCELERATOR", "TORCH_EXTENSIONS_DIR")
 )
 TRAIN = (
     f"{ROOT}/examples/train.py --model tiny --use_cpu true --report_to none --disable_tqdm true "
@@ -135,6 +136,9 @@ class Site:
         self.env = {k: v for k, v in os.environ.items() if k.startswith(kept)} | {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "PYTHONPATH": str(FAST_IMPORTS),
+            # Idle threads would spin, on cores that the other ranks need.
+            "OMP_WAIT_POLICY": "passive",
+            "OPENBLAS_THREAD_TIMEOUT": "4",
             "HF_HOME": str(self.folder / "hf"),
             "XDG_STATE_HOME": str(self.folder / "state"),
             "DS_ACCELERATOR": "cpu",
