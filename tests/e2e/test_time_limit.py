@@ -5,8 +5,8 @@ from harness import until
 
 MINUTES_LEFT = """\
 import os, time
-from launch_safe.cluster.slurm.job import end_time
-print(round(((end_time(os.environ) or time.time()) - time.time()) / 60))
+from launch_safe import cluster
+print(round(((cluster.scheduler(os.environ).end_time() or time.time()) - time.time()) / 60))
 """
 
 
