@@ -177,7 +177,7 @@ def acquire(folder: Path, run: str) -> None:
             return
         # It exists, but does not show yet.
         fs.wait_for(file, lambda: fs.has_size(file, _SIZE))
-    raise CheckpointError(f"cannot claim {folder}. Remove {file} if no job is using that folder.")
+    raise CheckpointError(f"cannot lock {folder}. Remove {file} if no job is using that folder.")
 
 
 def _hold(file: Path, run: str) -> None:

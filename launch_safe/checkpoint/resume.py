@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Optional
 
-from launch_safe.checkpoint import files, layouts, manifest, recovery, transfer, validate
+from launch_safe.checkpoint import files, layouts, manifest, staging, transfer, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import LoadRequirements, Role
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
@@ -37,7 +37,7 @@ Choose = Callable[[dict[str, Optional[Origin]]], list[str]]
 
 
 def skip_warning(path: Path, validation: Validation) -> str:
-    return f"warning: passing over {path}: {validation.reason}"
+    return f"warning: skipping {path}: {validation.reason}"
 
 
 def none_usable(folder: Path, reasons: Mapping[str, str | None]) -> CheckpointError:
@@ -73,7 +73,7 @@ def check_fit(
         )
     elif 0 < seeded < job.ranks:
         losses.append(
-            f"has the random state of {seeded} of {job.ranks} ranks, so random numbers may "
+            f"has the RNG state of {seeded} of {job.ranks} ranks, so random numbers may "
             "differ from an unbroken run's"
         )
     return losses
@@ -176,9 +176,9 @@ class Resume:
         def recover(committed: list[str] | None) -> None:
             if writes:
                 fs.refresh(self.folder)
-                recovery.recover(self.location.folder, committed)
+                staging.recover(self.location.folder, committed)
                 if only:
-                    recovery.recover(self.folder / only, committed)
+                    staging.recover(self.folder / only, committed)
 
         recover(None)
         if self.location.writers > 1:

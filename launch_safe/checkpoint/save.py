@@ -22,17 +22,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launch_safe.checkpoint import (
-    dir_lock,
-    files,
-    integrity,
-    layouts,
-    manifest,
-    recovery,
-    staging,
-    transfer,
-    validate,
-)
+from launch_safe.checkpoint import dir_lock, files, layouts, manifest, staging, transfer, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import Layout, Role
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
@@ -135,7 +125,7 @@ class Save:
             if not root.is_dir() and not fs.wait_for(root, root.is_dir, refreshed=[root]):
                 raise CheckpointError(
                     f"{group.name} does not see {root}, which another rank made on the "
-                    "disk that they share. Check that this folder is the same on both."
+                    "file system that they share. Check that this folder is the same on both."
                 )
             (root / self._staged_name).mkdir(exist_ok=True)
         return start, root / self._staged_name
@@ -154,17 +144,17 @@ class Save:
         if not files.can_delete(home):
             self.group.say_once(
                 f"warning: files in {home} cannot be deleted, so checkpoints are written in place "
-                "and a crash can tear one. Mountpoint for S3 needs --allow-delete.",
+                "and a crash can corrupt one. Mountpoint for S3 needs --allow-delete.",
                 topic="no deletion",
             )
             return StagingFolder(None, inside)
         if inside:
             dir_lock.acquire(home, self.about.run)
         # Beside it, other jobs may be saving other checkpoints.
-        recovery.recover(home, committed=() if inside else None)
-        recovery.clear_old(home)
+        staging.recover(home, committed=() if inside else None)
+        staging.clear_old(home)
         if inside and self._name == ".":
-            recovery.recover(self._home(False))
+            staging.recover(self._home(False))
         self._staging = Staging.new(home)
         self._staging.create(self._staged_name, self.about.run)
         return StagingFolder(self._staging.root.name, inside)
@@ -213,7 +203,7 @@ class Save:
 
         if not fs.wait_for(staged, sees_all):
             raise OSError(f"{unseen[0]} does not have the size that its writer reported")
-        integrity.check_written(staged, own)
+        validate.check_written(staged, own)
         transfer.carry_out(self.group, node.transfers, staged, staged)
         fs.fsync_all(staged, node.files.keys() - synced)
         entries = {name: self._entry(staged / name, size) for name, size in node.files.items()}

@@ -90,7 +90,7 @@ def locate(
         elif not per_host and not quiet and len(set(paths.values())) > 1:
             group.say_once(
                 f"warning: the nodes name different output folders, such as {paths[0]} and "
-                f"{next(path for path in paths.values() if path != paths[0])}. Each disk keeps "
+                f"{next(path for path in paths.values() if path != paths[0])}. Each file system keeps "
                 "its checkpoints in its own.",
                 topic="folders differ",
             )
@@ -124,9 +124,11 @@ def measure(job: Job, path: str | os.PathLike[str], warn: bool = True) -> Storag
 
     def reminder(waited: float) -> str:
         late = (r for n, r in enumerate(job.leaders()) if not probe.has(keys.PROBE_VIEW.of(n)))
-        return f"the disk at {path} has not answered on {job.describe(late)} for {waited:.0f} s"
+        return (
+            f"the file system at {path} has not answered on {job.describe(late)} for {waited:.0f} s"
+        )
 
-    activity = f"measuring the disk at {path}"
+    activity = f"measuring the file system at {path}"
     job.wait(activity, probe, lambda: probe.has(keys.STORAGE_GROUP_COUNT), reminder)
     if not (count := probe.fetch(keys.STORAGE_GROUP_COUNT)):
         if warn and (doubt := probe.get(keys.PROBE_DOUBT)):
@@ -143,8 +145,8 @@ def _unknown(path: str, host: str, view: ProbeView) -> str:
         f"warning: cannot tell whether the nodes share {path}: {host} sees no other node's new "
         f"file there, but its {view.mount_type} mount at {view.mount_point} may show files late. "
         "Saves there are left as under accelerate launch: save_on_each_node stays as the script "
-        "set it, a crash can leave half a checkpoint, and a requeued job goes on from one only "
-        "with --resume or if the script asks. For guarded checkpoints, save to another disk."
+        "set it, a crash can leave half a checkpoint, and a requeued job resumes from one only "
+        "with --resume or if the script asks. For guarded checkpoints, save to another file system."
     )
 
 

@@ -16,7 +16,7 @@ from launch_safe.protocol.doctor import Report, Settings
 from launch_safe.protocol.exit_codes import EXIT_REFUSED, LaunchError
 
 _USAGE = "launch-safe doctor [flags below] [flags of launch-safe, such as --num_processes]"
-_DESCRIPTION = """Check the ranks, network, disks and libraries of a job before it trains.
+_DESCRIPTION = """Check the ranks, network, file systems and libraries of a job before it trains.
 Start it as you start the job: under srun or mpirun, or alone."""
 
 
@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=_amount,
         default=Settings.timeout,
         metavar="SECONDS",
-        help="how long a node, a disk or the all-reduce may take to answer (default %(default)g)",
+        help="how long a node, a file system or the all-reduce may take to answer (default %(default)g)",
     )
     known = parser._option_string_actions
     for flag in ("--output-dir", "--min-free"):

@@ -120,7 +120,7 @@ FLAGS = (
     Flag(
         "save_on_each_node",
         _auto_or_switch,
-        "auto (default) fits the script's setting to the disks; true and false force it",
+        "auto (default) fits the script's setting to the file systems; true and false force it",
     ),
     Flag(
         "checksums", _switch, "record a SHA-256 of each checkpoint file, and check it at a resume"
@@ -134,13 +134,13 @@ FLAGS = (
     Flag("save_every", _duration, "also save whenever this long has passed"),
     Flag("requeue", _switch, "after a stop, put the Slurm job back in the queue"),
     Flag("max_requeues", _count, f"at most this often (default {Options.max_requeues})"),
-    Flag("resume", _switch, "go on from the newest checkpoint in the output folder"),
+    Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(
         "hang_warning",
         _seconds,
         f"print the stacks after this long without progress (default {DEFAULT_HANG_WARNING:g})",
     ),
-    Flag("hang_timeout", _seconds, "end or restart a job that stands still this long"),
+    Flag("hang_timeout", _seconds, "end or restart a job that hangs this long"),
     Flag("state_dir", str, "where runs are recorded (default ~/.local/state/launch-safe)"),
     Flag("preload", _switch, "import the libraries once per node, and fork the ranks"),
     Flag("raw_output", _switch, "let ranks write straight to the launcher's streams"),

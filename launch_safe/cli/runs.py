@@ -12,7 +12,7 @@ from pathlib import Path
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import JobStatus, ProcessState, StatusRow
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.runs import event_file, folders, status_channel
+from launch_safe.runs import state_folder, status_channel
 from launch_safe.runs.history import AttemptSummary, History, summarize
 from launch_safe.util.messages import counted, duration, listed, table, warn
 
@@ -37,7 +37,7 @@ class _Status:
     def __init__(self, folder: Path, stacks: bool) -> None:
         try:
             self.live = status_channel.ask(folder, stacks, _STATUS_TIMEOUT)
-            entries = event_file.load(folder / event_file.FILE)
+            entries = state_folder.load(folder / state_folder.FILE)
         except OSError as error:
             raise LaunchError(f"cannot ask {folder}: {error.strerror}.", 1) from error
         self._run, self._history = folder.name, History(entries)
@@ -68,7 +68,9 @@ class _Status:
             if live.still_for >= 10:
                 lines.append(f"no step or collective for {duration(live.still_for)}")
         else:
-            lines = [f"{title}: {self._ending or 'no answer; it was killed, or its disk is stuck'}"]
+            lines = [
+                f"{title}: {self._ending or 'no answer; it was killed, or its file system is stuck'}"
+            ]
         commit = self._history.last_commit
         age = duration(max(time.time() - self._history.last_commit_time, 0))
         lines.append("last checkpoint: " + (f"{commit.path}, {age} ago" if commit else "none"))
@@ -96,7 +98,7 @@ def _rows(ranks: tuple[StatusRow, ...]) -> list[str]:
 
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
-    found = [_Status(folder, args.stacks) for folder in folders.find(args.job, args.state_dir)]
+    found = [_Status(folder, args.stacks) for folder in state_folder.find(args.job, args.state_dir)]
     running = [status for status in found if status.live]
     shown = running or found[:1]
     as_json = json.dumps({"version": JSON_VERSION, "runs": [each.as_json() for each in shown]})
@@ -116,12 +118,12 @@ def report_parser() -> argparse.ArgumentParser:
 
 def _read(path: Path) -> tuple[str, list[AttemptSummary]]:
     try:
-        entries = event_file.load(path)
+        entries = state_folder.load(path)
     except OSError as error:
         raise LaunchError(f"cannot read {path}: {error.strerror}.", 1) from error
     if not entries:
-        raise LaunchError(f"{path} holds no events. Name a job, or a run's {event_file.FILE}.", 1)
-    if any(entry.version > event_file.VERSION for entry in entries):
+        raise LaunchError(f"{path} holds no events. Name a job, or a run's {state_folder.FILE}.", 1)
+    if any(entry.version > state_folder.VERSION for entry in entries):
         warn(f"a later launch-safe wrote {path}, so this account may leave things out.")
     first = entries[0].event
     return (isinstance(first, events.Plan) and first.run) or path.parent.name, summarize(entries)
@@ -160,11 +162,11 @@ def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
 def run_report(argv: list[str]) -> int:
     args = report_parser().parse_args(argv)
     given = Path(args.job or "")
-    if args.job and (given.is_file() or (given / event_file.FILE).is_file()):
-        paths = [given if given.is_file() else given / event_file.FILE]
+    if args.job and (given.is_file() or (given / state_folder.FILE).is_file()):
+        paths = [given if given.is_file() else given / state_folder.FILE]
     else:
-        found = folders.find(args.job, args.state_dir)
-        paths = [folder / event_file.FILE for folder in reversed(found)]
+        found = state_folder.find(args.job, args.state_dir)
+        paths = [folder / state_folder.FILE for folder in reversed(found)]
     runs = [(path, *_read(path)) for path in paths]
     if args.json:
         listing = [

@@ -10,7 +10,7 @@ from launch_safe.cluster.base import Start
 from launch_safe.cluster.slurm import Slurm
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
-from launch_safe.topology.devices import DEVICE_VARIABLES
+from launch_safe.topology.planner import DEVICE_VARIABLES
 from launch_safe.util.messages import listed
 
 # Variables that describe one host, one login or one task, and would be wrong on another.

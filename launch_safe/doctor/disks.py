@@ -124,7 +124,9 @@ class Probe:
         """Call `action` on a leader whose file system is not stuck, and keep the first error."""
         if self._group.leads_node and self._own.errno != errno.ETIMEDOUT:
             try:
-                within(self._timeout + extra, f"waiting for the disk at {self._path}", action)
+                within(
+                    self._timeout + extra, f"waiting for the file system at {self._path}", action
+                )
             except OSError as error:
                 if not self._own.error:
                     text = error.strerror or str(error)
@@ -218,10 +220,10 @@ def judge(disk: Disk, min_free: float) -> Iterator[Finding]:
     for (number, error), hosts in failed.items():
         where = f"on {listed(hosts)} ({error})"
         if number in (errno.ENOSPC, errno.EDQUOT):
-            fix = f"Free space or quota there, or point {setting} at another disk."
+            fix = f"Free space or quota there, or point {setting} at another file system."
             yield finding(PROBLEM, f"is full {where}", fix, hosts)
         elif number == errno.ETIMEDOUT:
-            fix = "Have the mount checked. If the disk is only busy, raise --timeout."
+            fix = "Have the mount checked. If it is only busy, raise --timeout."
             yield finding(PROBLEM, f"is stuck {where}", fix, hosts)
         else:
             fix = f"Point {setting} at a folder that you can write."
@@ -234,7 +236,7 @@ def judge(disk: Disk, min_free: float) -> Iterator[Finding]:
     if tight := [(host, free) for host, free in known if free < needed]:
         hosts, free = [host for host, _ in tight], min(free for _, free in tight)
         text = f"has {byte_size(free)} free on {listed(hosts)}, which is under {byte_size(needed)}"
-        fix = f"Free space there, or point {setting} at another disk."
+        fix = f"Free space there, or point {setting} at another file system."
         fix += " It needs room for one checkpoint more than the job keeps." if is_output else ""
         yield finding(PROBLEM if is_output else WARNING, text, fix, hosts)
 
@@ -263,9 +265,9 @@ def judge(disk: Disk, min_free: float) -> Iterator[Finding]:
 
     if disk.sharing in (Sharing.PRIVATE, Sharing.PARTLY_SHARED):
         fix = (
-            "Checkpoints are copied between the disks. If the next job may get other nodes, or "
+            "Checkpoints are copied between the file systems. If the next job may get other nodes, or "
             "these are wiped, use a shared folder."
             if is_output
-            else f"Each disk downloads its own copy. For one copy, point {setting} at a shared one."
+            else f"Each of them downloads its own copy. For one copy, point {setting} at a shared one."
         )
         yield finding(NOTE, f"is {disk.sharing}: {len(disk.groups)} disks", fix, [])

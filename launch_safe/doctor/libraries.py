@@ -28,7 +28,7 @@ bitsandbytes mpi4py nvidia-nccl-cu11 nvidia-nccl-cu12 nvidia-nccl-cu13""".split(
 _UNGUARDED = (
     Fault(
         "transformers<4.47 torch>=2.6",
-        "a resume fails, since torch refuses to load Trainer's random state",
+        "a resume fails, since torch refuses to load Trainer's RNG state",
         fix="Upgrade transformers. Or, if you trust every file that the job loads, set "
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1.",
     ),

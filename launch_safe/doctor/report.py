@@ -35,7 +35,7 @@ def judge(report: Report, settings: Settings) -> list[Finding]:
     elif report.drill and report.drill.error:
         fix = (
             "A job that is killed here may not resume. Turn on any guard that is off, and act on "
-            "the other findings. Then try another --output-dir, to rule out the disk."
+            "the other findings. Then try another --output-dir, to rule out the file system."
         )
         text = f"the drill failed: {report.drill.error}"
         findings.append(Finding(PROBLEM, "drill", text, fix))

@@ -37,7 +37,7 @@ def run(argument: str, stdout: TextIO) -> int:
             if isinstance(error, BarrierTimeout):
                 say(f"error: {error}")
             return _EXIT_PROBLEM
-        fix = "Look there for a stopped or killed process, a stuck disk or a lack of memory."
+        fix = "Look there for a stopped or killed process, a stuck file system or a lack of memory."
         lost_rank = [Finding(PROBLEM, "ranks", str(error), fix)]
 
     code = 0

@@ -30,7 +30,7 @@ GUARDS = {
         {
             "transformers": "ranks race to copy a model's custom code into the cache",
             "torch": "the lock of a killed extension build stalls every later start",
-            "triton": "jobs lose files in a Triton cache on a shared disk",
+            "triton": "jobs lose files in a Triton cache on a shared file system",
         },
     ),
     "checkpoint": Guard(
@@ -47,7 +47,7 @@ GUARDS = {
             "transformers>=4.38 transformers<4.39": (
                 "other nodes delete tmp-checkpoint-N while rank 0 renames it"
             ),
-            "transformers>=4.39": "a kill in mid-save leaves a torn checkpoint",
+            "transformers>=4.39": "a kill in mid-save leaves an incomplete checkpoint",
             "accelerate": "save_state deletes old checkpoints, then writes in place",
             "deepspeed": "only rank 0's disk gets the file `latest`",
         },
@@ -118,7 +118,7 @@ GUARDS = {
             "save_on_each_node.fit_in_trainer": "transformers.trainer",
         },
         {
-            "transformers": "a flag that does not fit the disks goes unnoticed",
+            "transformers": "a flag that does not fit the file systems goes unnoticed",
             "transformers>=5.0": "only rank 0 writes weights, despite the flag",
         },
     ),

@@ -129,7 +129,7 @@ def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
     taken = location.writes and _is_taken(save.target, config.total_limit)
     if group.agree(steps.NAME_IS_TAKEN, taken or None, bool):
         raise ValueError(
-            f"{save.target} already exists. Call load_state() first to go on from it, or set the "
+            f"{save.target} already exists. Call load_state() first to resume from it, or set the "
             "project configuration's `iteration` to the number to start with."
         )
     return save

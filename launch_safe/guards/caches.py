@@ -326,7 +326,7 @@ class _Wait:
         spare = self._folder / f"{files.OURS}build-{made:.0f}"
         if spare.is_dir() or self._is_abandoned(made):
             say_once(
-                f"warning: {_holder(self._folder)} left {self._lock} and shows no sign of life. "
+                f"warning: {_holder(self._folder)} left {self._lock} and has no heartbeat. "
                 f"Using {spare} instead. Remove {self._folder} when no job needs it."
             )
             raise _Abandoned(spare)

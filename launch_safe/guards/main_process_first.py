@@ -203,7 +203,7 @@ def _await_visible(job: Job, written: dict[str, int]) -> None:
     ):
         job.say_once(
             f"warning: {job.describe([job.rank])} still does not see all that rank 0 wrote in "
-            f"{root} after {fs.LONGEST_LAG:.0f} s. Going on.",
+            f"{root} after {fs.LONGEST_LAG:.0f} s. Continuing.",
             topic="lag",
         )
 

@@ -52,7 +52,7 @@ class Coordinator:
         if options.stop_after and ranks.shared.stops:
             ranks.shared.control.deadline = signals.STARTED + options.stop_after
         if options.requeue and not (self._job and self._job.batch):
-            warn("--requeue needs a Slurm batch job. After a stop, run this again with --resume.")
+            warn("--requeue cannot requeue this job. After a stop, run this again with --resume.")
         receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
         self.monitor = JobMonitor(receiver, options, record)
 
@@ -89,7 +89,7 @@ class Coordinator:
         self.record.attempt = first + restart
         self.record.write(events.Attempt("restart" if restart else "requeue" if first else "start"))
         if first and not restart:
-            say(f"run {self.record.run} goes on, as attempt {first}")
+            say(f"run {self.record.run} resumes as attempt {first}")
         self.monitor.begin_attempt(control)
 
     def end_attempt(

@@ -11,7 +11,7 @@ import psutil
 
 from launch_safe import cluster
 from launch_safe.protocol.plan import Environment, Gpus
-from launch_safe.topology.devices import CUDA, HIP, OTHER_MAKES, ROCR
+from launch_safe.topology.planner import CUDA, HIP, OTHER_MAKES, ROCR
 
 _STARTERS = frozenset("srun ssh pdsh mpirun mpiexec orterun prterun clush".split())
 

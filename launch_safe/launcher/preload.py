@@ -80,7 +80,7 @@ class Preloader:
             self.close()
             return
         if advice := self._imports.advice:
-            tell(f"--preload could do more: {advice}.", "preload")
+            tell(f"--preload could import more: {advice}.", "preload")
             self._imports = PreloadReply(reads=self._imports.reads)
         for spec in specs:
             spec.start = self._fork

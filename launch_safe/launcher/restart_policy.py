@@ -79,7 +79,7 @@ def decide_requeue(
         is_ambiguous = supervised and code in _REQUEUE_CODES  # It is the script's own.
         return Decision(Action.EXIT, 1 if is_ambiguous else code, "no stop")
     if not history.resumable:  # The ranks have said why.
-        text = "not requeued: no later attempt could go on from this stop"
+        text = "not requeued: no later attempt could resume from this stop"
         return Decision(Action.EXIT, code, "not resumable", text if options.requeue else "")
     if not (options.requeue and job and job.batch):
         text = _resume_advice(history) if code == exit_codes.EXIT_STOPPED else ""
@@ -102,6 +102,6 @@ def decide_requeue(
 def _resume_advice(history: History) -> str:
     commit = history.last_commit
     if not commit or not commit.call:
-        return "to go on, run the script again and have it load what it saved"
+        return "to resume, run the script again and have it load what it saved"
     folder = os.path.dirname(commit.path)
-    return f"to go on, run it again with --resume and the output folder {folder}"
+    return f"to resume, run it again with --resume and the output folder {folder}"

@@ -119,7 +119,7 @@ class Supervisor:
             self._interrupt(signal.SIGTERM)
         elif action == Action.WARN:
             text = "the deadline has passed, and neither a Trainer nor should_stop() is running"
-            self._warn(f"{text}, so the script goes on", "deadline")
+            self._warn(f"{text}, so the script continues", "deadline")
         elif action == Action.KILL:
             text = "the script has not ended in time after its last save, and is killed"
             self._warn(text, "late")
@@ -244,7 +244,7 @@ class Supervisor:
         processes.kill()
         self._await_exits(_UNKILLABLE_AFTER)
         if names := [spec.name for spec in processes.specs()]:
-            say(f"SIGKILL does not end {listed(names)}: a disk or driver is stuck")
+            say(f"SIGKILL does not end {listed(names)}: a file system or driver is stuck")
 
     def _send(self, number: int, timeout: float) -> None:
         self._signalled_ranks = True

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from launch_safe.protocol import events
 from launch_safe.protocol.config import CallHistory
-from launch_safe.runs.event_file import Entry
+from launch_safe.runs.state_folder import Entry
 
 # These bound what goes into rank 0's environment.
 _MOST_FOLDERS, _MOST_CALLS = 4, 64

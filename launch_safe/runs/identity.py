@@ -24,7 +24,7 @@ from pathlib import Path, PurePath
 from launch_safe import __version__
 from launch_safe.protocol import events
 from launch_safe.protocol.config import Launch
-from launch_safe.runs import event_file, folders
+from launch_safe.runs import state_folder
 from launch_safe.runs.history import History
 from launch_safe.util.log import debug
 from launch_safe.util.messages import warn
@@ -88,14 +88,14 @@ class RunRecord:
         self.history = history or History()
         self.attempt = self.history.attempts
         self.others: dict[str, bool] = {}  # as `Launch` has them
-        self._writer = event_file.Writer(folder / event_file.FILE) if folder else None
+        self._writer = state_folder.Writer(folder / state_folder.FILE) if folder else None
         self._lock = threading.Lock()
 
     def write(self, event: events.Event, when: float | None = None) -> None:
         """Record an event, from any thread."""
         debug("event %s", event.name)
         with self._lock:
-            entry = event_file.Entry(round(when or time.time(), 3), self.attempt, event)
+            entry = state_folder.Entry(round(when or time.time(), 3), self.attempt, event)
             self.history.add(entry)
             if self._writer:
                 self._writer.write(entry)
@@ -109,12 +109,12 @@ def open_run(launch: Invocation, state_dir: str | None) -> RunRecord:
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     if launch.job:  # Not random, so that it stays the same where no record can be kept.
         name = f"{launch.job}-{launch.fingerprints['shape'][:8]}"
-    for root in folders.roots(state_dir):
+    for root in state_folder.roots(state_dir):
         try:
             runs, superseded = _runs_of_job(launch, root)
             record = _earlier_run(launch, runs) or _new_run(launch, root, name)
             record.others = _others(launch, runs, superseded, record.run)
-            folders.index(root / record.run, launch.aliases)
+            state_folder.index(root / record.run, launch.aliases)
             break
         except OSError as error:
             reason = f"{error.filename}: {error.strerror}"
@@ -142,14 +142,16 @@ def describe(launch: Invocation, record: RunRecord) -> Launch:
 
 def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], list[Path]]:
     """Return this job's runs if it was requeued, and those of older jobs with the same id."""
-    found = folders.newest_first(root.glob(glob.escape(launch.job) + "-*")) if launch.job else []
+    found = (
+        state_folder.newest_first(root.glob(glob.escape(launch.job) + "-*")) if launch.job else []
+    )
     if launch.requeues:
         superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
         return {each: _history(each) for each in found if each not in superseded}, superseded
     # A cluster that is set up anew counts its jobs from 1 again.
     began = launch.began() if found else None
     for folder in found:
-        if began and folders.changed(folder) < began - _CLOCK_SKEW:
+        if began and state_folder.changed(folder) < began - _CLOCK_SKEW:
             (folder / _SUPERSEDED).touch()
     return {}, []
 
@@ -208,7 +210,7 @@ def _others(
 
 
 def _claim_file(launch: Invocation, folder: Path) -> Path:
-    return folder / f"{folders.LAUNCH}{launch.requeues}"
+    return folder / f"{state_folder.LAUNCH}{launch.requeues}"
 
 
 def _claim(launch: Invocation, folder: Path) -> bool:
@@ -221,7 +223,7 @@ def _claim(launch: Invocation, folder: Path) -> bool:
 
 def _history(folder: Path) -> History:
     with contextlib.suppress(OSError):
-        return History(event_file.load(folder / event_file.FILE))
+        return History(state_folder.load(folder / state_folder.FILE))
     return History()
 
 
@@ -245,4 +247,4 @@ def timestamp_variants(path: str) -> list[str]:
 def _names(parent: str, like: str) -> list[str]:
     if (shape := without_timestamps(like)) == like:
         return [like]
-    return [name for name in folders.listing(parent) if without_timestamps(name) == shape]
+    return [name for name in state_folder.listing(parent) if without_timestamps(name) == shape]

@@ -116,5 +116,5 @@ def require_all(job: Job, title: str, deed: str, fix: str) -> StoreGroup:
     absent = _wait(job, job.next_round(ranks.OPTIONAL_BARRIER), title, None)
     if absent is not None:
         caller, other = job.describe([job.rank]), job.describe([absent])
-        raise CheckpointError(f"{caller} {deed}, and {other} went on without it. {fix}")
+        raise CheckpointError(f"{caller} {deed}, and {other} continued without it. {fix}")
     return StoreGroup(job, title)

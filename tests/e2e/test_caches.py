@@ -76,7 +76,7 @@ def test_a_killed_builds_lock_is_passed_over(builds):
     answer, path = found[0][0]
     assert answer == 42 and re.fullmatch(f"killed/{SPARE}/killed.so", path)
     assert found == [[[42, path]] * 2] * 2
-    assert builds.lines("chosen/killed/lock and shows no sign of life")
+    assert builds.lines("chosen/killed/lock and has no heartbeat")
 
 
 def test_an_old_lock_without_an_owner_is_passed_over(builds):

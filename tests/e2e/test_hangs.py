@@ -40,8 +40,8 @@ def test_the_rank_that_hangs_is_named_with_its_stack(hung, fault):
 def test_a_node_cut_from_the_network_is_named(site):
     site.change("n2", "true", "ip link set eth0 up")
     job = site.start(f"srun -N2 launch-safe --hang-warning 12 {FAULTS} cut")
-    until(lambda: "rank 1 (n2) is on a node that is silent; rank 0 (n1) waits" in job.text)
-    assert "n2 has fallen silent" in job.text
+    until(lambda: "rank 1 (n2) is on an unreachable node; rank 0 (n1) waits" in job.text)
+    assert "n2 is unreachable" in job.text
     site.run("ip link set eth0 up", host="n2")  # By default a hang is only reported.
     job.wait()
 

@@ -178,7 +178,7 @@ def test_zero3_saves_the_model_on_each_node_and_never_on_one_rank(site):
     folders = [site.private(node) / "each/final" for node in ("n1", "n2")]
     assert list(map(digest_of, folders)) == [runs.of_ranks("each", "weights")[0]] * 2
     assert (folders[1] / "config.json").exists()
-    assert runs.result.lines("rank 0 (n1) called save_model, and rank 1 (n2) went on without it")
+    assert runs.result.lines("rank 0 (n1) called save_model, and rank 1 (n2) continued without it")
 
 
 @pytest.mark.matrix

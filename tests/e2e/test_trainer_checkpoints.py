@@ -73,9 +73,7 @@ def test_the_resumed_run_removes_what_the_kill_left(shared):
 
 def test_a_truncated_checkpoint_is_skipped_and_moved_aside(shared):
     assert shared.outcome("cut") == (4, shared.agreed("unbroken", "weights"))
-    assert (
-        len(shared.result.lines("passing over true/checkpoint-6: optimizer.pt has 100 bytes")) == 1
-    )
+    assert len(shared.result.lines("skipping true/checkpoint-6: optimizer.pt has 100 bytes")) == 1
     assert list(shared.site.folder.glob("true/_broken-checkpoint-6-*"))
 
 

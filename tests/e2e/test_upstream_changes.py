@@ -49,11 +49,11 @@ def test_changed_target_leaves_nothing_of_that_guard(local, old, new, guard, lef
     assert result.lines(f"patched {left}")
 
 
-def test_call_with_a_new_argument_goes_to_upstream(local):
+def test_call_with_a_new_argument_keeps_its_guard(local):
     source = ARGUMENTS.replace("__post_init__(self)", "__post_init__(self, new)")
     result = run_against(local, source, "A().__post_init__(1)")
     assert result.lines("returned theirs")
-    assert "takes other arguments" in result.lines("guard-off.save_on_each_node")[0]
+    assert not result.lines("guard-off")
 
 
 def test_module_that_has_moved_is_reported(local):

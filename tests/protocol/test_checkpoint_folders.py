@@ -104,7 +104,7 @@ def test_cut_file_is_passed_over_and_named(tmp_path, capfd, legacy, name):
         (newest / files.MANIFEST).unlink()
     os.truncate(newest / name, (newest / name).stat().st_size - 1)
     assert resume(tmp_path).newest() == tmp_path / "checkpoint-2"
-    assert f"passing over {newest}: {name}" in capfd.readouterr().err
+    assert f"skipping {newest}: {name}" in capfd.readouterr().err
     with pytest.raises(CheckpointError, match=name):
         resume(tmp_path).named("checkpoint-10")
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from launch_safe.cli import runs
 from launch_safe.protocol import events
-from launch_safe.runs import event_file, identity
-from launch_safe.runs.event_file import Entry
+from launch_safe.runs import identity, state_folder
 from launch_safe.runs.history import History, summarize
+from launch_safe.runs.state_folder import Entry
 
 
 def line(name, **more):
@@ -25,7 +25,7 @@ def test_version_1_event_file_opens_with_a_torn_line(tmp_path, capsys):
     path = shutil.copy(ROOT / "tests/support/data/events-v1.jsonl", tmp_path / "events.jsonl")
     with path.open("a") as file:
         file.write('{"version": 1, "ti')
-    writer = event_file.Writer(path)
+    writer = state_folder.Writer(path)
     writer.write(Entry(time.time(), 4, events.Attempt("requeue")))
     writer.flush()
     runs.run_report(["--json", str(path)])
@@ -47,7 +47,7 @@ NAMES = st.sampled_from(["plan", "attempt", "train", "trained", "commit", "stop"
 def test_any_event_file_can_be_read(tmp_path_factory, records):
     path = tmp_path_factory.getbasetemp() / "fuzz.jsonl"
     path.write_text("".join(line(name, **more) for name, more in records))
-    sound = event_file.load(path)
+    sound = state_folder.load(path)
     numbers = {entry.attempt for entry in sound}
     assert History(sound).attempts == max({-1, *numbers}) + 1
     assert {attempt.number for attempt in summarize(sound)} == numbers
@@ -82,12 +82,12 @@ def test_bytes_of_an_event(tmp_path, event, keys):
     record = identity.RunRecord("run", tmp_path)
     record.write(event, 1.5001)
     record.flush()
-    assert (tmp_path / event_file.FILE).read_text() == line(event.name, **keys)
+    assert (tmp_path / state_folder.FILE).read_text() == line(event.name, **keys)
 
 
 def test_released_events_are_written_as_they_were():
     path = ROOT / "tests/support/data/events-v1.jsonl"
-    for text, entry in zip(path.read_text().splitlines(), event_file.load(path)):
+    for text, entry in zip(path.read_text().splitlines(), state_folder.load(path)):
         assert json.dumps(entry.to_json()).startswith(text[:-1])  # `train` has gained keys.
 
 
@@ -107,7 +107,7 @@ def test_released_events_are_written_as_they_were():
 )
 def test_how_an_odd_line_is_read(tmp_path, text, expected):
     (tmp_path / "file").write_text(text)
-    assert [entry.event for entry in event_file.load(tmp_path / "file")] == expected
+    assert [entry.event for entry in state_folder.load(tmp_path / "file")] == expected
 
 
 def test_threads_record_one_at_a_time(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from launch_safe.distributed.group import Group
 from launch_safe.guards.trainer import rerun, resume
 from launch_safe.protocol import config, events, shm, variables
 from launch_safe.protocol.checkpoint import Entry, Manifest
-from launch_safe.runs import event_file, identity
+from launch_safe.runs import identity, state_folder
 from launch_safe.runtime import own_checkpoints, session
 
 
@@ -107,7 +107,7 @@ class Job:
 
     def requeue(self, loss):
         self.requeues += 1
-        records = list(self.state.glob(f"*/{event_file.FILE}"))
+        records = list(self.state.glob(f"*/{state_folder.FILE}"))
         if loss == "gone":
             shutil.rmtree(self.state, ignore_errors=True)
         elif loss == "unwritable":
@@ -247,7 +247,7 @@ def test_a_job_id_that_comes_again(job, loss, requeued, monkeypatch):
         if requeued:
             job.requeue(None)
             job.launch(Train(16))
-    os.utime(job.run.folder / event_file.FILE, (1, 1))
+    os.utime(job.run.folder / state_folder.FILE, (1, 1))
     job.requeues = 0
     assert job.launch(Train()) is None
     if loss not in ("gone", "unwritable"):  # Then nothing would tell the two jobs apart.

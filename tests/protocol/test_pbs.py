@@ -6,7 +6,7 @@ import pytest
 
 from launch_safe import cluster
 from launch_safe.cluster import pbs
-from launch_safe.runs import folders, identity
+from launch_safe.runs import identity, state_folder
 
 HOUR = 3600
 # A long value goes on in the next line, after a tab.
@@ -91,7 +91,7 @@ class Server:
         return record
 
     def find(self, name):
-        return [folder.name for folder in folders.find(name, str(self.folder / "state"))]
+        return [folder.name for folder in state_folder.find(name, str(self.folder / "state"))]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from folders import WEIGHTS, begin, fill, resume, save
 from harness import until
 
-from launch_safe.checkpoint import dir_lock, recovery, staging
+from launch_safe.checkpoint import dir_lock, staging
 from launch_safe.guards.trainer import resume as guard
 from launch_safe.protocol import variables
 from launch_safe.util import fs
@@ -50,11 +50,11 @@ def test_no_reader_deletes_a_silent_jobs_save(tmp_path, earlier):
 
 
 def test_only_a_writer_deletes_it_and_only_once_it_is_old(tmp_path):
-    root = silent_save(tmp_path, age=recovery.OLD + 1)
+    root = silent_save(tmp_path, age=staging.OLD + 1)
     os.utime(root / "checkpoint-9/optimizer.pt")
     save(tmp_path, 1)
     assert root.exists()
-    silent_save(tmp_path, age=recovery.OLD + 1)
+    silent_save(tmp_path, age=staging.OLD + 1)
     assert get_last_checkpoint(tmp_path) and resume(tmp_path).newest() and root.exists()
     save(tmp_path, 2)
     assert not root.exists()

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from launch_safe.protocol import events
-from launch_safe.runs import event_file, identity
+from launch_safe.runs import identity, state_folder
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_runs_that_look_the_same_go_by_their_order_and_trust_no_other_folder(lau
 
 def test_an_older_job_with_the_same_id_is_another_job(launch):
     old = launch("t.py", code=0)
-    os.utime(old.folder / event_file.FILE, (1, 1))
+    os.utime(old.folder / state_folder.FILE, (1, 1))
     new = launch("t.py")
     assert launch("t.py", 1).run == new.run != old.run
 

@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT
 
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.runs import event_file, folders, identity
+from launch_safe.runs import identity, state_folder
 
 
 def record(root, job, aliases=(), requeues=0):
@@ -23,7 +23,7 @@ def record(root, job, aliases=(), requeues=0):
 
 def as_0_1_0_recorded(root, job, *aliases):
     (folder := root / f"{job}-f510677d").mkdir()
-    shutil.copy(ROOT / "tests/support/data/events-v1.jsonl", folder / event_file.FILE)
+    shutil.copy(ROOT / "tests/support/data/events-v1.jsonl", folder / state_folder.FILE)
     (folder / "launch-0").write_text(" ".join((job, *aliases)) + "\n")
     return folder
 
@@ -46,7 +46,7 @@ def file_operations(root, name):
     sys.setprofile(note)
     try:
         with contextlib.suppress(LaunchError):
-            folders.find(name, str(root))
+            state_folder.find(name, str(root))
     finally:
         sys.setprofile(None)
     return count
@@ -57,17 +57,17 @@ def test_a_look_up_costs_the_same_however_many_records_there_are(tmp_path):
     for jobs in (range(40), range(40, 200)):
         for job in jobs:
             (record if job % 2 else as_0_1_0_recorded)(tmp_path, str(job))
-        folders.find(None, str(tmp_path))  # It indexes the records of 0.1.0.
+        state_folder.find(None, str(tmp_path))  # It indexes the records of 0.1.0.
         costs.append([file_operations(tmp_path, name) for name in (None, "6", "7", "unknown")])
     assert costs[0] == costs[1]
     assert 0 < max(costs[0][1:]) <= 4
-    assert len(list(tmp_path.glob(f"*/{event_file.FILE}"))) == 200
+    assert len(list(tmp_path.glob(f"*/{state_folder.FILE}"))) == 200
 
 
 @pytest.mark.parametrize("can_index", [True, False])
 def test_runs_are_found_by_any_of_their_names(tmp_path, can_index):
     def find(name):
-        return folders.find(name, str(tmp_path))
+        return state_folder.find(name, str(tmp_path))
 
     if not can_index:
         (tmp_path / "_index").touch()
@@ -75,7 +75,7 @@ def test_runs_are_found_by_any_of_their_names(tmp_path, can_index):
     chained = record(tmp_path, "7")
     assert record(tmp_path, "7", ["8[1].a,b/c"], requeues=1) == chained
     for age, folder in enumerate((task, chained, old), 1):
-        os.utime(folder / event_file.FILE, (time.time() - age,) * 2)
+        os.utime(folder / state_folder.FILE, (time.time() - age,) * 2)
     for _ in range(2):
         assert find("4") == [task, old]
         assert find("4_0") == find(old.name) == [old]

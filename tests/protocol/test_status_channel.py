@@ -7,7 +7,7 @@ import pytest
 from launch_safe.cli import runs
 from launch_safe.protocol import codec
 from launch_safe.protocol.attempt import JobStatus, StatusReply, StatusRow
-from launch_safe.runs import event_file, status_channel
+from launch_safe.runs import state_folder, status_channel
 from launch_safe.util.threads import repeat
 
 ROW = {"rank": 0, "host": "n1", "state": "running", "phase": "training", "step": None}
@@ -17,7 +17,7 @@ KEYS = ["run", "running", "attempt", "ending", "checkpoint", "ranks", "slowest",
 @pytest.fixture
 def running(tmp_path):
     (folder := tmp_path / "run").mkdir()
-    (folder / event_file.FILE).touch()
+    (folder / state_folder.FILE).touch()
     server = status_channel.StatusServer(
         folder, lambda stacks: JobStatus((StatusRow(**ROW),), stacks="stack" if stacks else None)
     )

@@ -4,7 +4,7 @@ import pytest
 
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed import connections, job
-from launch_safe.launcher.monitor import hangs, stack_groups
+from launch_safe.launcher.monitor import hangs
 from launch_safe.protocol.attempt import FailurePoint, ProcessState, RankStatus
 from launch_safe.protocol.shm import Phase
 from launch_safe.util.stacks import Frame
@@ -64,7 +64,7 @@ TRAINING = Phase.TRAINING
 )
 def test_deadlock_or_slow_work(ranks, hung):
     statuses = [RankStatus(number, "n1", **fields) for number, (_, fields) in enumerate(ranks)]
-    groups = stack_groups.group_by_stack(
+    groups = hangs.group_by_stack(
         statuses, {number: frames for number, (frames, _) in enumerate(ranks)}
     )
     assert hangs.is_hung(groups) == hung
@@ -99,7 +99,7 @@ def test_whether_a_rank_has_left_too_early(others, named):
 def watch(ranks, seconds, warning=10, timeout=None, **common):
     """Check each second on ranks that make no progress. Return the decisions that act, by time."""
     statuses = [RankStatus(n, "n1", **fields, **common) for n, (_, fields) in enumerate(ranks)]
-    groups = stack_groups.group_by_stack(statuses, dict(enumerate(frames for frames, _ in ranks)))
+    groups = hangs.group_by_stack(statuses, dict(enumerate(frames for frames, _ in ranks)))
     state, found = hangs.HangState(), {}
     for now in range(seconds + 1):
         decision = hangs.check(state, statuses, hangs.Limits(warning, timeout, grace=30), now)
@@ -164,10 +164,10 @@ def test_result_of_a_hang(more, expected):
 def test_progress_after_a_report_is_announced():
     moved = [RankStatus(0, "n1", ProcessState.RUNNING, TRAINING, progress_count=1)]
     decision = hangs.check(watch(DEADLOCK, 10)[10].state, moved, hangs.Limits(10, None, 30), 11)
-    assert decision.message == "the job moves again, after 10 s"
+    assert decision.message == "the job makes progress again, after 10 s"
 
 
 def test_progress_while_stacks_are_taken_is_no_hang():
     moved = [RankStatus(0, "n1", ProcessState.RUNNING, TRAINING, progress_count=1)]
-    groups = stack_groups.group_by_stack(moved, {0: PLACES["barrier"]})
+    groups = hangs.group_by_stack(moved, {0: PLACES["barrier"]})
     assert hangs.diagnose(watch(DEADLOCK, 10)[10].state, moved, groups).reason == "progress"

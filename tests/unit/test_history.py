@@ -4,8 +4,8 @@ import pytest
 
 from launch_safe.protocol import config, events
 from launch_safe.runs import identity
-from launch_safe.runs.event_file import Entry
 from launch_safe.runs.history import History
+from launch_safe.runs.state_folder import Entry
 from launch_safe.runtime import own_checkpoints
 
 AT_STEP = {

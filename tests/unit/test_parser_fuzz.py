@@ -12,13 +12,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from launch_safe import cluster
-from launch_safe.checkpoint import files, integrity, manifest
+from launch_safe.checkpoint import files, manifest, validate
 from launch_safe.cli import flags
 from launch_safe.launcher import config_files
 from launch_safe.protocol import codec
 from launch_safe.protocol.checkpoint import Manifest
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.runs import event_file
+from launch_safe.runs import state_folder
 from launch_safe.submit import args, srun
 from launch_safe.topology.hosts import MAX_HOSTS, expand_hostlist, parse_hostfile
 
@@ -120,7 +120,7 @@ def test_fuzz_manifests(folder, data):
 @given(damaged((ROOT / "tests/support/data/events-v1.jsonl").read_bytes()))
 def test_fuzz_event_files(folder, data):
     saved(folder, "f", data)
-    assert all(isinstance(event["event"], str) for event in event_file.read(folder / "f"))
+    assert all(isinstance(event["event"], str) for event in state_folder.read(folder / "f"))
 
 
 def _whole_files():
@@ -140,7 +140,7 @@ def _whole_files():
 def test_fuzz_checkpoint_files(folder, name, whole, data):
     def flaw(content):
         saved(folder, name, content)
-        return integrity.corruption(folder / name, len(content))
+        return validate.corruption(folder / name, len(content))
 
     assert flaw(whole) is None
     assert flaw(whole[: data.draw(st.integers(0, len(whole) - 1))])
@@ -149,7 +149,7 @@ def test_fuzz_checkpoint_files(folder, name, whole, data):
 
 def test_a_length_that_no_memory_holds_is_damage(tmp_path):
     saved(tmp_path, ".metadata", pickle.BINBYTES8 + (1 << 60).to_bytes(8, "little"))
-    assert integrity.corruption(tmp_path / ".metadata", 9) == "is cut short or damaged"
+    assert validate.corruption(tmp_path / ".metadata", 9) == "is cut short or damaged"
 
 
 @given(st.lists(soup("- -- -N -vK --nod --wait = : 2 --prefix ' --dry-run t.py"), max_size=6))

@@ -10,8 +10,8 @@ from launch_safe.launcher.restart_policy import Action, AttemptEnd, decide_reque
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import AttemptResult, FailurePoint
 from launch_safe.protocol.shm import StopReason
-from launch_safe.runs.event_file import Entry
 from launch_safe.runs.history import History
+from launch_safe.runs.state_folder import Entry
 
 POINT = FailurePoint(1, 7, "ValueError")
 CRASH = AttemptResult(3, restartable=True, point=POINT)
@@ -83,7 +83,7 @@ def test_requeue(result, state, expected):
     [
         (STOP, {"requeue": False}, "with --resume and the output folder /out"),
         (STOP, {"requeue": False, "recorded": []}, "have it load what it saved"),
-        (STOP, {"recorded": [UNRESUMABLE]}, "no later attempt could go on from this stop"),
+        (STOP, {"recorded": [UNRESUMABLE]}, "no later attempt could resume from this stop"),
         (STOP, {"recorded": [UNRESUMABLE], "requeue": False}, None),
         (PREEMPTED, {"requeue": False}, None),
     ],

@@ -48,4 +48,4 @@ class TrainerLayout(Layout):
         has_optimizer = layouts.with_role(names, Role.OPTIMIZER) and "scheduler.pt" in names
         if job.layout is not self or by_deepspeed or has_optimizer:
             return None
-        return "has no optimizer state for this job, so the optimizer and the schedule start afresh"
+        return "has no optimizer state for this job, so the optimizer and the schedule start again"

@@ -24,7 +24,7 @@ from launch_safe.cluster.base import CommandError, NoAnswer
 from launch_safe.cluster.slurm.job import ERRORS, Job, restarts
 from launch_safe.protocol import variables
 from launch_safe.protocol.plan import Environment, Resubmission
-from launch_safe.topology.devices import DEVICE_VARIABLES
+from launch_safe.topology.planner import DEVICE_VARIABLES
 from launch_safe.util import procfs
 from launch_safe.util.messages import say, warn
 
@@ -117,7 +117,7 @@ def _resubmit(job: Job, cause: str) -> bool:
     refusal = f"Slurm will not requeue job {job.name} ({cause})"
     if not (own := resubmission(job.env)):
         warn(
-            f"{refusal}. Submit it again with --resume. To go on by itself, a job needs "
+            f"{refusal}. Submit it again with --resume. To resume by itself, a job needs "
             "`#SBATCH --requeue`, or `launch-safe sbatch` where the site forbids that."
         )
         return False

@@ -23,12 +23,12 @@ from typing import Any
 
 from launch_safe.checkpoint import (
     files,
-    integrity,
     layouts,
     placement,
-    recovery,
+    staging,
     storage_groups,
     transfer,
+    validate,
 )
 from launch_safe.checkpoint.errors import collective_errors
 from launch_safe.checkpoint.layouts.base import Role
@@ -94,15 +94,15 @@ def _staged(folder: Path) -> Iterator[Path]:
     stage = Staging.new(folder)
     draft = stage.root / "model"
     try:
-        recovery.recover(folder)
-        recovery.clear_old(folder)
+        staging.recover(folder)
+        staging.clear_old(folder)
         stage.create(draft.name, context.run_id())
         if (folder / "README.md").is_file():  # PEFT adds to the model card that it finds.
             shutil.copyfile(folder / "README.md", draft / "README.md")
         yield draft
         written = set(files.walk(draft))
         fs.fsync_all(draft, written)
-        integrity.check_written(draft, written)
+        validate.check_written(draft, written)
         stage.prepare(record := PrepareRecord("", draft.name, ".", Mode.MERGE))
         stage.commit(record)
     except BaseException:

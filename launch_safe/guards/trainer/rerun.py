@@ -22,7 +22,6 @@ from launch_safe.checkpoint import layouts, validate
 from launch_safe.guards.patching import Call, replace, wraps
 from launch_safe.guards.trainer import sessions_with
 from launch_safe.protocol import config, events, reports
-from launch_safe.runs import ownership
 from launch_safe.runtime import context, own_checkpoints, session
 from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.paths import absolute
@@ -93,8 +92,8 @@ def _will_resume(folder: str) -> bool:
     if told.resume:
         return bool(validate.candidates(Path(folder), layouts.TRAINER))
     return config.is_later_attempt() and any(
-        saved.run == context.run_id() or ownership.may_be_of(told.launch, saved)
-        for saved in ownership.latest_of_each(own_checkpoints.saved_in(folder))
+        saved.run == context.run_id() or own_checkpoints.may_be_of(told.launch, saved)
+        for saved in own_checkpoints.latest_of_each(own_checkpoints.saved_in(folder))
     )
 
 
@@ -143,12 +142,12 @@ def progress(trainer: Any) -> str:
             if isinstance(callback, _upstream().EarlyStoppingCallback)
         )
         is_over = stopped_early or state.global_step >= state.max_steps
-        return ownership.ENDED if is_over else ownership.UNKNOWN
+        return own_checkpoints.ENDED if is_over else own_checkpoints.UNKNOWN
     every = state.save_steps if args.save_strategy == "steps" else 0
     is_due = every and state.max_steps // every > state.global_step // every
     if is_due or args.save_strategy == "epoch" or _saves_last_step(trainer):
-        return ownership.UNFINISHED
-    return ownership.UNKNOWN
+        return own_checkpoints.UNFINISHED
+    return own_checkpoints.UNKNOWN
 
 
 def _upstream() -> Any:

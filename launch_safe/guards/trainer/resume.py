@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from launch_safe.checkpoint import files, integrity, layouts, recovery, storage_groups, validate
+from launch_safe.checkpoint import files, layouts, staging, storage_groups, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import STATE_FILE
@@ -114,7 +114,7 @@ def _spare(group: Group, paths: list[str]) -> None:
         warn(
             f"this job saved {path} before its requeue, but with another command, environment, "
             "data or settings, so it is not resumed here. It stays until that step is saved "
-            "again. If it is this training's, submit the job anew with resume_from_checkpoint "
+            "again. If it is this training's, submit the job again with resume_from_checkpoint "
             "set to it."
         )
 
@@ -164,7 +164,7 @@ def _take(resuming: Resume, path: Path, folder: str, announce: bool = True) -> s
 
     def best(_: object) -> str | None:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            name = Path(integrity.read_json(path / STATE_FILE)["best_model_checkpoint"]).name
+            name = Path(validate.read_json(path / STATE_FILE)["best_model_checkpoint"]).name
             return name if layouts.TRAINER.step_of(name) is not None else None
         return None
 
@@ -288,11 +288,11 @@ def _newest_here(folder: Path) -> str:
 
 
 def _recover(folder: Path) -> None:
-    recovery.recover(folder)
+    staging.recover(folder)
     # The example scripts refuse a folder that holds no checkpoint and is not empty.
     if not validate.candidates(folder, layouts.TRAINER):
-        recovery.clear_old(folder)
-        for root in recovery.leftovers(folder):
+        staging.clear_old(folder)
+        for root in staging.leftovers(folder):
             say(f"{root} is an unfinished save. If no job is writing it, it can be deleted.")
 
 

@@ -110,7 +110,7 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
     if lost:
         say_once(
             f"warning: the checkpoints lack {counted(len(lost), 'trainable weight')} "
-            f"({listed(lost, limit=3)}), so a restart or a requeue cannot go on from them. "
+            f"({listed(lost, limit=3)}), so a restart or a requeue cannot resume from them. "
             "List them in PEFT's modules_to_save."
         )
 

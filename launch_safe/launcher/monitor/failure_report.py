@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launch_safe.launcher import signals
-from launch_safe.launcher.monitor import stack_groups
+from launch_safe.launcher.monitor import hangs
 from launch_safe.launcher.monitor.heartbeat import LocalRanks
 from launch_safe.launcher.processes import Spec
 from launch_safe.protocol import events
@@ -170,7 +170,7 @@ def _print_stragglers(reports: Sequence[NodeReport]) -> str:
     statuses = [each for report in reports for each in report.statuses if each.rank not in failed]
     dumps = [report.dump.stacks() for report in reports if report.dump]
     stacks = {rank: frames for dump in dumps for rank, frames in dump.items()}
-    groups = stack_groups.group_by_stack(statuses, stacks)
-    say(stack_groups.details(groups))
+    groups = hangs.group_by_stack(statuses, stacks)
+    say(hangs.stack_lines(groups))
     absent = [group for group in groups if not group.is_blocked] or groups
-    return f" while {stack_groups.headline(absent)}" if absent else ""
+    return f" while {hangs.summary_line(absent)}" if absent else ""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from launch_safe.launcher.command import Options
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.graceful_stop import signal_grace
-from launch_safe.launcher.monitor import hangs, stack_groups
+from launch_safe.launcher.monitor import hangs
 from launch_safe.launcher.monitor.heartbeat import HeartbeatReceiver
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import JobStatus, ProcessState, RankStatus, StatusRow
@@ -58,8 +58,8 @@ class JobMonitor:
     def _status(self, with_stacks: bool) -> JobStatus:
         statuses, watch, stacks = self._receiver.statuses, self._watch, None
         if with_stacks:
-            groups = stack_groups.group_by_stack(statuses, self._receiver.stacks())
-            stacks = f"{stack_groups.details(groups)}\n{stack_groups.headline(groups)}".strip()
+            groups = hangs.group_by_stack(statuses, self._receiver.stacks())
+            stacks = f"{hangs.stack_lines(groups)}\n{hangs.summary_line(groups)}".strip()
         rows = tuple(
             StatusRow(
                 each.rank, each.host, each.state, each.phase, each.step if each.call else None
@@ -89,18 +89,18 @@ class _HangWatch:
         unreachable = {each.host for each in statuses if each.state == ProcessState.UNREACHABLE}
         if new := sorted(unreachable - self._unreachable):
             warn(
-                f"{listed(new)} has fallen silent: its launcher is stopped, or the node is lost. "
+                f"{listed(new)} is unreachable: its launcher is stopped, or the node is lost. "
                 "If it is lost, the job ends in a minute."
             )
         self._unreachable, self._now = unreachable, self._now + receiver.interval
         self._act(decision := hangs.check(self.state, statuses, self._limits, self._now))
         if not decision.needs_stacks:
             return
-        groups = stack_groups.group_by_stack(statuses, receiver.stacks())
+        groups = hangs.group_by_stack(statuses, receiver.stacks())
         if hangs.is_hung(groups):
             # The ranks may have just got going again, or only have passed through a wait.
             time.sleep(1.5 * receiver.interval)
-            groups = stack_groups.group_by_stack(statuses, receiver.stacks())
+            groups = hangs.group_by_stack(statuses, receiver.stacks())
             statuses = receiver.receive()
         self._act(hangs.diagnose(self.state, statuses, groups))
 

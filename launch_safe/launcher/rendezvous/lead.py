@@ -24,7 +24,7 @@ from launch_safe.launcher.rendezvous import (
     WIDEN_AFTER,
     RendezvousParams,
     RendezvousResult,
-    discovery,
+    join,
 )
 from launch_safe.launcher.rendezvous.liveness import Liveness
 from launch_safe.protocol import rendezvous as keys
@@ -110,7 +110,7 @@ class Lead:
             with contextlib.ExitStack() as stack:
                 if placement.scheduled and not placement.one_node:
                     addresses = network.own_addresses()
-                    stack.enter_context(discovery.published_addresses(params.identity, addresses))
+                    stack.enter_context(join.published_addresses(params.identity, addresses))
                 if not poll(arrived, remind, params.timeout - unpublished):
                     raise LaunchError(
                         f"{self._missing()} did not arrive within {params.timeout:g} s. Every "

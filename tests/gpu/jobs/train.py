@@ -103,7 +103,7 @@ config = LlamaConfig(
     intermediate_size=48,
     num_hidden_layers=2,
     num_attention_heads=4,
-    attention_dropout=0.1,  # so that a resume needs the device's random state
+    attention_dropout=0.1,  # so that a resume needs the device's RNG state
     attn_implementation="eager",
     use_cache=False,
 )
