@@ -90,8 +90,8 @@ def locate(
         elif not per_host and not quiet and len(set(paths.values())) > 1:
             group.say_once(
                 f"warning: the nodes name different output folders, such as {paths[0]} and "
-                f"{next(path for path in paths.values() if path != paths[0])}. Each file system keeps "
-                "its checkpoints in its own.",
+                f"{next(path for path in paths.values() if path != paths[0])}. Each file system "
+                "keeps its checkpoints in its own.",
                 topic="folders differ",
             )
         return {n: FolderChoice(paths[w], w, len(firsts), known) for n, w in enumerate(writer_of)}

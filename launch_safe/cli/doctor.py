@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=_amount,
         default=Settings.timeout,
         metavar="SECONDS",
-        help="how long a node, a file system or the all-reduce may take to answer (default %(default)g)",
+        help="how long a node, a mount or the all-reduce may take to answer (default %(default)g)",
     )
     known = parser._option_string_actions
     for flag in ("--output-dir", "--min-free"):

@@ -69,7 +69,7 @@ class _Status:
                 lines.append(f"no step or collective for {duration(live.still_for)}")
         else:
             lines = [
-                f"{title}: {self._ending or 'no answer; it was killed, or its file system is stuck'}"
+                f"{title}: {self._ending or 'no answer; it was killed, or its mount is stuck'}"
             ]
         commit = self._history.last_commit
         age = duration(max(time.time() - self._history.last_commit_time, 0))
@@ -124,7 +124,7 @@ def _read(path: Path) -> tuple[str, list[AttemptSummary]]:
     if not entries:
         raise LaunchError(f"{path} holds no events. Name a job, or a run's {state_folder.FILE}.", 1)
     if any(entry.version > state_folder.VERSION for entry in entries):
-        warn(f"a later launch-safe wrote {path}, so this account may leave things out.")
+        warn(f"a later launch-safe wrote {path}, so this report may leave things out.")
     first = entries[0].event
     return (isinstance(first, events.Plan) and first.run) or path.parent.name, summarize(entries)
 

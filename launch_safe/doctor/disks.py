@@ -265,9 +265,9 @@ def judge(disk: Disk, min_free: float) -> Iterator[Finding]:
 
     if disk.sharing in (Sharing.PRIVATE, Sharing.PARTLY_SHARED):
         fix = (
-            "Checkpoints are copied between the file systems. If the next job may get other nodes, or "
-            "these are wiped, use a shared folder."
+            "Checkpoints are copied between the file systems. If the next job may get other "
+            "nodes, or these are wiped, use a shared folder."
             if is_output
-            else f"Each of them downloads its own copy. For one copy, point {setting} at a shared one."
+            else f"Each downloads its own copy. For one copy, point {setting} at a shared one."
         )
         yield finding(NOTE, f"is {disk.sharing}: {len(disk.groups)} disks", fix, [])

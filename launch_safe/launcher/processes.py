@@ -60,13 +60,19 @@ def mpi_socket(env: dict[str, str]) -> list[int]:
 
 
 class Processes:
-    def __init__(self, reaper: Reaper, on_terminal: bool = False, deaf: bool = False) -> None:
+    def __init__(
+        self, reaper: Reaper, on_terminal: bool = False, ignores_requests: bool = False
+    ) -> None:
         """`on_terminal`: stay in the launcher's process group, so the terminal is the rank's too.
 
         Otherwise each gets a session of its own, so that a signal reaches it once, from us.
-        `deaf`: they and their children ignore SIGUSR1 and SIGUSR2 until they set a handler.
+        `ignores_requests`: SIGUSR1 and SIGUSR2 are ignored, by children too, until handled.
         """
-        self._reaper, self.on_terminal, self._ignores_requests = reaper, on_terminal, deaf
+        self._reaper, self.on_terminal, self._ignores_requests = (
+            reaper,
+            on_terminal,
+            ignores_requests,
+        )
         self._running: dict[Spec, Process] = {}
 
     def __len__(self) -> int:

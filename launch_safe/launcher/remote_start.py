@@ -49,7 +49,7 @@ sys.exit(code if code >= 0 else 128 - code)
 def supervise(specs: list[Spec], scratch: str, on_terminal: bool = False) -> AttemptResult:
     """Run programs that are no ranks. `scratch` is removed afterwards."""
     reaper = Reaper(scratch)
-    processes = Processes(reaper, on_terminal, deaf=True)
+    processes = Processes(reaper, on_terminal, ignores_requests=True)
     result = Supervisor(processes, LocalControl(), Signals(), socket.gethostname()).run(specs)
     reaper.close()
     return result

@@ -55,7 +55,7 @@ def tells_of_timeout(message: str) -> bool:
 def is_collateral(error: BaseException) -> bool:
     """Return whether the error is only the effect of another rank's failure."""
     lost_peer = isinstance(error, RuntimeError) and tells_of_lost_peer(str(error))
-    return lost_peer or getattr(error, "from_peer", False)
+    return lost_peer or bool(getattr(error, "from_peer", False))
 
 
 def is_timeout(error: BaseException) -> bool:

@@ -350,7 +350,9 @@ def recall(number: int, output_dir: str, own_mark: str) -> RecordedCall:
     # To take an ended call for this one would be to skip a training.
     ours = same_mark and alike if ended is not None else same_folder or is_new
     if ended is not None and same_folder and not ours:
-        warning = f"an earlier attempt trained in {here} with other data or settings. This one starts again."
+        warning = (
+            f"an earlier attempt trained in {here} with other data or settings. This starts again."
+        )
     elif ended is not None and ours and sum(similarity(n) == similarity(number) for n in later) > 1:
         warning = (
             f"this train() is taken for call {number}, which has ended. If the script skips what "
