@@ -10,6 +10,6 @@
 
 # Load your modules and activate your Python environment here.
 
-# Save and stop before the run limit, with exit code 75. Submit the job again to go on.
+# Save and stop before the run limit, with exit code 75. Submit the job again to resume.
 export LAUNCH_SAFE_STOP_AFTER=4h LAUNCH_SAFE_RESUME=true
 exec launch-safe mpirun -hostfile "$LSB_DJOB_HOSTFILE" -- train.py

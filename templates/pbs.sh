@@ -10,6 +10,6 @@
 cd "$PBS_O_WORKDIR" || exit
 # Load your modules and activate your Python environment here.
 
-# Save and stop before the walltime, with exit code 75. Submit the job again to go on.
+# Save and stop before the walltime, with exit code 75. Submit the job again to resume.
 export LAUNCH_SAFE_STOP_AFTER=4h LAUNCH_SAFE_RESUME=true
 exec launch-safe mpirun -hostfile "$PBS_NODEFILE" -- train.py
