@@ -31,25 +31,6 @@ from launch_safe.util.threads import repeat
 
 KEY = Key[int]("key")
 
-STRAYS = (
-    *(b"", b"hello", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n", b"\x16\x03\x01\x02\x00\x01" * 99),
-    *(b"\0", bytes(64), b"\1" + bytes(7), b"\xff" * 300),
-)
-
-
-@pytest.fixture
-def visit():
-    """Sends each kind of stray bytes to a port on loopback: once closing, and once staying."""
-    with contextlib.ExitStack() as staying:
-
-        def send(port):
-            for data in STRAYS:
-                with socket.create_connection(("127.0.0.1", port)) as client:
-                    client.sendall(data)
-                staying.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(data)
-
-        yield send
-
 
 @pytest.fixture
 def port():
@@ -60,10 +41,10 @@ def port():
     del host
 
 
-def test_only_a_launcher_counts_as_lost(visit, monkeypatch):
+def test_only_a_launcher_counts_as_lost(send_strays, monkeypatch):
     monkeypatch.setattr(connections, "_GREETING_TIMEOUT", 0.5)
     lead = Liveness(loopback=True)
-    visit(lead.port)
+    send_strays(lead.port)
     with socket.create_connection(("127.0.0.1", lead.port), timeout=30) as silent:
         assert silent.recv(1) == b""  # It is dropped, and so holds no file.
     for token, name in (("0" * 16, "another job's"), (lead.token, "launcher 1 (n2)")):
@@ -85,7 +66,7 @@ def test_connection_that_fails_at_first_is_made_later(monkeypatch):
     assert until(lambda: follower.closed) == ["lead"]
 
 
-def test_file_transfer_ignores_strays(port, visit, monkeypatch):
+def test_file_transfer_ignores_strays(port, send_strays, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     sender, receiver = (
         StoreGroup(Job(JobConfig("127.0.0.1", port, 0, 2, rank, 2, rank, 2), rank), "copy")
@@ -94,7 +75,7 @@ def test_file_transfer_ignores_strays(port, visit, monkeypatch):
     sent, received = os.urandom(10_000), bytearray(10_000)
     with ThreadPoolExecutor() as pool:
         waiter = pool.submit(receiver.channel, 0, False)
-        visit(until(lambda: sender._keys.get(ranks.CHANNEL.of(0))).port)
+        send_strays(until(lambda: sender._keys.get(ranks.CHANNEL.of(0))).port)
         with contextlib.closing(sender.channel(0, True)) as link:
             link.send(memoryview(sent))
         with contextlib.closing(waiter.result(30)) as link:

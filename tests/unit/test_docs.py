@@ -3,11 +3,10 @@
 import re
 
 from harness import ROOT
+from manual import PAGES
 
 from launch_safe.cli.flags import FLAGS
 from launch_safe.guards import GUARDS
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):

@@ -209,7 +209,7 @@ def test_faults_without_a_guard_follow_the_versions(transformers, torch, workaro
 
 @pytest.mark.parametrize(
     ("transformers", "present", "absent"),
-    [("4.38.2", "delete tmp", "torn"), ("4.39.0.dev0", "torn", "delete tmp")],
+    [("4.38.2", "delete tmp", "incomplete"), ("4.39.0.dev0", "incomplete", "delete tmp")],
 )
 def test_a_guard_that_is_off_exposes_the_faults_of_this_version(transformers, present, absent):
     text = exposed(transformers, "2.1.0", [guard for guard in GUARDS if guard != "checkpoint"])

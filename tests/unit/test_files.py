@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import yaml
+from samples import CONFIG, DEEPSPEED, SAVED_AS, ZERO, saved
 
 from launch_safe.checkpoint import files, manifest
 from launch_safe.launcher import accelerate_cli, config_files
@@ -15,47 +16,12 @@ from launch_safe.submit import args
 from launch_safe.topology.hosts import parse_hostfile
 from launch_safe.util import textfile
 
-CONFIG = """\
-distributed_type: MULTI_GPU
-mixed_precision: 'no'
-num_machines: 2
-num_processes: 4
-main_process_port: 29600
-gpu_ids: '0,1'
-use_cpu: false
-dynamo_config:
-  dynamo_backend: EAGER
-"""
-ZERO = (
-    '{\n  "zero_optimization": {"stage": 3},\n  "wandb": {"project": "1", "group": "a//b,]#"}\n}\n'
-)
-DEEPSPEED = """\
-distributed_type: DEEPSPEED
-num_processes: 1
-deepspeed_config:
-  deepspeed_config_file: zero.json
-"""
-SAVED_AS = {
-    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "cr": lambda text: text.replace("\n", "\r").encode(),
-    "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "comments": lambda text: ("# café\n" + text.replace("\n", "  # x\n")).encode("latin-1"),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
-    "tabs": lambda text: text.replace("  ", "\t").replace(" ", "\t").replace("\n", "\t\n").encode(),
-}
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
-
-
-def saved(folder, name, data):
-    (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return str(folder / name)
 
 
 def job(*words):

@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT
 from hypothesis import example, given
 from hypothesis import strategies as st
+from samples import CONFIG, ZERO, saved
 
 from launch_safe import cluster
 from launch_safe.checkpoint import files, manifest, validate
@@ -22,30 +23,10 @@ from launch_safe.runs import state_folder
 from launch_safe.submit import args, srun
 from launch_safe.topology.hosts import MAX_HOSTS, expand_hostlist, parse_hostfile
 
-CONFIG = """\
-distributed_type: MULTI_GPU
-mixed_precision: 'no'
-num_machines: 2
-num_processes: 4
-main_process_port: 29600
-gpu_ids: '0,1'
-use_cpu: false
-dynamo_config:
-  dynamo_backend: EAGER
-"""
-ZERO = (
-    '{\n  "zero_optimization": {"stage": 3},\n  "wandb": {"project": "1", "group": "a//b,]#"}\n}\n'
-)
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
-
-
-def saved(folder, name, data):
-    (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return str(folder / name)
 
 
 def soup(pieces):

@@ -8,15 +8,12 @@ import pytest
 from harness import BIN, ROOT
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from samples import AWKWARD
 
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.submit import args, mpirun, sbatch, srun
 from launch_safe.submit.args import WrapperArgs, parse
 
-AWKWARD = [
-    *("a b", "it's", '"q"', "$HOME", "`id`", "$(id)", "%j", "--", "", ":", "*", "\\", "é 日本"),
-    *("x\n#SBATCH --nodes=99", "a\r\nb", "\udcff", "--mca", "-x", "--dry-run", '"$@"', "!!"),
-]
 ONE, KILL = "--ntasks-per-node=1", "--kill-on-bad-exit=1"
 JOB = "SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=2"
 
