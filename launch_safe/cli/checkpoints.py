@@ -63,7 +63,7 @@ def _looks_like_one(folder: Path) -> bool:
 
 
 def _find(folder: Path) -> list[tuple[Path, Layout]]:
-    """List those that a resume chooses among, in its order; then others of `save_state`."""
+    """List the checkpoints that a resume chooses among, in its order, then any other states."""
     numbered = [
         (home / name, layout)
         for home, layout in (
@@ -87,7 +87,6 @@ def _describe(path: Path, layout: Layout, verify: bool) -> Row:
     found, record = validate.validate_copies([copy], layout), copy.manifest
     name = os.path.basename(absolute(path))
     step = layout.step_of(name)
-    entries = record.files.values() if record else ()
     seeded = len(layouts.with_role(copy.good, Role.RNG))
     return Row(
         name=name,
@@ -98,7 +97,7 @@ def _describe(path: Path, layout: Layout, verify: bool) -> Row:
         ranks=record.ranks if record else seeded or None,
         state=found.state,
         reason=found.reason or (None if record else "it has no manifest; its structure is sound"),
-        checksums=any(entry.sha256 for entry in entries),
+        checksums=any(entry.sha256 for entry in record.files.values()) if record else False,
         shards_elsewhere=record.shards_elsewhere if record else 0,
     )
 
@@ -145,12 +144,8 @@ def run(argv: list[str]) -> int:
     chosen = next((row for row in rows if row.state != State.TORN), None)
     torn = any(r.state == State.TORN or (r.checksums and r.state != State.WHOLE) for r in rows)
     if args.json:
-        listing = [asdict(row) for row in reversed(rows)]
-        print(
-            json.dumps(
-                {"version": JSON_VERSION, "latest": chosen and chosen.path, "checkpoints": listing}
-            )
-        )
+        latest, listing = chosen and chosen.path, [asdict(row) for row in reversed(rows)]
+        print(json.dumps({"version": JSON_VERSION, "latest": latest, "checkpoints": listing}))
     elif args.latest and chosen:
         os.write(1, os.fsencode(chosen.path) + b"\n")
     elif args.latest or not rows:

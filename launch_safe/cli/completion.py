@@ -1,7 +1,5 @@
 """`launch-safe completion bash`. The script that it prints starts no Python at a Tab."""
 
-from __future__ import annotations
-
 import argparse
 from importlib import import_module
 
@@ -29,7 +27,8 @@ def _whole_command() -> argparse.ArgumentParser:
             whole._add_action(action)
     flags.add_to(whole)
     for flag in flags.FLAGS:
-        choices = [*GUARDS, "all"] if flag.name == "no_guard" else (flag.metavar or "").split("|")
+        metavar = flags.METAVARS.get(flag.read, "")
+        choices = [*GUARDS, "all"] if flag.name == "no_guard" else metavar.split("|")
         if len(choices) > 1:
             whole._option_string_actions[flag.spelling].choices = choices
     commands = whole.add_subparsers()

@@ -1,8 +1,7 @@
 """`launch-safe doctor`. It launches `launch_safe.doctor` as it would any script."""
 
-from __future__ import annotations
-
 import argparse
+import contextlib
 import os
 import re
 
@@ -21,8 +20,8 @@ Start it as you start the job: under srun or mpirun, or alone."""
 
 
 def _amount(text: str) -> float:
-    if amount := above_zero(text):
-        return amount
+    with contextlib.suppress(ValueError):
+        return above_zero(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
@@ -30,7 +29,6 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("launch-safe doctor", _USAGE, _DESCRIPTION, allow_abbrev=False)
     parser.add_argument(
         "--output-dir",
-        default=Settings.output_dir,
         metavar="DIR",
         help="where the job will save (default: the working folder); it need not exist",
     )
@@ -43,20 +41,18 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--min-free",
         type=_amount,
-        default=Settings.min_free,
         metavar="GB",
         help="the room that the output folder needs (default %(default)g)",
     )
     parser.add_argument(
         "--timeout",
         type=_amount,
-        default=Settings.timeout,
         metavar="SECONDS",
         help="how long a node, a mount or the all-reduce may take to answer (default %(default)g)",
     )
+    parser.set_defaults(**vars(Settings()))
     known = parser._option_string_actions
-    for flag in ("--output-dir", "--min-free"):
-        known["--" + flag[2:].replace("-", "_")] = known[flag]
+    known.update({"--output_dir": known["--output-dir"], "--min_free": known["--min-free"]})
     return parser
 
 

@@ -1,7 +1,5 @@
 """launch-safe's own flags. Each can also be set as a `LAUNCH_SAFE_*` variable."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math
@@ -47,16 +45,10 @@ def _auto_or_switch(text: str) -> str:
     return _one_of(known, "auto", "true", "false")
 
 
-def above_zero(text: str) -> float | None:
+def above_zero(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    return None
-
-
-def _seconds(text: str) -> float:
-    if seconds := above_zero(text):
-        return seconds
     raise ValueError("use a number of seconds above 0")
 
 
@@ -93,14 +85,10 @@ class Flag:
     def spelling(self) -> str:
         return "--" + self.name.replace("_", "-")
 
-    @property
-    def metavar(self) -> str | None:
-        """Return the value's name in the help, or None for a switch."""
-        return _METAVARS.get(self.read)
 
-
-_METAVARS: dict[object, str] = {
-    **{_seconds: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
+# The value's name in the help, by the function that reads it. A switch has none.
+METAVARS: dict[object, str] = {
+    **{above_zero: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
     **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false"},
 }
 FLAGS = (
@@ -113,7 +101,7 @@ FLAGS = (
     ),
     Flag(
         "join_timeout",
-        _seconds,
+        above_zero,
         f"how long to wait for the other nodes (default {DEFAULT_JOIN_TIMEOUT:g})",
     ),
     Flag("no_guard", _guards, f"turn a guard off; repeatable: {', '.join(GUARDS)} or all"),
@@ -137,10 +125,10 @@ FLAGS = (
     Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(
         "hang_warning",
-        _seconds,
+        above_zero,
         f"print the stacks after this long without progress (default {DEFAULT_HANG_WARNING:g})",
     ),
-    Flag("hang_timeout", _seconds, "end or restart a job that hangs this long"),
+    Flag("hang_timeout", above_zero, "end or restart a job that hangs this long"),
     Flag("state_dir", str, "where runs are recorded (default ~/.local/state/launch-safe)"),
     Flag("preload", _switch, "import the libraries once per node, and fork the ranks"),
     Flag("raw_output", _switch, "let ranks write straight to the launcher's streams"),
@@ -149,8 +137,8 @@ FLAGS = (
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     for flag in FLAGS:
-        kind: dict[str, Any] = {"action": "append", "metavar": flag.metavar}
-        if flag.metavar is None:
+        kind: dict[str, Any] = {"action": "append", "metavar": METAVARS.get(flag.read)}
+        if flag.read is _switch:
             kind = {"action": "append_const", "const": "true"}
         action = parser.add_argument(flag.spelling, dest=f"our_{flag.name}", help=flag.help, **kind)
         known = parser._option_string_actions

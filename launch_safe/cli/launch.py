@@ -1,7 +1,5 @@
 """`launch-safe [flags] script [arguments]`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal

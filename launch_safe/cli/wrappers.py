@@ -1,7 +1,5 @@
 """`launch-safe srun`, `mpirun`, `sbatch` and `template`. They import no torch."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex
@@ -13,13 +11,13 @@ from typing import NoReturn
 
 from launch_safe import cluster
 from launch_safe.cluster import block_sigterm, commands
+from launch_safe.cluster.slurm.requeue import outside_job
 from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
 from launch_safe.submit import batch_supervisor, mpirun, sbatch, srun
-from launch_safe.submit.args import WrapperArgs, parse
+from launch_safe.submit.args import WrapperArgs, parse, shell_join, shell_quote
 from launch_safe.submit.batch_supervisor import Program
-from launch_safe.util.shell import shell_join, shell_quote
 
 _SETUP_SCRIPT = variables.PRIVATE_PREFIX + "SETUP"
 _NO_MPIRUN = "mpirun is not on the PATH. Load its module first, or in a --setup file."
@@ -72,7 +70,7 @@ def run_sbatch(argv: list[str]) -> int:
     if args.dry_run:
         return _show(script)
     _require("sbatch")
-    argv, env = sbatch.command(args, os.environ)
+    argv, env = ["sbatch", *args.flags], outside_job(os.environ)
     code = subprocess.run(argv, input=os.fsencode(script), env=env, close_fds=False).returncode
     return code if code >= 0 else 128 - code
 

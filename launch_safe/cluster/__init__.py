@@ -73,7 +73,7 @@ def _detect_open_mpi(env: Environment) -> Placement | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
     tasks = env_number(env, "OMPI_COMM_WORLD_SIZE")
-    starter, *hosts = _hosts_in_4(env) or _hosts_in_5(env)
+    starter, *hosts = _open_mpi_4_hosts(env) or _open_mpi_5_hosts(env)
     job = (env.get("PMIX_NAMESPACE"), env.get("OMPI_MCA_orte_precondition_transports"))
     local = "OMPI_COMM_WORLD_LOCAL_RANK"
     return Placement(
@@ -90,7 +90,7 @@ def _detect_open_mpi(env: Environment) -> Placement | None:
     )
 
 
-def _hosts_in_4(env: Environment) -> list[str]:
+def _open_mpi_4_hosts(env: Environment) -> list[str]:
     """Read login,n[2:1-3,7]@0(5), where 2 is the width of the numbers. mpirun's host is first."""
 
     def pad(match: re.Match[str]) -> str:
@@ -103,7 +103,7 @@ def _hosts_in_4(env: Environment) -> list[str]:
         return []
 
 
-def _hosts_in_5(env: Environment) -> list[str]:
+def _open_mpi_5_hosts(env: Environment) -> list[str]:
     """Read mpirun's host from prterun-login-403@1. Only the scheduler names the others."""
     match = re.fullmatch(r"[^-]+-(.+)-[0-9]+@[0-9]+", env.get("PMIX_NAMESPACE", ""))
     allocation = scheduler(env).allocation()

@@ -32,7 +32,7 @@ class JobInfo:
 
 
 class Scheduler:
-    """What launch-safe asks of the scheduler whose job it runs in. This base class is none.
+    """What launch-safe asks of the scheduler whose job it runs in. Outside a job, this is used.
 
     Objects are cheap and short-lived. Only the methods that say "ask" may run a command.
     """

@@ -10,8 +10,6 @@ run with it blocked, in one of two ways:
 This file runs as a script, with the standard library alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

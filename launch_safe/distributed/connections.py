@@ -6,8 +6,6 @@ A channel uses the interface that gloo would, which the launchers have tested. I
 because gloo can take a stray client of its port for the peer.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import selectors
@@ -147,5 +145,5 @@ class FileChannel:
         shm.own().progress_count += 1
 
     def close(self) -> None:
-        """The peer's next send or receive fails."""
+        """Close the connection, so that the peer's next send or receive fails."""
         self._connection.close()

@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from launch_safe.distributed import connections
-from launch_safe.distributed.connections import FileChannel, TokenListener
 from launch_safe.distributed.job import Job, say_once
 from launch_safe.distributed.store import Store
 from launch_safe.protocol import ranks
@@ -42,7 +41,8 @@ class Group:
 
     @property
     def name(self) -> str:
-        return f"rank {os.environ.get('RANK', 0)} ({os.uname().nodename})"
+        rank = self.rank if self.job else os.environ.get("RANK", 0)
+        return f"rank {rank} ({os.uname().nodename})"
 
     def barrier(self, step: str) -> None:
         """Wait for all ranks. `step` completes the message "still waiting for rank 3 to ..."."""
@@ -60,7 +60,7 @@ class Group:
         decide: Callable[[dict[int, T]], Mapping[int, R]],
         leaders_only: bool = False,
     ) -> R | None:
-        """Like `agree`, with a result for each node, so that none grows with the job.
+        """Return this node's part of what rank 0 decides, so that no result grows with the job.
 
         It returns None where the node has none and, with `leaders_only`, on its other ranks.
         """
@@ -90,7 +90,7 @@ class Group:
         """Return True also for None, and for a rank that this job does not have."""
         return not self.job or rank is None or rank >= self.size or rank in self.job.ranks_on_node
 
-    def channel(self, number: int, sending: bool) -> FileChannel:
+    def channel(self, number: int, sending: bool) -> connections.FileChannel:
         """Connect to the rank that calls this with the same number."""
         raise NotImplementedError("a group of one has nobody to connect to")
 
@@ -107,10 +107,6 @@ class StoreGroup(Group):
         self.node, self.nodes = job.config.node, job.config.nodes
         self._keys = keys or job.next_round(ranks.GROUP)
         self._number, self._step_began = 0, 0.0
-
-    @property
-    def name(self) -> str:
-        return f"rank {self.rank} ({os.uname().nodename})"
 
     def fail(self, reason: str) -> str:
         return self._keys.propose(ranks.GROUP_FAILED, reason)
@@ -197,11 +193,11 @@ class StoreGroup(Group):
 
         self.job.wait(f"{self.title}: {step}", self._keys, done, reminder, check)
 
-    def channel(self, number: int, sending: bool) -> FileChannel:
+    def channel(self, number: int, sending: bool) -> connections.FileChannel:
         key = ranks.CHANNEL.of(number)
         if sending:
             self._wait("copy files", lambda: self._keys.has(key))
-            return FileChannel(connections.connect(self._keys.fetch(key)))
+            return connections.FileChannel(connections.connect(self._keys.fetch(key)))
         server, token = connections.listen(), secrets.token_hex(8)
         clients: list[tuple[socket.socket, str]] = []
 
@@ -209,8 +205,8 @@ class StoreGroup(Group):
             clients.extend(listener.accept(0))
             return bool(clients)
 
-        with contextlib.closing(TokenListener(server, token)) as listener:
+        with contextlib.closing(connections.TokenListener(server, token)) as listener:
             address, port = server.getsockname()[:2]
             self._keys.set(key, ranks.Endpoint(address, port, token))
             self._wait("copy files", connected)
-        return FileChannel(clients[0][0])
+        return connections.FileChannel(clients[0][0])

@@ -14,7 +14,6 @@ from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import TaskAssignment
 from launch_safe.util import messages
 from launch_safe.util.log import debug
-from launch_safe.util.messages import listed, say
 from launch_safe.util.polling import longest_pause, poll
 
 _MOST_NAMED = 8
@@ -76,7 +75,7 @@ class Job:
         """Name ranks for a message: `rank 3 (n2), rank 4 (n2)`."""
         numbers = list(numbers)
         named = [f"rank {r} ({self.root.get(ranks.HOST.of(r))})" for r in numbers[:_MOST_NAMED]]
-        return listed([*named, *numbers[_MOST_NAMED:]], _MOST_NAMED)
+        return messages.listed([*named, *numbers[_MOST_NAMED:]], _MOST_NAMED)
 
     def say_once(self, text: str, topic: str | None = None) -> None:
         """Print `text` on one rank, once in each attempt."""
@@ -127,7 +126,7 @@ class Job:
 
         def remind(waited: float) -> None:
             if keys.is_first_to_remind():
-                say(reminder(waited))
+                messages.say(reminder(waited))
 
         debug("wait: %s", activity)
         poll(is_over, remind, num_waiters=self.num_waiters)

@@ -14,8 +14,6 @@ Two events change that:
   waiting until it continues or dies. All ranks skip the barrier, which would only trap it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from launch_safe.distributed.store import Store
 from launch_safe.protocol import ranks
-from launch_safe.protocol.ranks import StepDecision
 from launch_safe.protocol.shm import StopReason
 from launch_safe.util.messages import say
 from launch_safe.util.polling import poll
@@ -51,14 +50,14 @@ class StepConsensus:
         self._due, self._taken, self._since = decision.steps, 0, time.monotonic()
         return decision.action
 
-    def _decide(self, stop_request: int, decide: Decide) -> StepDecision:
+    def _decide(self, stop_request: int, decide: Decide) -> ranks.StepDecision:
         keys, each = self._keys, max((time.monotonic() - self._since) / self._taken, 1e-6)
         # The interval at most doubles, so that a few quick steps do not allow many slow ones.
         steps = max(1, min(int(SECONDS / each), 2 * self._taken, _MOST_STEPS))
         if keys and keys.has(ranks.STOP_REQUEST):
             others = (r for r in StopReason if keys.has(ranks.STOP_REQUEST.of(int(r))))
             stop_request = max(stop_request, *others)
-        decision = StepDecision(steps, decide(stop_request, steps))
+        decision = ranks.StepDecision(steps, decide(stop_request, steps))
         if keys:
             for key in (ranks.POLLED_DECISION, ranks.AWAITED_DECISION):
                 keys.set(key.of(self._number), decision)
@@ -66,7 +65,7 @@ class StepConsensus:
                     keys.delete(key.of(self._number - _KEPT))
         return decision
 
-    def _read(self, keys: Store) -> StepDecision:
+    def _read(self, keys: Store) -> ranks.StepDecision:
         def remind(waited: float) -> None:
             if keys.is_first_to_remind():
                 say(f"{self._title}: rank {self._rank} has waited {waited:.0f} s for rank 0")

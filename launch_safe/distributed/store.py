@@ -166,7 +166,7 @@ class Store:
 
     def say_once(self, text: str, topic: str | None = None) -> None:
         """Print `text` in only one of the processes that use these keys."""
-        messages.say_once(text, topic, lambda topic: self.is_first(ranks.SAID.of(topic)))
+        messages.say_once(text, topic, lambda topic: self.is_first(ranks.PRINTED.of(topic)))
 
     def is_first_to_remind(self) -> bool:
         """Return True to one of those who wait on these keys, in each half minute."""

@@ -3,8 +3,6 @@
 Each figure is the best of many tries, since noise only ever makes a try slower.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import time

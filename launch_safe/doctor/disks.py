@@ -54,7 +54,7 @@ def caches(env: Mapping[str, str]) -> dict[Role, str]:
 
 
 def worth_measuring(paths: Mapping[Role, str], timeout: float) -> list[Role]:
-    """Leave out the caches within HF_HOME, unless a link leads them elsewhere."""
+    """Return all roles but the caches within HF_HOME, unless a link leads those elsewhere."""
 
     def choose() -> list[Role]:
         home, real = os.path.realpath(paths[Role.HF_HOME]), os.path.realpath

@@ -7,6 +7,7 @@ A job of one rank has no restarts: there only the child is killed, and another t
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import secrets
@@ -109,7 +110,7 @@ def _kill_in_mid_save(group: Group, layout: Layout, folder: Path, timeout: float
         cause = isolate.failure([by_rank[rank] for rank in sorted(by_rank)], seconds)
         return cause or "the training ended, and its save was never cut"
 
-    with isolate.Child(train()) as child:
+    with contextlib.closing(isolate.Child(train())) as child:
         report = child.watch(group, "the kill", seconds)
         if has_killed(group):
             time.sleep(timeout)

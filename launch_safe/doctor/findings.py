@@ -1,7 +1,5 @@
 """What a check concludes from its measurements, and on which hosts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar

@@ -73,10 +73,7 @@ class Child:
             _serve(work, theirs)
         theirs.close()
 
-    def __enter__(self) -> Child:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._pipe.close()
         if self._pid:
             os.kill(self._pid, signal.SIGKILL)
@@ -142,7 +139,7 @@ def run_on_all(
     group: Group, task: str, work: Iterator[ChildReport], seconds: float
 ) -> list[ChildReport]:
     """Run `work` in a child of every rank. Rank 0 gets the last report of each."""
-    with Child(work) as child:
+    with contextlib.closing(Child(work)) as child:
         return gather(group, CHILD_REPORTS.to(f"finish {task}"), child.watch(group, task, seconds))
 
 

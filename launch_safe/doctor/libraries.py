@@ -1,7 +1,5 @@
 """Compares the nodes' libraries, and finds their known faults. It reads only their metadata."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import platform

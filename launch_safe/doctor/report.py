@@ -11,13 +11,12 @@ from launch_safe import cluster
 from launch_safe.doctor import disks, hosts, libraries
 from launch_safe.doctor.findings import NOTE, PROBLEM, WARNING, Finding, Severity, has_problem
 from launch_safe.protocol import doctor
-from launch_safe.protocol.doctor import Report, Settings
 from launch_safe.util.messages import byte_size, counted, listed, table
 
 _JSON_VERSION = 1
 
 
-def judge(report: Report, settings: Settings) -> list[Finding]:
+def judge(report: doctor.Report, settings: doctor.Settings) -> list[Finding]:
     """Return all findings, the worst first."""
     ranks, all_reduce = report.ranks or [], report.all_reduce or doctor.AllReduce()
     findings = [
@@ -42,7 +41,7 @@ def judge(report: Report, settings: Settings) -> list[Finding]:
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
-def render(report: Report, findings: list[Finding], as_json: bool) -> str:
+def render(report: doctor.Report, findings: list[Finding], as_json: bool) -> str:
     if as_json:
         parts, found = asdict(report), [asdict(finding) for finding in findings]
         if not report.all_reduce:  # That check adds these keys, and they are absent until it ends.

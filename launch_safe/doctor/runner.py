@@ -1,7 +1,5 @@
 """Takes the measurements on all ranks, in order. Rank 0 judges them and prints the report."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Iterator

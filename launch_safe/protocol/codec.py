@@ -106,9 +106,13 @@ class Name:
 
     def of(self: N, *parts: object) -> N:
         """Return the name for one rank, node, round or the like: `exited/3`."""
-        specific = copy.copy(self)
-        specific.name = "/".join([self.name, *map(str, parts)])
-        return specific
+        return self.to("/".join([self.name, *map(str, parts)]))
+
+    def to(self: N, name: str) -> N:
+        """Return a copy under another name, such as a more exact one for an exchange."""
+        renamed = copy.copy(self)
+        renamed.name = name
+        return renamed
 
     @property
     def _types(self) -> tuple[type, ...]:
@@ -127,12 +131,6 @@ class Exchange(Name, Generic[T, R]):
 
     Its name completes the message "still waiting for rank 3 to ...".
     """
-
-    def to(self, step: str) -> Exchange[T, R]:
-        """Return the same exchange under a more exact name."""
-        renamed = copy.copy(self)
-        renamed.name = step
-        return renamed
 
     def value(self, data: object) -> T:
         return cast(T, decode(self._types[0], data))

@@ -1,7 +1,5 @@
 """What the doctor's processes send each other. `Report` and its parts are public JSON."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Optional
 

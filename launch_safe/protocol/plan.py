@@ -1,11 +1,8 @@
 """What a launcher is told and finds out at its start, and the plan that the lead makes of it."""
 
-from __future__ import annotations
-
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from launch_safe.protocol import codec
 
@@ -173,20 +170,9 @@ class RemoteStart:
     slots: Optional[list[list[int]]] = None  # each task's devices, under DeepSpeed's host filters
 
 
-@dataclass(frozen=True)
-class Resubmission:
+class Resubmission(NamedTuple):
     """What a batch script needs to submit itself again. Stored scripts hold it as a JSON list."""
 
     flags: list[str]  # of the command that submits it
     first: str = ""  # the first job's id; empty in that job
     requeues: int = 0  # before this job
-
-    def dumps(self) -> str:
-        return json.dumps([self.flags, self.first, self.requeues])
-
-    @classmethod
-    def loads(cls, text: str) -> Optional[Resubmission]:
-        try:
-            return cls(*codec.loads(tuple[list[str], str, int], text))
-        except (ValueError, TypeError):
-            return None

@@ -7,8 +7,6 @@ Keys are grouped by their prefix, which also gives their lifetime:
     launch-safe/attempt/N/rounds/   one attempt; ranks write these, under a prefix for each round
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Optional
 
@@ -19,7 +17,7 @@ ATTEMPT, ROUNDS = Name("attempt"), Name("rounds")
 ROUND_COUNT = Key[int]("round-of")  # of a prefix and a rank: how many rounds that rank has begun
 
 # Under any prefix. A counter lets its first caller act for all.
-SAID = Key[int]("said")  # of a topic
+PRINTED = Key[int]("printed")  # of a topic
 REMINDED = Key[int]("reminded")  # of a half minute
 ARRIVALS = Key[int]("arrivals")  # of a barrier's key
 

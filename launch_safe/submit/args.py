@@ -16,7 +16,6 @@ from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import textfile
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
-from launch_safe.util.shell import shell_join, shell_quote
 
 _MAX_SETUP = 100_000
 _THIS_COMMAND = (sys.executable, "-m", "launch_safe")
@@ -52,11 +51,11 @@ class WrapperArgs(NamedTuple):
         return shell_join([*own, program, *flags, *prefix, "--", *self.words])
 
     def setup_lines(self) -> str:
-        """Return them, and a line that adds this launch-safe if they bring no other."""
+        """Return the setup lines, and one that adds this launch-safe if they bring no other."""
         if self.setup is None:
             return ""
-        folder = _commands_folder()
-        return f"{self.setup}\ntype launch-safe &>/dev/null || PATH=$PATH:{shell_quote(folder)}\n"
+        folder = shell_quote(_commands_folder())
+        return f"{self.setup}\ntype launch-safe &>/dev/null || PATH=$PATH:{folder}\n"
 
     def script(self) -> str | None:
         """Guess the script without Accelerate's parser, which imports torch."""
@@ -86,6 +85,18 @@ class WrapperArgs(NamedTuple):
                 "if only the nodes have it."
             )
         warn(f"this host has no {path}. The job will fail unless the nodes have it.")
+
+
+def shell_quote(word: str) -> str:
+    """Quote for bash, in printable text: sbatch refuses a CRLF, and editors change hidden bytes."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = set(range(32, 127)) - set(b"'\\")
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
+
+
+def shell_join(words: Sequence[str]) -> str:
+    return " ".join(map(shell_quote, words))
 
 
 def _commands_folder() -> str:

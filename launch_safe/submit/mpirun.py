@@ -1,7 +1,5 @@
 """Adds to the user's flags and variables for mpirun what a correct job needs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from launch_safe import cluster
@@ -63,8 +61,8 @@ def open_mpi(flags: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], d
 
 
 def hydra(flags: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """Do the same for Hydra, which carries all variables. Intel's and MVAPICH's bind by default."""
-    given, words, more = _given(flags, env), list(flags), {}
+    """Return Hydra's flags, and variables against Intel's and MVAPICH's default binding."""
+    given, words, more = _given(flags, env), list(flags), {}  # Hydra carries all variables itself.
     if not given & _COUNTS and not env.keys() & {"SLURM_NTASKS", "I_MPI_PERHOST"}:
         words += ["-ppn", "1"]
     settings = [*env, *flags]

@@ -1,19 +1,15 @@
 """Reads the templates, and makes the batch script of `launch-safe sbatch` from the DDP one."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from launch_safe.cluster.base import Start
-from launch_safe.cluster.slurm.requeue import outside_job, resubmission_line
+from launch_safe.cluster.slurm.requeue import resubmission_line
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Resubmission
 from launch_safe.submit import srun
 from launch_safe.submit.args import WrapperArgs
-from launch_safe.submit.srun import TASK_COUNTS, SlurmFlag
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # It is inside the package in a wheel, and beside it in a clone.
@@ -25,11 +21,7 @@ _REQUEUE = "${LAUNCH_SAFE_REQUEUE:-true}"
 _SUBMISSION = "begin dependency export export-file hold parsable quiet test-only wait".split()
 
 
-def command(args: WrapperArgs, env: Mapping[str, str]) -> Start:
-    return ["sbatch", *args.flags], outside_job(env)
-
-
-def _directive(flag: SlurmFlag) -> list[str]:
+def _directive(flag: srun.SlurmFlag) -> list[str]:
     """Return the flag's line, if one can hold its value. It is on sbatch's command line too."""
     if flag.value is None:
         return [flag.spelling]
@@ -46,7 +38,7 @@ def _directives(args: WrapperArgs, components: srun.Components, requeue: bool) -
         values = srun.values_of(flags)
         lines += ["hetjob"] if index else []
         lines += [line for flag in flags for line in _directive(flag)]
-        if not values.keys() & TASK_COUNTS:
+        if not values.keys() & srun.TASK_COUNTS:
             lines.append("--ntasks-per-node=1")
         if index == 0:
             stem = os.path.splitext(os.path.basename(args.script() or ""))[0]
@@ -98,6 +90,6 @@ def read_template(name: str) -> str:
 
 
 def template_purpose(name: str) -> str:
-    """Return its first comment. JSON has none."""
+    """Return a template's first comment. JSON has none."""
     comments = (line[2:] for line in read_template(name).splitlines() if line.startswith("# "))
     return next(comments, "DeepSpeed's own config, for a script's --deepspeed argument.")

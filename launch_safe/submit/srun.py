@@ -12,11 +12,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from launch_safe.cluster.slurm import number_in, unbind_gpus
+from launch_safe.cluster.slurm import unbind_gpus
 from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
-from launch_safe.topology.hosts import expand_hostlist
+from launch_safe.topology.hosts import expand_hostlist, number_in
 
 TASK_COUNTS = (
     *("ntasks", "tasks-per-node", "gpus-per-task"),
@@ -152,8 +152,8 @@ def step_flags(components: Components, env: Environment, launcher: Sequence[str]
 def in_container(components: Components, env: Environment) -> bool:
     """Return whether the tasks run under Pyxis, or Slurm's own --container."""
     names = {flag.name for flags in components for flag in flags}
-    variables = {"SRUN_CONTAINER", "PYXIS_CONTAINER_IMAGE"} & set(env)
-    return bool(variables or names & {"container", "container-image", "container-name"})
+    inherited = {"SRUN_CONTAINER", "PYXIS_CONTAINER_IMAGE"} & set(env)
+    return bool(inherited or names & {"container", "container-image", "container-name"})
 
 
 def _of_group(env: Environment, group: str) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Pure functions: environment to placement, and placements to plan."""
+"""Pure functions that read host lists, locate a launcher in its job, and plan the ranks."""

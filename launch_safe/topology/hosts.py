@@ -126,3 +126,7 @@ def env_number(env: Environment, name: str) -> int:
             "Pass the scheduler's whole environment on to launch-safe, or none of it."
         )
     return int(value)
+
+
+def number_in(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None

@@ -24,7 +24,7 @@ from launch_safe.util.messages import counted
 
 LOCAL = Placement("this machine", Starter.LOCAL, one_node=True)
 _C10D_PORT = 29400
-# What starters that we cannot join say: MPI's process managers, Cray's PALS and ALPS, Flux, IBM's
+# The variables of starters that we cannot join: MPI's process managers, Cray's PALS and ALPS, Flux,
 # jsrun, and Kubernetes operators. Each shows several tasks if it is above this number.
 _OTHER_STARTERS = {
     **dict.fromkeys(("PMI_SIZE", "PALS_LOCAL_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"), 1),
@@ -97,10 +97,8 @@ def _check_counts(request: Request) -> None:
 
 def _in_step(request: Request, step: Placement, allocation: Allocation | None) -> Located:
     flags, merged, machines = request.flags, request.merged, request.machines
-    alone = "num_processes" if flags.num_processes == 1 else None
-    if flags.num_machines == 1 and not step.one_node:
-        alone = alone or "num_machines"
-    if alone:
+    if flags.num_processes == 1 or (flags.num_machines == 1 and not step.one_node):
+        alone = "num_processes" if flags.num_processes == 1 else "num_machines"
         note = (
             f"{request.quote(alone)}: each of the {step.tasks} tasks of {step.source} "
             "is a job of its own. Leave it out to make them one job."
@@ -191,9 +189,8 @@ def _node_range(env: Environment) -> tuple[int, int]:
 
 
 def torchrun_describes_job(env: Environment, request: Request) -> bool:
-    if request.machines > 1 or env.get("PET_STANDALONE", "0") != "0":
-        return False
-    return _node_range(env)[1] > 1
+    is_standalone = env.get("PET_STANDALONE", "0") != "0"
+    return request.machines <= 1 and not is_standalone and _node_range(env)[1] > 1
 
 
 def is_elastic(env: Environment, request: Request) -> bool:

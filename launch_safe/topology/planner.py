@@ -1,7 +1,5 @@
 """Decides from what the launchers report how many ranks each starts, and on which GPUs.
 
-Chooses a GPU for each rank of one node.
-
 Accelerate, DDP and DeepSpeed all take GPU number LOCAL_RANK. A task that is bound to its GPUs
 sees only those, and that number is out of range. There are two ways out:
 
@@ -20,6 +18,19 @@ from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Placement, Plan, Request, Task, TaskAssignment
 from launch_safe.util.messages import counted, listed
 
+# The variables that choose which devices a process sees.
+CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+OTHER_MAKES = {
+    "xpu": "ZE_AFFINITY_MASK",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "mlu": "MLU_VISIBLE_DEVICES",
+    "musa": "MUSA_VISIBLE_DEVICES",
+    "sdaa": "SDAA_VISIBLE_DEVICES",
+    "hpu": "HABANA_VISIBLE_MODULES",
+    "neuron": "NEURON_RT_VISIBLE_CORES",
+}
+DEVICE_VARIABLES = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL", *OTHER_MAKES.values())
+
 _ByNode = Sequence[tuple[list[Task], list[int]]]  # each node's tasks, and their counts of ranks
 
 
@@ -36,14 +47,14 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     for index, node in enumerate(nodes):
         members.setdefault(node, []).append(index)
     by_node = [([tasks[i] for i in m], [counts[i] for i in m]) for m in members.values()]
-    apart = via_accelerate or any(must_stay_apart(*node) for node in by_node)
+    apart = via_accelerate or any(_must_stay_apart(*node) for node in by_node)
     apart = apart and len(members) < len(tasks)
     if apart:
         warnings.append(
             "tasks that share a node keep their own GPUs, so LOCAL_RANK starts at 0 in each. "
             "For the usual numbering, run one task per node."
         )
-    if any(may_be_hidden(peers) for peers, _ in by_node):
+    if any(_may_be_hidden(peers) for peers, _ in by_node):
         warnings.append(
             "where a cgroup or a container hides the GPUs of the node's other tasks, NCCL can fail "
             "with 'invalid device ordinal'. Run one task per node or, from Slurm 23.11, give srun "
@@ -53,8 +64,8 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     first_ranks = [0, *itertools.accumulate(counts)]
     shares: dict[int, TaskAssignment] = {}
     for (node, indexes), (peers, peer_counts) in zip(members.items(), by_node):
-        picks = pick(peers, peer_counts, source)
-        views = visible_lists(peers, picks, apart)
+        picks = _pick_gpus(peers, peer_counts, source)
+        visible = _visible_lists(peers, picks, apart)
         for place, index in enumerate(indexes):
             shares[index] = TaskAssignment(
                 host=tasks[index].host,
@@ -66,7 +77,7 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
                 local_world_size=counts[index] if apart else sum(peer_counts),
                 group_rank=index if apart else node,
                 gpus=picks[place],
-                visible=views[place],
+                visible=visible[place],
             )
     ordered = [shares[index] for index in range(len(tasks))]
     if placement.scheduled:
@@ -112,14 +123,14 @@ def _contradictions(
             example = f"{request.quote('machine_rank')} on {task.host} (it is node {share.node})"
             found.setdefault("machine", example)
         # Scripts for one launcher per node export these as the node's number and count.
-        truth = {
+        allowed = {
             "RANK": (share.first_rank, index),
             "WORLD_SIZE": (world_size, len(tasks)),
             "LOCAL_RANK": (share.first_local_rank,),
         }
         for name, value in task.claims.items():
-            if value not in truth[name]:
-                found.setdefault(name, f"{name}={value} on {task.host} (it is {truth[name][0]})")
+            if value not in allowed[name]:
+                found.setdefault(name, f"{name}={value} on {task.host} (it is {allowed[name][0]})")
     if not found:
         return []
     return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
@@ -128,7 +139,7 @@ def _contradictions(
 def _idle_gpus(by_node: _ByNode) -> list[str]:
     idle, slices = [], []
     for tasks, counts in by_node:
-        gpus = count_gpus(tasks)
+        gpus = _count_gpus(tasks)
         if gpus > sum(counts):
             idle.append(f"{gpus - sum(counts)} of {gpus} on {tasks[0].host}")
         slices += [f"{len(t.gpus.unusable)} on {t.host}" for t in tasks if t.gpus.unusable]
@@ -236,32 +247,18 @@ def _divide(request: Request, total: int, parts: int, unit: str) -> int:
     )
 
 
-# The variables that choose which devices a process sees.
-CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
-OTHER_MAKES = {
-    "xpu": "ZE_AFFINITY_MASK",
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-    "mlu": "MLU_VISIBLE_DEVICES",
-    "musa": "MUSA_VISIBLE_DEVICES",
-    "sdaa": "SDAA_VISIBLE_DEVICES",
-    "hpu": "HABANA_VISIBLE_MODULES",
-    "neuron": "NEURON_RT_VISIBLE_CORES",
-}
-DEVICE_VARIABLES = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL", *OTHER_MAKES.values())
-
-
 def _pool(task: Task) -> dict[str, str]:
     """Return the physical GPU of each label."""
     return dict(zip(task.gpus.labels, task.gpus.physical or task.gpus.labels))
 
 
-def count_gpus(tasks: Sequence[Task]) -> int:
+def _count_gpus(tasks: Sequence[Task]) -> int:
     return len({gpu for task in tasks for gpu in _pool(task).values()})
 
 
-def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list[str]]:
+def _pick_gpus(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list[str]]:
     """Return each task's GPU labels, one per rank and none twice. `source` gave the counts."""
-    gpus = count_gpus(tasks)
+    gpus = _count_gpus(tasks)
     if not gpus:
         return [[] for _ in tasks]
     taken: set[str] = set()
@@ -284,7 +281,7 @@ def pick(tasks: Sequence[Task], counts: Sequence[int], source: str) -> list[list
     return [picks[index] for index in range(len(tasks))]
 
 
-def may_be_hidden(tasks: Sequence[Task]) -> bool:
+def _may_be_hidden(tasks: Sequence[Task]) -> bool:
     """Return whether a task may be unable to open a GPU of another task on its node.
 
     Numbers show that: one number then stands for different GPUs. UUIDs do not, and CUDA drops a
@@ -297,13 +294,13 @@ def may_be_hidden(tasks: Sequence[Task]) -> bool:
     return any(set(task.gpus.labels) != labels for task in tasks)
 
 
-def must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
-    gpus = count_gpus(tasks)
+def _must_stay_apart(tasks: Sequence[Task], counts: Sequence[int]) -> bool:
+    gpus = _count_gpus(tasks)
     disjoint = gpus == sum(len(task.gpus.labels) for task in tasks)
-    return len(tasks) > 1 and (may_be_hidden(tasks) or (disjoint and gpus > sum(counts)))
+    return len(tasks) > 1 and (_may_be_hidden(tasks) or (disjoint and gpus > sum(counts)))
 
 
-def visible_lists(
+def _visible_lists(
     tasks: Sequence[Task], picks: Sequence[list[str]], apart: bool
 ) -> list[list[str] | None]:
     """Return each task's new list of visible GPUs, or None where its own is right."""
@@ -312,6 +309,6 @@ def visible_lists(
     result: list[list[str] | None] = []
     for task, picked in zip(tasks, picks):
         own = list(task.gpus.labels)
-        view = list(dict.fromkeys(picked + own if apart else in_order + labels))
-        result.append(None if view == own else view)
+        visible = list(dict.fromkeys(picked + own if apart else in_order + labels))
+        result.append(None if visible == own else visible)
     return result

@@ -1,7 +1,5 @@
 """Makes large imports quicker."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reads this user's processes on this host from /proc. psutil takes too long to import."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

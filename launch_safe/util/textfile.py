@@ -1,7 +1,5 @@
 """Reads text files as people save them: with any line ending, a byte-order mark, or in UTF-16."""
 
-from __future__ import annotations
-
 import io
 import json
 

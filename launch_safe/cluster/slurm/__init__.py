@@ -9,10 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from launch_safe.cluster import base
-from launch_safe.cluster.base import Ancestors, CommandError, JobInfo, Scheduler, Start
 from launch_safe.cluster.slurm import job, requeue
 from launch_safe.protocol.plan import Allocation, Environment, Placement, Resubmission, Starter
-from launch_safe.topology.hosts import env_number, expand_hostlist
+from launch_safe.topology.hosts import env_number, expand_hostlist, number_in
 
 _END_TIME = "SLURM_JOB_END_TIME"
 # A container may be given only some of the variables.
@@ -23,7 +22,7 @@ _SHELLS = frozenset("bash sh zsh csh tcsh ksh fish dash".split())
 _TASKS_PER_GPU = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
 
 
-class Slurm(Scheduler):
+class Slurm(base.Scheduler):
     name = "Slurm"
 
     def job_id(self) -> str | None:
@@ -32,7 +31,7 @@ class Slurm(Scheduler):
     def is_present(self) -> bool:
         return any(map(self.env.get, _PRESENT))
 
-    def job(self) -> JobInfo | None:
+    def job(self) -> base.JobInfo | None:
         """Describe the job. One that was resubmitted keeps the id of the first."""
         if not (number := self.job_id()):
             return None
@@ -41,7 +40,7 @@ class Slurm(Scheduler):
         if array := env.get("SLURM_ARRAY_JOB_ID"):
             aliases += [array, f"{array}_{env.get('SLURM_ARRAY_TASK_ID')}"]
         cluster, requeues = env.get("SLURM_CLUSTER_NAME", ""), job.restarts(env) + earlier.requeues
-        return JobInfo(aliases[0], cluster, requeues, self.can_requeue(), tuple(aliases))
+        return base.JobInfo(aliases[0], cluster, requeues, self.can_requeue(), tuple(aliases))
 
     def start_time(self) -> float | None:
         with contextlib.suppress(*job.ERRORS):
@@ -52,7 +51,7 @@ class Slurm(Scheduler):
         if not self.job_id():
             return None
         with contextlib.suppress(*job.ERRORS):
-            return job.end_time(self.env)
+            return job.Job(self.env).end_time()
         end = number_in(self.env.get(_END_TIME))
         # A job that has outlived this time has had its limit raised.
         return end if end and 0 < end - time.time() < job.NO_LIMIT else None
@@ -90,7 +89,7 @@ class Slurm(Scheduler):
     def node_name(self) -> str:
         return self.env.get("SLURMD_NODENAME") or super().node_name()
 
-    def without_inherited_step(self, ancestors: Ancestors) -> dict[str, str]:
+    def without_inherited_step(self, ancestors: base.Ancestors) -> dict[str, str]:
         env = dict(self.env)
         # A batch script inherits the step variables of the task that submitted it.
         in_batch = any(w.endswith("/slurm_script") for argv in ancestors.values() for w in argv[:3])
@@ -119,7 +118,7 @@ class Slurm(Scheduler):
             gpus_per_node=number_in(env.get("SLURM_GPUS_PER_NODE", "").split(":")[-1]),  # a100:4
         )
 
-    def start_step(self, allocation: Allocation, nodes: int) -> Start:
+    def start_step(self, allocation: Allocation, nodes: int) -> base.Start:
         """Return the srun for one task on each node, with all that the allocation has there."""
         if allocation.components > 1:
             return self._srun("--ntasks-per-node=1", f"--het-group=0-{allocation.components - 1}")
@@ -135,11 +134,11 @@ class Slurm(Scheduler):
             flags.append("--overlap")
         return self._srun(*flags)
 
-    def start_on(self, hosts: Sequence[str]) -> Start:
+    def start_on(self, hosts: Sequence[str]) -> base.Start:
         counts = (f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}")
         return self._srun("--ntasks-per-node=1", *counts, f"--nodelist={','.join(hosts)}")
 
-    def _srun(self, *flags: str) -> Start:
+    def _srun(self, *flags: str) -> base.Start:
         # srun refuses --ntasks-per-node beside these variables.
         env = {k: v for k, v in self.env.items() if not k.startswith(_TASKS_PER_GPU)}
         # The user has not typed srun, so one Ctrl-C must reach the job, not only print its state.
@@ -179,10 +178,6 @@ class Slurm(Scheduler):
         return env
 
 
-def number_in(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None
-
-
 def unbind_gpus(given: Mapping[str, str], env: Environment) -> list[str]:
     """Return the flag that shows each task the node's GPUs, if srun's `given` flags need it.
 
@@ -198,7 +193,7 @@ def unbind_gpus(given: Mapping[str, str], env: Environment) -> list[str]:
     chosen = given.keys() & {"gpu-bind", "tres-bind", "gres-flags"} or "per_task" not in inherited
     if count != "1" or is_mig or chosen:
         return []
-    with contextlib.suppress(CommandError):
+    with contextlib.suppress(base.CommandError):
         release = re.search(r"([0-9]+)\.([0-9]+)", base.run(["srun", "--version"], env))
         # Earlier releases unset CUDA_VISIBLE_DEVICES for `none`, which can show other jobs' GPUs.
         if release and (int(release[1]), int(release[2])) >= (23, 11):

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 
 from launch_safe.cluster import base
-from launch_safe.cluster.base import CommandError, NoAnswer
 from launch_safe.protocol.plan import Environment
+from launch_safe.topology.hosts import number_in
 from launch_safe.util.messages import say
 
-ERRORS = (CommandError, KeyError, ValueError)  # no answer, or one that lacks a field or a number
+ERRORS = (base.CommandError, KeyError, ValueError)  # no answer, or one without a field or number
 NO_LIMIT = 365 * 86400  # Slurm ends a job without a limit after a year.
 _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
 _FIELD = re.compile(r"(?:^|\s)(\w+)=(\S*)")
@@ -29,12 +29,7 @@ _overtimes: dict[tuple[str, str], str] = {}  # by slurm.conf and partition
 
 
 def restarts(env: Environment) -> int:
-    count = env.get("SLURM_RESTART_COUNT", "")
-    return int(count) if count.isdecimal() else 0
-
-
-def end_time(env: Environment) -> float | None:
-    return Job(env).end_time()
+    return number_in(env.get("SLURM_RESTART_COUNT")) or 0
 
 
 class Job(dict[str, str]):
@@ -56,7 +51,7 @@ class Job(dict[str, str]):
                 self.update(_FIELD.findall(re.sub(r"JobName=.*", "", plain)))
                 self.update(_PATH_FIELD.findall(rest))
                 return self
-        raise CommandError(f"scontrol does not list job {number}")
+        raise base.CommandError(f"scontrol does not list job {number}")
 
     @property
     def name(self) -> str:
@@ -75,7 +70,7 @@ class Job(dict[str, str]):
             return None
         key = (self.env.get("SLURM_CONF", ""), self["Partition"])
         if key not in _overtimes:
-            with contextlib.suppress(CommandError):
+            with contextlib.suppress(base.CommandError):
                 own = self._partition().get("OverTimeLimit", "NONE")
                 _overtimes[key] = self.setting("OverTimeLimit") if own == "NONE" else own
         minutes = _overtimes.get(key) or "0"
@@ -128,7 +123,7 @@ class Job(dict[str, str]):
         while True:
             try:
                 return self.run(["scontrol", *words], {**self.env, "SLURM_TIME_FORMAT": "%s"})
-            except NoAnswer as error:
+            except base.NoAnswer as error:
                 self.pause_or_raise(error)
 
     def run(self, argv: Sequence[str], env: Environment, feed: str = "") -> str:
@@ -136,10 +131,10 @@ class Job(dict[str, str]):
         timeout = max(base.COMMAND_TIMEOUT, (self._give_up - time.monotonic()) / 2)
         try:
             return base.run(argv, env, timeout, feed)
-        except CommandError as error:
-            raise NoAnswer(error) if _BUSY.search(str(error)) else error from None
+        except base.CommandError as error:
+            raise base.NoAnswer(error) if _BUSY.search(str(error)) else error from None
 
-    def pause_or_raise(self, error: NoAnswer) -> None:
+    def pause_or_raise(self, error: base.NoAnswer) -> None:
         """Wait before a command's next try, if there is time for one."""
         if time.monotonic() + _RETRY_PAUSE > self._give_up:
             raise error

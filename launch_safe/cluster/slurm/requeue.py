@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shlex
@@ -22,7 +23,7 @@ from collections.abc import Iterator
 
 from launch_safe.cluster.base import CommandError, NoAnswer
 from launch_safe.cluster.slurm.job import ERRORS, Job, restarts
-from launch_safe.protocol import variables
+from launch_safe.protocol import codec, variables
 from launch_safe.protocol.plan import Environment, Resubmission
 from launch_safe.topology.planner import DEVICE_VARIABLES
 from launch_safe.util import procfs
@@ -106,11 +107,14 @@ def _ask_for_requeue(job: Job) -> bool:
 
 def resubmission(env: Environment) -> Resubmission | None:
     job, _, text = env.get(_RESUBMISSION, "").partition(" ")
-    return Resubmission.loads(text) if job == env.get("SLURM_JOB_ID") else None
+    if job == env.get("SLURM_JOB_ID"):
+        with contextlib.suppress(ValueError, TypeError):
+            return Resubmission(*codec.loads(tuple[list[str], str, int], text))
+    return None
 
 
 def resubmission_line(record: Resubmission) -> str:
-    return _EXPORT + shlex.quote(record.dumps())
+    return _EXPORT + shlex.quote(json.dumps(record))
 
 
 def _resubmit(job: Job, cause: str) -> bool:
