@@ -87,7 +87,7 @@ def _content(file: Path, run: str) -> bytes:
 
 
 def read(file: Path) -> Owner | None:
-    """Return None if there is no such lock file."""
+    """Read a lock file. Return None if there is none."""
     if fs.size(file) is None:
         return None
     try:
@@ -154,6 +154,7 @@ def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, Owner]:
 
 def acquire(folder: Path, run: str) -> None:
     """Lock it, unless another run is provably writing there. Call it again before each save."""
+    global _beating
     file = folder / FILE
     fs.refresh(folder)
     for _ in range(3):
@@ -173,19 +174,14 @@ def acquire(folder: Path, run: str) -> None:
             file.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError), file.open("xb") as stream:
             stream.write(_content(file, run))
-            _hold(file, run)
+            if not _beating:
+                _beating = True
+                start_thread("dir_lock.heartbeat", _beat)
+            _held[file] = run
             return
         # It exists, but does not show yet.
         fs.wait_for(file, lambda: fs.has_size(file, _SIZE))
     raise CheckpointError(f"cannot lock {folder}. Remove {file} if no job is using that folder.")
-
-
-def _hold(file: Path, run: str) -> None:
-    global _beating
-    if not _beating:
-        _beating = True
-        start_thread("dir_lock.heartbeat", _beat)
-    _held[file] = run
 
 
 def _beat() -> None:

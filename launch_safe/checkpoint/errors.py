@@ -15,15 +15,15 @@ from launch_safe.util import fs
 from launch_safe.util.messages import byte_size, say
 from launch_safe.util.polling import poll
 
+_NEARLY_FULL, _PROBE_BYTES = 64 << 20, 1 << 20
+_PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the connection, and then says why.
+_IO_ERRORS = ("RuntimeError", "SafetensorError")  # how torch and safetensors report a failed write
+
 
 class CheckpointError(OSError, RuntimeError):
     """Has both bases, since upstream raises either for a full disk, and scripts catch those."""
 
     from_peer = False  # another rank failed, and this one only says so
-
-
-_NEARLY_FULL, _PROBE_BYTES = 64 << 20, 1 << 20
-_PEER_EXPLAINS = 0.5  # A rank that fails in a transfer closes the connection, and then says why.
 
 
 @contextlib.contextmanager
@@ -50,10 +50,7 @@ def collective_errors(
         if (first := group.fail(text)) != text:
             raise _from_peer(first) from None
         say(f"error: {text}")
-        is_io = isinstance(error, OSError) or type(error).__name__ in (
-            "RuntimeError",
-            "SafetensorError",
-        )
+        is_io = isinstance(error, OSError) or type(error).__name__ in _IO_ERRORS
         if isinstance(error, CheckpointError) or not is_io:
             raise
         raise CheckpointError(text) from error

@@ -9,13 +9,13 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from launch_safe.checkpoint import files, layouts
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.protocol import codec
-from launch_safe.protocol.checkpoint import Entry, Manifest, NodePlan, Training
+from launch_safe.protocol.checkpoint import Entry, Manifest, NodePlan, Origin, Training
 from launch_safe.util import fs
 from launch_safe.util.messages import warn
 
@@ -25,16 +25,11 @@ _HEAD, _END = 256, b"\n}\n"  # A manifest as we write it has its id early on, an
 
 
 class Damaged(ValueError):
-    """The text says how."""
+    """The manifest is corrupt. The text says how."""
 
 
 class Newer(ValueError):
-    """A later release wrote it."""
-
-
-@dataclass(frozen=True)
-class _Header:
-    version: int
+    """A later release wrote the manifest."""
 
 
 def parse(text: bytes) -> Manifest:
@@ -43,7 +38,8 @@ def parse(text: bytes) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise Damaged("is not valid JSON") from error
     try:
-        if (version := codec.decode(_Header, data).version) > VERSION:
+        version = codec.decode(int, codec.decode(dict[str, object], data).get("version"))
+        if version > VERSION:
             raise Newer(f"its manifest has version {version}, from a later launch-safe")
         record = codec.decode(Manifest, {**data, "training": None})
     except codec.DecodeError as error:
@@ -71,7 +67,7 @@ def checked_name(name: str) -> str:
 
 
 def read(checkpoint: Path) -> Manifest | None:
-    """Return None if it has none. An I/O error that may pass is raised as it is."""
+    """Read a checkpoint's manifest; None if it has none. A transient I/O error is raised."""
     path = checkpoint / files.MANIFEST
     size = fs.size(path, strict=True)
     if size is None:
@@ -103,6 +99,14 @@ def write(path: Path, record: Manifest) -> None:
     training = vars(record.training) if record.training else {}
     data = {"version": VERSION, **vars(record), "files": entries, "training": training}
     fs.write(path, json.dumps(data, indent=1) + "\n")
+
+
+def origin(checkpoint: Path) -> Origin | None:
+    """Return who saved the checkpoint, or None if it has no manifest that can be read."""
+    if not (saved := peek(checkpoint)):
+        return None
+    has_optimizer = any(name == "scheduler.pt" or "optim" in name for name in saved.files)
+    return Origin(checkpoint.name, saved.run, saved.call, saved.time, has_optimizer, saved.training)
 
 
 def for_writer(record: Manifest, plan: NodePlan, entries: Mapping[str, Entry]) -> Manifest:

@@ -19,24 +19,15 @@ from launch_safe.checkpoint.layouts.base import LoadRequirements, Role
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.group import Group
-from launch_safe.protocol import checkpoint as steps
-from launch_safe.protocol.checkpoint import (
-    LocalCopy,
-    Manifest,
-    Origin,
-    ResumePlan,
-    State,
-    Transfer,
-    Validation,
-)
+from launch_safe.protocol import checkpoint as protocol
 from launch_safe.util import fs
 from launch_safe.util.messages import counted
 
 # From the checkpoints, the highest first and with None for no manifest, to those that count.
-Choose = Callable[[dict[str, Optional[Origin]]], list[str]]
+Choose = Callable[[dict[str, Optional[protocol.Origin]]], list[str]]
 
 
-def skip_warning(path: Path, validation: Validation) -> str:
+def skip_warning(path: Path, validation: protocol.Validation) -> str:
     return f"warning: skipping {path}: {validation.reason}"
 
 
@@ -46,11 +37,6 @@ def none_usable(folder: Path, reasons: Mapping[str, str | None]) -> CheckpointEr
         f"{folder} holds {counted(len(reasons), 'checkpoint')}, and none is usable:{lines}\n"
         "Restore one, name one that you trust, or move them away to start again from step 0."
     )
-
-
-def origin_of(record: Manifest) -> Origin:
-    has_optimizer = any(name == "scheduler.pt" or "optim" in name for name in record.files)
-    return Origin(record.run, record.call, record.time, has_optimizer, record.training)
 
 
 def check_fit(
@@ -84,7 +70,7 @@ def _union(lists: dict[int, list[str]]) -> list[str]:
 
 
 class Resume:
-    """All ranks make one, and call the same methods."""
+    """Finds and fetches a folder's checkpoints. All ranks make one, and call the same methods."""
 
     def __init__(
         self, group: Group, location: Location, job: LoadRequirements, within: str = "."
@@ -120,15 +106,7 @@ class Resume:
             if self._recover(name):
                 plan = self.plan(name, named=True)
                 if not self.carry_out(plan) and self.group.rank == 0:
-                    reason = plan.validation.reason or ""
-                    fix = "Name another checkpoint, or restore this one."
-                    if files.MANIFEST in reason:
-                        fix = (
-                            f"If the rest is sound, delete {files.MANIFEST} to load it unverified."
-                        )
-                    elif other := validate.latest_whole(self.folder):
-                        fix = f"{other.name} is whole: name it, or move this one away."
-                    raise CheckpointError(f"cannot resume from {path}: {reason}. {fix}")
+                    raise self._refusal(path, plan.validation.reason or "")
                 self.group.barrier("agree")
         return path
 
@@ -137,18 +115,18 @@ class Resume:
         with self._collective_errors():
             return self.carry_out(self.plan(name, named=True, to_resume=False))
 
-    def plan(self, name: str, named: bool, to_resume: bool = True) -> ResumePlan:
+    def plan(self, name: str, named: bool, to_resume: bool = True) -> protocol.ResumePlan:
         """Validate a checkpoint and return this node's plan. It changes no file.
 
         `named`: the user has asked for this one, so it is taken if upstream could load it.
         """
         own = validate.scan(self.folder / name, self._job.verify) if self.location.writes else None
         decide = functools.partial(self._make_plans, name, named, to_resume)
-        plan = self.group.gather_scatter(steps.PLAN_RESUME.to(f"check {name}"), own, decide)
+        plan = self.group.gather_scatter(protocol.PLAN_RESUME.to(f"check {name}"), own, decide)
         assert plan
         return plan
 
-    def carry_out(self, plan: ResumePlan) -> bool:
+    def carry_out(self, plan: protocol.ResumePlan) -> bool:
         """Make the checkpoint loadable on every node. Return False if it is not to be loaded."""
         if not plan.node:
             return False
@@ -159,6 +137,14 @@ class Resume:
             manifest.await_visible(self.folder / plan.name, plan.save_id, plan.node.files)
         self.group.barrier(f"see {plan.name}")
         return True
+
+    def _refusal(self, path: Path, reason: str) -> CheckpointError:
+        fix = "Name another checkpoint, or restore this one."
+        if files.MANIFEST in reason:
+            fix = f"If the rest is sound, delete {files.MANIFEST} to load it unverified."
+        elif other := validate.latest_whole(self.folder):
+            fix = f"{other.name} is whole: name it, or move this one away."
+        return CheckpointError(f"cannot resume from {path}: {reason}. {fix}")
 
     def _collective_errors(self) -> contextlib.AbstractContextManager[None]:
         lead_in = f"cannot resume from {self.folder}"
@@ -184,29 +170,29 @@ class Resume:
         if self.location.writers > 1:
             records = [manifest.peek(self.folder / name) for name in (present() if writes else ())]
             ids = [record.id for record in records if record]
-            recover(group.agree(steps.COMMITTED_SAVES, ids or None, _union))
-        found = group.agree(steps.LIST_CHECKPOINTS, present() if writes else None, _union)
+            recover(group.agree(protocol.COMMITTED_SAVES, ids or None, _union))
+        found = group.agree(protocol.LIST_CHECKPOINTS, present() if writes else None, _union)
         return sorted(found, key=lambda name: -(layout.step_of(name) or 0))
 
     def _chosen(self, found: list[str], choose: Choose) -> list[str]:
-        def decide(given: dict[int, dict[str, Origin]]) -> list[str]:
-            known = {name: origin for each in given.values() for name, origin in each.items()}
+        def decide(given: dict[int, list[protocol.Origin]]) -> list[str]:
+            known = {origin.place: origin for each in given.values() for origin in each}
             return choose({name: known.get(name) for name in found})
 
-        records = {n: manifest.peek(self.folder / n) for n in found if self.location.writes}
-        origins = {name: origin_of(record) for name, record in records.items() if record}
-        return self.group.agree(steps.CHOOSE_CHECKPOINTS, origins or None, decide)
+        own = found if self.location.writes else []
+        origins = [origin for name in own if (origin := manifest.origin(self.folder / name))]
+        return self.group.agree(protocol.CHOOSE_CHECKPOINTS, origins or None, decide)
 
     def _make_plans(
-        self, name: str, named: bool, to_resume: bool, given: dict[int, LocalCopy]
-    ) -> dict[int, ResumePlan]:
+        self, name: str, named: bool, to_resume: bool, given: dict[int, protocol.LocalCopy]
+    ) -> dict[int, protocol.ResumePlan]:
         """Plan for all nodes, from each writer's copy. Called on rank 0."""
         group, job, path = self.group, self._job, self.folder / name
         copies = validate.of_latest_save([given[rank] for rank in sorted(given)])
         # One rank on its own cannot speak for the other nodes' file systems.
         found = validate.validate_copies(copies, job.layout, all_groups=group.size == job.ranks)
-        if not (found.loadable if named else found.state != State.TORN):
-            return dict.fromkeys(range(group.nodes), ResumePlan(name, found))
+        if not found.loadable or (found.is_torn and not named):
+            return dict.fromkeys(range(group.nodes), protocol.ResumePlan(name, found))
 
         record = validate.fullest_manifest(copies)
         entries = {group.node_of(rank): dict(c.good) for rank, c in zip(sorted(given), copies)}
@@ -225,15 +211,15 @@ class Resume:
         for _, moved in sorted(transfers.items()):
             self._check_movable(path, present, moved)
             entries[moved.target].update({n: entries[moved.source][n] for n in moved.files})
-        plans, save_id = {}, record.id if record and found.state == State.WHOLE else None
+        plans, save_id = {}, record.id if record and found.state == protocol.State.WHOLE else None
         for number, node in nodes.items():
             new = None
             if record and node.transfers:
                 new = manifest.for_writer(record, node, entries[number])
-            plans[number] = ResumePlan(name, found, node, save_id, new)
+            plans[number] = protocol.ResumePlan(name, found, node, save_id, new)
         return plans
 
-    def _check_movable(self, path: Path, names: set[str], moved: Transfer) -> None:
+    def _check_movable(self, path: Path, names: set[str], moved: protocol.Transfer) -> None:
         for layout in layouts.ALL:
             if staying := layout.cannot_move(names, moved.files, self._job.ranks):
                 source, target = map(self.group.host_of, (moved.source, moved.target))
@@ -243,7 +229,9 @@ class Resume:
                     "their earlier order, or move each node's copy to the node that has its ranks."
                 )
 
-    def _fetch(self, name: str, transfers: list[Transfer], record: Manifest | None) -> None:
+    def _fetch(
+        self, name: str, transfers: list[protocol.Transfer], record: protocol.Manifest | None
+    ) -> None:
         """Send and receive files, and commit those received as a save would. Called on writers."""
         path, stage = self.folder / name, Staging.new(self.location.folder)
         inbox, incoming = stage.root / name, transfer.incoming(self.group.node, transfers)

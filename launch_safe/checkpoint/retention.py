@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from launch_safe.checkpoint import files, validate
 from launch_safe.checkpoint.layouts.base import Layout
-from launch_safe.protocol.checkpoint import State
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
 
@@ -35,7 +34,7 @@ _known: dict[tuple[Path, Layout], dict[str, _Seen | None]] = {}
 def _examine(checkpoint: Path, layout: Layout) -> _Seen | None:
     copy = validate.scan(checkpoint, formats_too=False)
     found, record = validate.validate_copies([copy], layout), copy.manifest
-    if found.state == State.TORN and not found.pruned:
+    if found.is_torn and not found.pruned:
         return None
     return _Seen(record.time if record else checkpoint.stat().st_mtime, bool(record), found.pruned)
 

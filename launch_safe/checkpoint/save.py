@@ -36,7 +36,6 @@ from launch_safe.protocol.checkpoint import (
     SaveStart,
     Sizes,
     StagingFolder,
-    State,
     Training,
 )
 from launch_safe.util import fs
@@ -232,7 +231,7 @@ class Save:
         """Return whether a torn checkpoint has the target's name."""
         holds_files = any(not layouts.has_role(n, Role.INCOMPLETE) for n in fs.listing(self.target))
         found = validate.validate_folder(self.target, self.about.layout)
-        return holds_files and found.state == State.TORN and not found.stub
+        return holds_files and found.is_torn and not found.stub
 
     def _commit(self, record: PrepareRecord | None, expected: Sizes) -> None:
         group = self.group

@@ -6,9 +6,7 @@
         …-go            the commit marker; written once every storage group's copy is whole
         …-old-<token>/  the checkpoint that had the name before
 
-From the commit marker on, every step can be repeated, which `recovery.py` does for a dead job.
-
-Finishes or clears what dead jobs left in a folder.
+From the commit marker on, every step can be repeated, which `recover` does for a dead job.
 
 An evaluation may poll the folder of a job that is saving, and a job that is silent may be alive.
 So `recover`, which readers call too, deletes a save in progress only if its owner is provably gone.
@@ -34,16 +32,16 @@ from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import STATE_FILE
 from launch_safe.protocol import codec
 from launch_safe.protocol.checkpoint import Manifest
-from launch_safe.protocol.codec import TextEnum
 from launch_safe.util import fs
 from launch_safe.util.messages import say, warn
 from launch_safe.util.paths import absolute
 
-PURPOSE = "staging"
+OLD = 15 * 60.0  # the seconds without a change after which an unfinished save counts as abandoned
+_PURPOSE = "staging"
 _PREPARED, _COMMITTED, _OLD = (files.OURS + name for name in ("intent", "go", "old"))
 
 
-class Mode(TextEnum):
+class Mode(codec.TextEnum):
     """What to do when the name is taken."""
 
     MERGE = "merge"  # replace files one by one: the folder may hold other things, and stays put
@@ -67,7 +65,7 @@ class Staging:
 
     @classmethod
     def new(cls, folder: Path) -> Staging:
-        return cls(folder / files.scratch_name(PURPOSE))
+        return cls(folder / files.scratch_name(_PURPOSE))
 
     def create(self, name: str, run: str) -> None:
         (self.root / name).mkdir(parents=True, exist_ok=True)
@@ -86,9 +84,8 @@ class Staging:
     def record(self) -> PrepareRecord | None:
         """Read the prepare record. A transient error is raised: a staging without one goes."""
         try:
-            record = codec.loads(
-                PrepareRecord, fs.read_head(self.root / _PREPARED, manifest.MAX_BYTES)
-            )
+            text = fs.read_head(self.root / _PREPARED, manifest.MAX_BYTES)
+            record = codec.loads(PrepareRecord, text)
             manifest.checked_name(record.name)
             if record.target != ".":
                 manifest.checked_name(record.target)
@@ -116,7 +113,8 @@ class Staging:
         (target / files.INCOMPLETE).unlink(missing_ok=True)
         if record.mode is Mode.SWAP:
             # After an exchange, the folder that had the name is where the staged one was.
-            for replaced in filter(Path.exists, [*self._old_folders(), staged]):
+            old = [self.root / name for name in fs.listing(self.root) if name.startswith(_OLD)]
+            for replaced in filter(Path.exists, [*old, staged]):
                 _carry_over(replaced, target, record)
         # What the script wrote beside its checkpoint belongs beside the real one.
         shutil.rmtree(staged, ignore_errors=True)
@@ -144,15 +142,11 @@ class Staging:
         if lacking and any(files.walk(staged)):
             raise OSError(f"{target} lacks {lacking[0]}, so {self.root} is kept")
 
-    def _old_folders(self) -> list[Path]:
-        return [self.root / name for name in fs.listing(self.root) if name.startswith(_OLD)]
-
     def can_commit_alone(self, record: PrepareRecord) -> bool:
         """Return whether it is whole without the other copies, and would replace nothing."""
         saved = manifest.peek(self.root / record.name)
-        if not saved or os.path.lexists(self.root.parent / record.target):
-            return False
-        return not saved.is_partial
+        target = self.root.parent / record.target
+        return saved is not None and not os.path.lexists(target) and not saved.is_partial
 
     def _put_in_place(self, staged: Path, target: Path, mode: Mode) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -262,10 +256,7 @@ def _merge(staged: Path, target: Path) -> None:
         fs.fsync(target)
 
 
-OLD = 15 * 60.0
-
-
-def leftovers(folder: Path, purpose: str = PURPOSE) -> list[Path]:
+def leftovers(folder: Path, purpose: str = _PURPOSE) -> list[Path]:
     prefix = f"{files.OURS}{purpose}-"
     found = [folder / name for name in fs.listing(folder) if name.startswith(prefix)]
     return [path for path in found if not path.is_symlink()]
@@ -322,9 +313,8 @@ def _settle(stage: Staging, record: PrepareRecord, committed: Collection[str] | 
     if watch > dir_lock.WATCH:
         say(f"{stage.root} is being committed: waiting up to {watch:.0f} s for its job's heartbeat")
     # Another job that has locked the folder does this itself.
-    owners = (
-        [stage.root] if dir_lock.is_own(folder) or committed is not None else [stage.root, folder]
-    )
+    is_ours = dir_lock.is_own(folder) or committed is not None
+    owners = [stage.root] if is_ours else [stage.root, folder]
     if dir_lock.alive(owners, watch) or not stage.record():
         return
     if finishes:

@@ -124,30 +124,27 @@ def measure(job: Job, path: str | os.PathLike[str], warn: bool = True) -> Storag
 
     def reminder(waited: float) -> str:
         late = (r for n, r in enumerate(job.leaders()) if not probe.has(keys.PROBE_VIEW.of(n)))
-        return (
-            f"the file system at {path} has not answered on {job.describe(late)} for {waited:.0f} s"
-        )
+        whom = job.describe(late)
+        return f"the file system at {path} has not answered on {whom} for {waited:.0f} s"
 
     activity = f"measuring the file system at {path}"
     job.wait(activity, probe, lambda: probe.has(keys.STORAGE_GROUP_COUNT), reminder)
     if not (count := probe.fetch(keys.STORAGE_GROUP_COUNT)):
         if warn and (doubt := probe.get(keys.PROBE_DOUBT)):
-            job.say_once(_unknown(path, job.host_of(doubt.node), doubt), doubt.mount_point)
+            job.say_once(
+                f"warning: cannot tell whether the nodes share {path}: {job.host_of(doubt.node)} "
+                f"sees no other node's new file there, but its {doubt.mount_type} mount at "
+                f"{doubt.mount_point} may show files late. Saves there are left as under "
+                "accelerate launch: save_on_each_node stays as the script set it, a crash can "
+                "leave half a checkpoint, and a requeued job resumes from one only with --resume "
+                "or if the script asks. For guarded checkpoints, save to another file system.",
+                doubt.mount_point,
+            )
         return None
     kind = "shared" if count == 1 else "private" if count == job.config.nodes else "partly shared"
     nodes = range(job.config.nodes) if job.rank == 0 else [job.config.node]
     groups = probe.fetch_all([keys.STORAGE_GROUP.of(node) for node in nodes])
     return StorageGroups(count, kind, dict(zip(nodes, groups)))
-
-
-def _unknown(path: str, host: str, view: ProbeView) -> str:
-    return (
-        f"warning: cannot tell whether the nodes share {path}: {host} sees no other node's new "
-        f"file there, but its {view.mount_type} mount at {view.mount_point} may show files late. "
-        "Saves there are left as under accelerate launch: save_on_each_node stays as the script "
-        "set it, a crash can leave half a checkpoint, and a requeued job resumes from one only "
-        "with --resume or if the script asks. For guarded checkpoints, save to another file system."
-    )
 
 
 def serve(store: Store, node: int, nodes: int) -> None:
@@ -180,9 +177,12 @@ def _probe(probe: Store, path: Path, prefix: str, node: int, nodes: int) -> None
     probe.set(keys.PROBE_DEPTH.of(len(nearest.parts)), True)
     probe.barrier(keys.PROBE_BARRIER.of("looked"), nodes)
     depth = next(d for d in range(len(nearest.parts) + 1) if probe.has(keys.PROBE_DEPTH.of(d)))
-    folders = {nearest, _ancestor_on_same_disk(nearest, depth)}
-    written = [folder / f"{prefix}{node}" for folder in folders]
-    written = [file for file in written if _touch(file)]
+    folders = {nearest, _ancestor_on_same_mount(nearest, depth)}
+    written = []
+    for file in (folder / f"{prefix}{node}" for folder in folders):
+        with contextlib.suppress(OSError):
+            file.touch(exist_ok=False)
+            written.append(file)
     try:
         if written:
             probe.set(keys.PROBE_WRITABLE, True)
@@ -218,20 +218,12 @@ def _publish_groups(probe: Store, nodes: int) -> int:
     return len(sizes)
 
 
-def _ancestor_on_same_disk(folder: Path, depth: int) -> Path:
+def _ancestor_on_same_mount(folder: Path, depth: int) -> Path:
     ancestor = Path(*folder.parts[:depth])
     with contextlib.suppress(OSError):
         if ancestor.stat().st_dev == folder.stat().st_dev:
             return ancestor
     return folder
-
-
-def _touch(file: Path) -> bool:
-    try:
-        file.touch(exist_ok=False)
-    except OSError:
-        return False
-    return True
 
 
 def _neighbours(probe: Store, folders: Iterable[Path], prefix: str) -> list[int]:

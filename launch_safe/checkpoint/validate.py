@@ -1,9 +1,8 @@
 """Validates checkpoints, and changes nothing.
 
 `scan` says what one file system holds of a checkpoint. `validate_copies` says what that amounts
-to, for one copy or for those of all storage groups together.
-
-Checks that a file is complete in its format. Only headers and ends are read, and no pickle.
+to, for one copy or for those of all storage groups together. `corruption` checks that a file is
+complete in its format: it reads only headers and ends, and loads no pickle.
 """
 
 from __future__ import annotations
@@ -26,6 +25,12 @@ from launch_safe.util.messages import listed
 
 _MISSING = "is missing"
 _OUTSIDE = "is a link that leads outside the checkpoint"
+_MAX_READ = 256 << 20
+_MAX_SAFETENSORS_HEADER = 100 << 20  # The format's own limit.
+_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_MAY_BE_EMPTY = (".distcp", ".swp")
+_TORCH_SAVES = (".pt", ".pth", ".bin", ".pkl")
+_SELF_CHECKING = (".json", ".safetensors", *_TORCH_SAVES)  # `corruption` sees if one is cut short
 
 
 def candidates(folder: Path, layout: Layout) -> list[str]:
@@ -90,12 +95,9 @@ def _compare(
         return
     changed = size != entry.size
     fault = corruption(path, size) if essential and (changed or formats_too) else None
-    if (
-        changed
-        and essential
-        and (fault or not is_self_checking(path))
-        and not layouts.has_role(name, Role.EDITABLE)
-    ):
+    is_self_checking = path.suffix in _SELF_CHECKING or path.name == ".metadata"
+    may_change = not essential or layouts.has_role(name, Role.EDITABLE)
+    if changed and not may_change and (fault or not is_self_checking):
         fault = f"has {size} bytes, not {entry.size}"
     if verify and entry.sha256 and not fault and not changed and fs.checksum(path) != entry.sha256:
         fault, changed = "does not match its checksum" if essential else None, True
@@ -121,9 +123,8 @@ def _inspect_structure(checkpoint: Path, copy: LocalCopy) -> None:
     found = files.walk(checkpoint, True)
     sizes = {name: fs.size(checkpoint / name, strict=True) or 0 for name in found}
     for name, size in sizes.items():
-        if layouts.has_role(name, Role.ESSENTIAL) and (
-            fault := corruption(checkpoint / name, size)
-        ):
+        is_essential = layouts.has_role(name, Role.ESSENTIAL)
+        if is_essential and (fault := corruption(checkpoint / name, size)):
             copy.bad[name] = fault
         else:
             copy.good[name] = Entry(size)
@@ -169,9 +170,8 @@ def validate_copies(
         shards = layouts.with_role(record.files, Role.SHARD)
         count = record.unlisted_shards + len(shards) - len(layouts.with_role(good, Role.SHARD))
         if count > 0 and all(_is_read(name, good) for name in shards):
-            return Validation(
-                State.TORN, f"no node has {count} of its ZeRO shards any more", loadable=False
-            )
+            why = f"no node has {count} of its ZeRO shards any more"
+            return Validation(State.TORN, why, loadable=False)
     if bad:
         fatal = {
             name: why
@@ -201,20 +201,12 @@ def latest_whole(folder: Path) -> Path | None:
     records = {folder / n: manifest.peek(folder / n) for n in fs.listing(folder) if n[0] != "_"}
     times = {path: record.time for path, record in records.items() if record}
     by_age = sorted(times, key=times.__getitem__, reverse=True)
-    return next(
-        (path for path in by_age if validate_folder(path, layouts.STATE).state == State.WHOLE), None
-    )
+    whole = (path for path in by_age if validate_folder(path, layouts.STATE).state == State.WHOLE)
+    return next(whole, None)
 
 
 def validate_folder(checkpoint: Path, layout: Layout) -> Validation:
     return validate_copies([scan(checkpoint)], layout)
-
-
-_MAX_READ = 256 << 20
-_MAX_SAFETENSORS_HEADER = 100 << 20  # The format's own limit.
-_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
-_MAY_BE_EMPTY = (".distcp", ".swp")
-_TORCH_SAVES = (".pt", ".pth", ".bin", ".pkl")
 
 
 def corruption(path: Path, size: int) -> str | None:
@@ -234,7 +226,7 @@ def corruption(path: Path, size: int) -> str | None:
         return "is cut short or damaged"
 
 
-def check_written(folder: Path, files: Iterable[str]) -> None:
+def check_written(folder: Path, names: Iterable[str]) -> None:
     """Raise if the server has less of one of these fsynced files than its format needs.
 
     sshfs, and NFS under a quota, can report a failed write only at `close()`, where torch and
@@ -250,7 +242,7 @@ def check_written(folder: Path, files: Iterable[str]) -> None:
             raise OSError(f"{name} {why} on the disk, although its writer reported no error")
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda name: fs.retried(lambda: check(name), folder), files))
+        list(pool.map(lambda name: fs.retried(lambda: check(name), folder), names))
 
 
 def _has_known_format(path: Path, name: str) -> bool:
@@ -262,11 +254,6 @@ def _has_known_format(path: Path, name: str) -> bool:
         return is_essential
     start = fs.read_head(path, len(_ZIP))
     return start == _ZIP or (is_essential and not any(start))
-
-
-def is_self_checking(path: Path) -> bool:
-    """Return whether `corruption` would notice that the file is cut short."""
-    return path.suffix in (".json", ".safetensors", *_TORCH_SAVES) or path.name == ".metadata"
 
 
 def read_json(path: Path) -> Any:

@@ -3,8 +3,6 @@
 The start-up stub imports this file into every Python process of a job: keep it light.
 """
 
-from __future__ import annotations
-
 
 class Guard:
     def __init__(self, patches: dict[str, str], faults: dict[str, str]) -> None:

@@ -13,28 +13,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import (
-    dir_lock,
-    files,
-    layouts,
-    manifest,
-    retention,
-    storage_groups,
-    validate,
-)
+from launch_safe.checkpoint import dir_lock, files, layouts, manifest, retention, validate
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.save import Save
 from launch_safe.checkpoint.staging import Mode
+from launch_safe.checkpoint.storage_groups import locate, measure
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import say_once
 from launch_safe.guards import save_on_each_node, sharding
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import checkpoint as steps
-from launch_safe.protocol.checkpoint import State
 from launch_safe.runtime import context, optional_barrier, session
-from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.paths import absolute
 
 _FOLDER = "checkpoints"
@@ -79,22 +70,17 @@ def commit_states(module: Any) -> None:
         accelerator, config = call[0], call[0].project_configuration
         automatic, iteration = config.automatic_checkpoint_naming, config.iteration
         folder = config.project_dir if automatic else call["output_dir"]
-        if (
-            folder is None
-            or session.current_save()
-            or accelerator.distributed_type == "MEGATRON_LM"
-        ):
+        is_megatron = accelerator.distributed_type == "MEGATRON_LM"
+        if folder is None or session.current_save() or is_megatron:
             return call()
         timeout = _MAIN_TIMEOUT if accelerator.is_main_process else _TIMEOUT
         group = _group(accelerator, "save_state", automatic, timeout)
         if not group or not (save := _plan_save(group, accelerator, folder)):
             return call()
         _move_lock(home := save.location.folder)
+        by_name = shadowed(config, automatic_checkpoint_naming=False)
         try:
-            with (
-                session.staged(save) as staged,
-                shadowed(config, automatic_checkpoint_naming=False),
-            ):
+            with session.staged(save) as staged, by_name:
                 call["output_dir"] = str(staged)
                 result = call()
         except BaseException:
@@ -118,11 +104,11 @@ def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
     writes = accelerator.is_local_main_process if on_each else accelerator.is_main_process
     if group.size < accelerator.num_processes and not writes:
         return None
-    location = storage_groups.locate(group, folder, save_on_each_node.asked_for(config))
+    location = locate(group, folder, save_on_each_node.asked_for(config))
     if not location.known:
         return None
     step = config.iteration if automatic else None
-    about = TrainingSession().metadata(layouts.STATE, step, accelerator.num_processes)
+    about = session.TrainingSession().metadata(layouts.STATE, step, accelerator.num_processes)
     if not automatic:
         return Save(group, location, ".", about, Mode.MERGE)
     save = Save(group, location, f"{_FOLDER}/checkpoint_{step}", about, Mode.ASIDE)
@@ -137,12 +123,11 @@ def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
 
 def _is_taken(target: Path, limit: int | None) -> bool:
     """Return False for a name that the limit frees: upstream makes room before it looks."""
-    if validate.validate_folder(target, layouts.STATE).state == State.TORN:
+    if validate.validate_folder(target, layouts.STATE).is_torn:
         return False
-    return (
-        limit is None
-        or target.name in validate.candidates(target.parent, layouts.STATE)[: max(limit - 1, 0)]
-    )
+    if limit is None:
+        return True
+    return target.name in validate.candidates(target.parent, layouts.STATE)[: max(limit - 1, 0)]
 
 
 def _move_lock(folder: Path) -> None:
@@ -170,12 +155,11 @@ def agree_on_state(module: Any) -> None:
         if not group or accelerator.distributed_type == "MEGATRON_LM":
             return call()
         options, per_host = call.kwargs, save_on_each_node.asked_for(config)
+        ranks = accelerator.num_processes
         whole = options.get("load_optimizer_states", True) and not options.get("load_module_only")
-        job = sharding.load_requirements(
-            layouts.STATE, accelerator.num_processes, accelerator, whole
-        )
+        job = sharding.load_requirements(layouts.STATE, ranks, accelerator, whole)
         if given is None:
-            if not (location := storage_groups.locate(group, config.project_dir, per_host)).known:
+            if not (location := locate(group, config.project_dir, per_host)).known:
                 return call()
             if path := Resume(group, location, job, _FOLDER).newest():
                 group.say_once(f"resuming from {path}", topic=f"resume {path.name}")
@@ -188,9 +172,9 @@ def agree_on_state(module: Any) -> None:
                 path, call["input_dir"] = other, str(other)
             if not group.all_equal(absolute(path)):
                 group = Group()
-            if (location := storage_groups.locate(group, path.parent, per_host)).known:
+            if (location := locate(group, path.parent, per_host)).known:
                 Resume(group, location, job).named(path.name)
-        if path and group.size < accelerator.num_processes:
+        if path and group.size < ranks:
             _check_lone_load(path, resumes)
         result = call()
         if path:
@@ -201,7 +185,7 @@ def agree_on_state(module: Any) -> None:
 def _check_lone_load(path: Path, resumes: bool) -> None:
     """Allow a load on one rank, as for an evaluation, but not where ranks would train apart."""
     job = context.joined_job()
-    if not job or not (groups := storage_groups.measure(job, path.parent)) or groups.count == 1:
+    if not job or not (groups := measure(job, path.parent)) or groups.count == 1:
         return
     text = (
         f"{job.describe([job.rank])} loads {path}, and other ranks load another checkpoint or "
@@ -209,11 +193,10 @@ def _check_lone_load(path: Path, resumes: bool) -> None:
         "load_state(), or use automatic_checkpoint_naming: nodes then fetch what they lack."
     )
     record = manifest.peek(path)
-    savers = record and record.unlisted_random_states + len(
-        layouts.with_role(record.files, Role.RNG)
-    )
-    if resumes and savers == job.world_size:
-        raise CheckpointError(text)
+    if resumes and record:
+        listed = layouts.with_role(record.files, Role.RNG)
+        if record.unlisted_random_states + len(listed) == job.world_size:
+            raise CheckpointError(text)
     say_once(f"warning: {text}", topic="lone load")
 
 
@@ -225,10 +208,8 @@ def _continue_numbering(group: Group, config: Any, loaded: Path) -> None:
 
     def next_number(_: object) -> int:
         for name in validate.candidates(folder, layouts.STATE):
-            if (
-                name == loaded.name
-                or validate.validate_folder(folder / name, layouts.STATE).state != State.TORN
-            ):
+            path = folder / name
+            if name == loaded.name or not validate.validate_folder(path, layouts.STATE).is_torn:
                 return 1 + (layouts.STATE.step_of(name) or 0)
         return 0
 

@@ -10,9 +10,9 @@ import importlib
 import os
 import pickle
 import shutil
+import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,8 @@ from launch_safe.checkpoint import dir_lock, files, storage_groups
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.job import Job, current_job, say_once
 from launch_safe.distributed.store import Store
-from launch_safe.guards.patching import Call, replace, requires, wraps
+from launch_safe.guards.patching import Call, replace, requires, shadowed, wraps
 from launch_safe.protocol import ranks, shm
-from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import crash_handler
 from launch_safe.util import fs
 from launch_safe.util.atomic import AtomicWrite
@@ -33,9 +32,9 @@ _INFO = "dataset_info.json"  # datasets takes a cache for complete if it has thi
 # How long a build may take that has no heartbeat, because it runs without this guard.
 _UNGUARDED_BUILD = 600.0
 _QUIET = 2.0
-_filling = ContextVar("filling", default=False)
-# Other libraries use torch's lock for their own ends.
-_in_build = ContextVar("in_build", default=False)
+# `copies`: it fills transformers' modules cache. `compiles`: it builds a torch extension; other
+# libraries use torch's lock for their own ends.
+_thread = threading.local()
 # For each cache, how many builds this rank has seen end. A build may fail, or be deleted.
 _builds: dict[Path, int] = {}
 
@@ -56,7 +55,7 @@ class _Shutil:
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(shutil, name)
-        if name not in ("copy", "copy2", "copyfile") or not _filling.get():
+        if name not in ("copy", "copy2", "copyfile") or not getattr(_thread, "copies", False):
             return function
 
         def copy(source: Any, target: Any, **kwargs: Any) -> Any:
@@ -80,15 +79,12 @@ def copy_whole(module: Any) -> None:
 
     @wraps(module, "get_cached_module_file")
     def _get(call: Call) -> Any:
-        if _filling.get():  # It calls itself for each import.
+        if getattr(_thread, "copies", False):  # It calls itself for each import.
             return call()
-        token = _filling.set(True)
-        try:
+        with shadowed(_thread, copies=True):
             cached = call()
             if not os.path.isdir(str(call[0])):
                 _complete(module, call, cached)
-        finally:
-            _filling.reset(token)
         importlib.invalidate_caches()  # Upstream does so only in the rank that copied.
         return cached
 
@@ -187,7 +183,12 @@ def _job_that_may_race(folder: str) -> Job | None:
 @contextlib.contextmanager
 def _take_turn(job: Job, folder: Path, cache: str) -> Iterator[None]:
     """Run the body as the cache's one builder, or once another rank has built it."""
-    with shm.phase(Phase.BUILDING):
+
+    def is_built() -> bool:
+        fs.refresh_names(folder)
+        return os.path.exists(folder / _INFO)
+
+    with shm.phase(shm.Phase.BUILDING):
         while True:
             number = _builds[folder] = _builds.get(folder, 0) + 1
             build = job.rounds.under(ranks.DATASET_BUILD.of(folder, number))
@@ -197,7 +198,7 @@ def _take_turn(job: Job, folder: Path, cache: str) -> Iterator[None]:
                 break
             if _await_build(job, build, builder, folder):
                 # In vain on a node that does not share the builder's files. It then builds its own.
-                fs.wait_for(folder, lambda: _is_built(folder))
+                fs.wait_for(folder, is_built)
                 break
         succeeded = False
         try:
@@ -235,14 +236,8 @@ def _await_build(job: Job, build: Store, builder: int, folder: Path) -> bool:
     return build.fetch(ranks.BUILD_SUCCEEDED)
 
 
-def _is_built(folder: Path) -> bool:
-    fs.refresh_names(folder)
-    return os.path.exists(folder / _INFO)
-
-
 class _Abandoned(Exception):
-    def __init__(self, spare: Path) -> None:
-        self.spare = spare
+    """The builder that holds the lock is gone. The argument is the folder to build in instead."""
 
 
 def pass_dead_locks(module: Any) -> None:
@@ -259,25 +254,23 @@ def pass_dead_locks(module: Any) -> None:
     @wraps(module, "_jit_compile")
     def _compile(call: Call) -> Any:
         name = call["name"]
-        version, token = versions.get(name), _in_build.set(True)
-        try:
+        version = versions.get(name)
+        with shadowed(_thread, compiles=True):
             while True:
                 try:
                     return call()
                 except _Abandoned as abandoned:
-                    abandoned.spare.mkdir(exist_ok=True)
-                    call["build_directory"] = str(abandoned.spare)
+                    (spare := abandoned.args[0]).mkdir(exist_ok=True)
+                    call["build_directory"] = str(spare)
                 # torch would take the new folder for a new version, and rename the extension.
                 versions.pop(name, None)
                 if version:
                     versions[name] = version
-        finally:
-            _in_build.reset(token)
 
     @wraps(module.FileBaton, "try_acquire")
     def _acquire(call: Call) -> Any:
         acquired = call()
-        if acquired and _in_build.get():
+        if acquired and getattr(_thread, "compiles", False):
             folder = Path(call[0].lock_file_path).parent
             with contextlib.suppress(OSError, CheckpointError):  # The build can do without.
                 (folder / dir_lock.FILE).unlink(missing_ok=True)
@@ -286,25 +279,20 @@ def pass_dead_locks(module: Any) -> None:
 
     @wraps(module.FileBaton, "release")
     def _release(call: Call) -> None:
-        if _in_build.get():
+        if getattr(_thread, "compiles", False):
             dir_lock.release(Path(call[0].lock_file_path).parent)
         call()
 
     @wraps(module.FileBaton, "wait")
     def _wait(call: Call) -> None:
-        if _in_build.get():
-            wait = _Wait(Path(call[0].lock_file_path))
+        if getattr(_thread, "compiles", False):
+            wait = _LockWait(Path(call[0].lock_file_path))
             poll(wait.is_over, wait.remind)
         else:
             call()
 
 
-def _holder(folder: Path) -> str:
-    owner = dir_lock.read(folder / dir_lock.FILE)
-    return f"process {owner.pid} on {owner.host}" if owner and owner.pid else "an unknown process"
-
-
-class _Wait:
+class _LockWait:
     def __init__(self, lock: Path) -> None:
         self._lock, self._folder = lock, lock.parent
         self._start = time.monotonic()
@@ -312,7 +300,7 @@ class _Wait:
 
     def remind(self, waited: float) -> None:
         say_once(
-            f"waiting for {_holder(self._folder)} to build an extension and release {self._lock} "
+            f"waiting for {self._holder()} to build an extension and release {self._lock} "
             f"({waited:.0f} s so far)",
             topic=f"{self._lock} {waited // 30}",
         )
@@ -326,13 +314,17 @@ class _Wait:
         spare = self._folder / f"{files.OURS}build-{made:.0f}"
         if spare.is_dir() or self._is_abandoned(made):
             say_once(
-                f"warning: {_holder(self._folder)} left {self._lock} and has no heartbeat. "
+                f"warning: {self._holder()} left {self._lock} and has no heartbeat. "
                 f"Using {spare} instead. Remove {self._folder} when no job needs it."
             )
             raise _Abandoned(spare)
         if _QUIET < (waited := time.monotonic() - self._start) < 30:  # Then `poll` reminds.
             self.remind(waited)
         return False
+
+    def _holder(self) -> str:
+        owner = dir_lock.read(self._folder / dir_lock.FILE) or dir_lock.Owner()
+        return f"process {owner.pid} on {owner.host}" if owner.pid else "an unknown process"
 
     def _is_abandoned(self, made: float) -> bool:
         if (before := dir_lock.read(file := self._folder / dir_lock.FILE)) is not None:

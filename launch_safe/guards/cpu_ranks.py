@@ -1,16 +1,15 @@
-"""The `cpu_ranks` guard.
+"""The `cpu_ranks` guard: ranks without a GPU join one process group.
 
 Without a GPU or `cpu=True`, Accelerate 1.x makes every rank process 0 of 1. ACCELERATE_USE_CPU
 would join them, but it turns DeepSpeed off in silence.
 """
 
-from __future__ import annotations
-
 import functools
 import os
+from importlib.util import find_spec
 from typing import Any
 
-from launch_safe.guards.patching import Call, requires, wraps
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import config
 
 _AFTER_TORCHS_OWN = 997  # The priority of a way to load a storage. No two may be equal.
@@ -31,18 +30,13 @@ def join_cpu_ranks(module: Any) -> None:
         if state._shared_state or "LOCAL_RANK" not in os.environ:
             return call()
         asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-        call["cpu"] = (
-            call["cpu"] or asked or (state.default_device.type == "cpu" and not _has_xla())
-        )
+        is_cpu = call["cpu"] or asked
+        call["cpu"] = is_cpu or (state.default_device.type == "cpu" and not find_spec("torch_xla"))
         # A torch built with MPI would make each rank an MPI world of one, unless mpirun started it.
-        dist = module.torch.distributed
-        has_mpi = dist.is_mpi_available
-        if not {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"} & os.environ.keys():
-            dist.is_mpi_available = lambda: False
-        try:
+        if {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"} & os.environ.keys():
             return call()
-        finally:
-            dist.is_mpi_available = has_mpi
+        with shadowed(module.torch.distributed, is_mpi_available=lambda: False):
+            return call()
 
 
 @functools.cache
@@ -56,9 +50,3 @@ def _load_to_numbered_cpu(torch: Any) -> None:
         lambda storage: None,
         lambda storage, place: storage if place.startswith("cpu:") else None,
     )
-
-
-def _has_xla() -> bool:
-    from importlib.util import find_spec
-
-    return find_spec("torch_xla") is not None

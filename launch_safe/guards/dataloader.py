@@ -1,7 +1,5 @@
 """The `stop` guard for the workers of torch's `DataLoader`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -10,7 +8,6 @@ from typing import Any
 from launch_safe import cluster
 from launch_safe.guards.patching import Call, wraps
 from launch_safe.protocol import shm
-from launch_safe.protocol.shm import StopReason
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import start_thread
 
@@ -42,12 +39,11 @@ def _watch_worker(reader: int) -> None:
     def is_needed() -> bool:
         return rank.holds_sigterm and not control.ending
 
+    def is_job_terminated() -> bool:
+        return control.stop == shm.StopReason.TERMINATED
+
     while True:
         if signal.SIGTERM in os.read(reader, 64):
-            poll(
-                lambda: control.stop == StopReason.TERMINATED or not is_needed(),
-                None,
-                _WORKER_TIMEOUT,
-            )
-            if control.stop != StopReason.TERMINATED or not is_needed():
+            poll(lambda: is_job_terminated() or not is_needed(), timeout=_WORKER_TIMEOUT)
+            if not (is_job_terminated() and is_needed()):
                 os._exit(0)  # As torch's own handler does when the rank ends a worker.

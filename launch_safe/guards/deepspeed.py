@@ -4,8 +4,6 @@ On node-local storage upstream (0.20) writes `latest` on rank 0's node alone, an
 unless every rank's optimizer shard is on every node, although each rank reads only its own.
 """
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

@@ -8,10 +8,10 @@ from the adapter's names, and so loads none of it. It also finds those names in 
 dict, which in the full type only rank 0 gets.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 
@@ -30,10 +30,8 @@ def load_adapter(module: Any) -> None:
         load = model.load_state_dict
 
         def with_prefix(weights: dict[str, Any], *rest: Any, **more: Any) -> Any:
-            import torch.distributed as dist
-
             names = [[_PEFT + name.removeprefix(_PEFT) for name in weights]]
-            dist.broadcast_object_list(names)
+            torch.distributed.broadcast_object_list(names)
             return load(dict(zip(names[0], weights.values())), *rest, **more)
 
         with shadowed(model, load_state_dict=with_prefix):
@@ -50,16 +48,13 @@ def load_optimizer(module: Any) -> None:
         affected = is_sharded and getattr(plugin, "fsdp_version", 1) == 1
         if affected and call.get("use_dcp", True) and _is_empty(optimizer, call["accelerator"]):
             folder, name = Path(call["input_dir"]), f"{_KEY}_{call['optimizer_index']}"
-            _fill(
-                optimizer, call["model"], plugin, folder if folder.name == name else folder / name
-            )
+            folder = folder if folder.name == name else folder / name
+            _fill(optimizer, call["model"], plugin, folder)
         return result
 
 
 def _is_empty(optimizer: Any, accelerator: Any) -> bool:
     """Ask all ranks, since one may hold no part of any trainable weight."""
-    import torch
-
     has_state = torch.tensor(int(any(optimizer.state.values())), device=accelerator.device)
     torch.distributed.all_reduce(has_state)
     return not has_state.item()

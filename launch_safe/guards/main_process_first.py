@@ -26,13 +26,11 @@ from launch_safe.distributed.job import Job, say_once
 from launch_safe.distributed.leader_first import LeaderFirst
 from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.protocol import ranks, reports, shm
-from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import collectives, context
 from launch_safe.util import fs
 from launch_safe.util.paths import absolute
 
 Upstream = Callable[[], AbstractContextManager[Any]]
-
 
 _MAX_PATHS = 256
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -46,10 +44,9 @@ _calls: Counter[str] = Counter()  # by the fingerprint of the dataset that they 
 
 def order_in_accelerate(module: Any) -> None:
     """Patch `PartialState`, to which `Accelerator` and `AcceleratorState` hand their blocks."""
-    wraps(module.PartialState, "main_process_first")(lambda call: _ordered(call, call[0], False))
-    wraps(module.PartialState, "local_main_process_first")(
-        lambda call: _ordered(call, call[0], True)
-    )
+    state = module.PartialState
+    wraps(state, "main_process_first")(lambda call: _ordered(call, call[0], local=False))
+    wraps(state, "local_main_process_first")(lambda call: _ordered(call, call[0], local=True))
 
 
 @requires("TrainingArguments.main_process_first(local) TrainingArguments.distributed_state")
@@ -59,7 +56,9 @@ def order_in_transformers(module: Any) -> None:
         return _ordered(call, call[0].distributed_state, bool(call["local"]))
 
 
-class _Torch:
+class _Host:
+    """Gives `LeaderFirst` what it needs from torch and from the file system."""
+
     def __init__(self, job: Job, upstream: Upstream) -> None:
         self._job, self._upstream = job, upstream
 
@@ -80,11 +79,57 @@ class _Torch:
     def when_caught(self, callback: Callable[[], None]) -> None:
         collectives.when_caught(callback)
 
-    def record_writes(self) -> AbstractContextManager[dict[str, int]]:
-        return _record_writes()
+    @contextlib.contextmanager
+    def record_writes(self) -> Iterator[dict[str, int]]:
+        """Fill the map with the sizes of what the body writes to mounts that may lag."""
+        global _journal
+        _listen()
+        save = torch.save
 
-    def await_writes(self, paths: dict[str, int]) -> None:
-        _await_visible(self._job, paths)
+        @functools.wraps(save)
+        def noted_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+            _note(f)  # torch opens the file in C++, out of the audit hook's sight.
+            return save(obj, f, *args, **kwargs)
+
+        written: dict[str, int] = {}
+        with tempfile.TemporaryFile("a+b", buffering=0) as journal:
+            _journal, torch.save = journal.fileno(), noted_save
+            try:
+                yield written
+            finally:
+                _journal = None
+                if torch.save is noted_save:
+                    torch.save = save
+            journal.seek(0)
+            paths = dict.fromkeys(map(os.fsdecode, reversed(journal.read().split(b"\0")[:-1])))
+        for path in paths:
+            if (size := _size(path)) is not None and fs.may_lag(path):
+                written[path] = size
+                if len(written) == _MAX_PATHS:
+                    break
+
+    def await_writes(self, written: dict[str, int]) -> None:
+        """Wait until this node sees the files that rank 0 has just written.
+
+        A network file system remembers for up to a minute that a file was missing. A script that
+        looked for its cache before the block would miss it again inside, and build it twice.
+        """
+        job = self._job
+        hidden = {path: size for path, size in written.items() if not _visible(path, size)}
+        hidden = {path: size for path, size in hidden.items() if _shared_with_rank_0(job, path)}
+        if not hidden:
+            return
+
+        def sees_all() -> bool:
+            return all(_visible(*item) for item in hidden.items())
+
+        root, folders = os.path.commonpath(list(hidden)), {Path(path).parent for path in hidden}
+        if not fs.wait_for(Path(root), sees_all, folders):
+            job.say_once(
+                f"warning: {job.describe([job.rank])} still does not see all that rank 0 wrote in "
+                f"{root} after {fs.LONGEST_LAG:.0f} s. Continuing.",
+                topic="lag",
+            )
 
 
 def _count() -> tuple[int, int] | None:
@@ -101,26 +146,21 @@ def _count() -> tuple[int, int] | None:
 @contextlib.contextmanager
 def _ordered(upstream: Upstream, state: Any, local: bool) -> Iterator[None]:
     """Run `upstream`'s block in the right order. `state` is Accelerate's `PartialState`."""
+    if context.is_worker():
+        yield
+        return
     job = context.joined_job() if state is not None and state.num_processes > 1 else None
     count = _count() if job else None
-    block: AbstractContextManager[Any]
-    if context.is_worker() or (_open_bodies and _open_bodies[-1] == count):
-        # Nested in a body that still has its turn, the order is already right.
-        block = contextlib.nullcontext()
-    elif not job or count is None or _open_bodies:
-        block = upstream()
-    else:
-        collectives.note_caught()
-        first = state.is_local_main_process if local else state.is_main_process
-        block = LeaderFirst(job, _Torch(job, upstream), local, first).block()
-        with shm.phase(Phase.LEADING), block:
+    with shm.phase(shm.Phase.LEADING), contextlib.ExitStack() as stack:
+        if job and count is not None and not _open_bodies:
+            collectives.note_caught()
+            first = state.is_local_main_process if local else state.is_main_process
+            stack.enter_context(LeaderFirst(job, _Host(job, upstream), local, first).block())
             _open_bodies.append(collectives.count())
-            try:
-                yield
-            finally:
-                _open_bodies.pop()
-        return
-    with contextlib.nullcontext() if context.is_worker() else shm.phase(Phase.LEADING), block:
+            stack.callback(_open_bodies.pop)
+        # Nested in a body that still has its turn, the order is already right.
+        elif not _open_bodies or _open_bodies[-1] != count:
+            stack.enter_context(upstream())
         yield
 
 
@@ -144,36 +184,6 @@ def _listen() -> None:
     sys.addaudithook(_audit)
 
 
-@contextlib.contextmanager
-def _record_writes() -> Iterator[dict[str, int]]:
-    """Fill the map with the sizes of what the body writes to mounts that may lag."""
-    global _journal
-    _listen()
-    save = torch.save
-
-    @functools.wraps(save)
-    def noted_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        _note(f)  # torch opens the file in C++, out of the audit hook's sight.
-        return save(obj, f, *args, **kwargs)
-
-    written: dict[str, int] = {}
-    with tempfile.TemporaryFile("a+b", buffering=0) as journal:
-        _journal, torch.save = journal.fileno(), noted_save
-        try:
-            yield written
-        finally:
-            _journal = None
-            if torch.save is noted_save:
-                torch.save = save
-        journal.seek(0)
-        paths = dict.fromkeys(map(os.fsdecode, reversed(journal.read().split(b"\0")[:-1])))
-    for path in paths:
-        if (size := _size(path)) is not None and fs.may_lag(path):
-            written[path] = size
-            if len(written) == _MAX_PATHS:
-                break
-
-
 def _size(path: str) -> int | None:
     try:
         return 0 if os.path.isdir(path) else os.path.getsize(path)
@@ -184,28 +194,6 @@ def _size(path: str) -> int | None:
 def _visible(path: str, size: int) -> bool:
     seen = _size(path)
     return seen is not None and seen >= size
-
-
-def _await_visible(job: Job, written: dict[str, int]) -> None:
-    """Wait until this node sees the files that rank 0 has just written.
-
-    A network file system remembers for up to a minute that a file was missing. A script that looked
-    for its cache before the block would miss it again inside, and build it a second time.
-    """
-    hidden = {path: size for path, size in written.items() if not _visible(path, size)}
-    hidden = {path: size for path, size in hidden.items() if _shared_with_rank_0(job, path)}
-
-    if not hidden:
-        return
-    root, folders = os.path.commonpath(list(hidden)), {Path(path).parent for path in hidden}
-    if not fs.wait_for(
-        Path(root), lambda: all(_visible(*item) for item in hidden.items()), folders
-    ):
-        job.say_once(
-            f"warning: {job.describe([job.rank])} still does not see all that rank 0 wrote in "
-            f"{root} after {fs.LONGEST_LAG:.0f} s. Continuing.",
-            topic="lag",
-        )
 
 
 def _shared_with_rank_0(job: Job, path: str) -> bool:

@@ -16,15 +16,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from launch_safe.distributed import nested_launch as nested
 from launch_safe.distributed.job import Job
-from launch_safe.distributed.nested_launch import (
-    FRONT_END_FILE,
-    by_module,
-    outer_job,
-    refuse,
-    refuse_copies,
-    spelled,
-)
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import config, variables
 
@@ -42,8 +35,8 @@ def catch_torchrun(module: Any) -> None:
             script = list(words[1:])
         else:
             script = ["--no_python", program, *words]
-        job, nodes = outer_job(), launch.max_nodes
-        refuse_copies(job, script, launch.nproc_per_node * nodes, nodes)
+        job, nodes = nested.outer_job(), launch.max_nodes
+        nested.refuse_copies(job, script, launch.nproc_per_node * nodes, nodes)
         with _apart_from(job):
             return call()
 
@@ -53,12 +46,13 @@ def catch_deepspeed(module: Any) -> None:
 
     @wraps(module, "main")
     def _main(call: Call) -> Any:
-        job, given = outer_job(), parse(call["args"])
+        job, given = nested.outer_job(), parse(call["args"])
 
         def checked(slots: dict[str, list[int]]) -> Any:
-            script = spelled(given.module, given.no_python, [given.user_script, *given.user_args])
+            words = [given.user_script, *given.user_args]
+            script = nested.spelled(given.module, given.no_python, words)
             launchers = len(slots) if getattr(given, "no_ssh", False) else 1
-            refuse_copies(job, script, sum(map(len, slots.values())), launchers)
+            nested.refuse_copies(job, script, sum(map(len, slots.values())), launchers)
             return encode(slots)
 
         with _apart_from(job), shadowed(module, encode_world_info=checked):
@@ -75,9 +69,10 @@ def catch_second_join(module: Any) -> None:
     @wraps(module, "init_process_group")
     def _init(call: Call) -> Any:
         is_child = os.environ.get(variables.JOINED) not in (None, str(os.getpid()))
-        if is_child and FRONT_END_FILE.fullmatch(sys.argv[0]) and (job := outer_job()):
+        is_front_end = is_child and nested.FRONT_END_FILE.fullmatch(sys.argv[0])
+        if is_front_end and (job := nested.outer_job()):
             cause = "the front end has joined the job itself, so the script that it starts cannot"
-            refuse(job, cause, shlex.join(by_module(sys.argv)))
+            nested.refuse(job, cause, shlex.join(nested.by_module(sys.argv)))
         result = call()
         if config.current().job and "gloo" in module.get_backend():
             os.environ[variables.JOINED] = str(os.getpid())

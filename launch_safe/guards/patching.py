@@ -133,9 +133,9 @@ def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in attributes:
+        own.update(before)  # Not removed first: another thread may be reading it.
+        for name in attributes.keys() - before:
             own.pop(name, None)
-        own.update(before)
 
 
 def requires(*names: str) -> Callable[[Patch], Patch]:

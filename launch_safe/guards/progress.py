@@ -17,7 +17,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from launch_safe.guards.patching import Call, requires, wraps
+from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import config, shm
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import collectives
@@ -56,7 +56,11 @@ def follow_trainer(module: Any) -> None:
     _as_phase(handler_class, Phase.EVALUATING, "on_evaluate")
     _as_phase(handler_class, Phase.RUNNING, "on_train_end")
 
-    around_train(module, _loading_or_running)
+    def _train(call: Call, _: object) -> Iterator[None]:
+        with shm.phase(Phase.LOADING if call["resume_from_checkpoint"] else Phase.RUNNING):
+            yield
+
+    around_train(module, _train)
 
     @wraps(handler_class, "call_event")
     def _event(call: Call) -> Any:
@@ -70,11 +74,6 @@ def follow_trainer(module: Any) -> None:
             own.step = state.global_step
             own.enter(Phase.REPLAYING if state.global_step else Phase.TRAINING)
         return call()
-
-
-def _loading_or_running(call: Call, _: object) -> Iterator[None]:
-    with shm.phase(Phase.LOADING if call["resume_from_checkpoint"] else Phase.RUNNING):
-        yield
 
 
 def follow_collectives(module: Any) -> None:
@@ -97,15 +96,14 @@ class _Sampler:
     """Copies the state of this rank's collectives to shared memory."""
 
     def __init__(self) -> None:
-
-        self._collectives, self._torch = collectives, sys.modules["torch"]
+        self._torch = sys.modules["torch"]
         self._state, self._main = shm.own(), threading.main_thread().ident or 0
         self._nccl = collectives.of_nccl(self._torch)
         self._recorders = self._nccl, collectives.of_gloo(self._torch)
         self._count: tuple[int, int] | None = None
 
     def sample(self) -> None:
-        own, collectives, in_world = self._state, self._collectives, set[int]()
+        own, in_world = self._state, set[int]()
         moved = any([recorder.update() for recorder in self._recorders])
         with contextlib.suppress(Exception):  # There is no group just now.
             own.collectives = sum(collectives.in_world_groups().values())
@@ -191,9 +189,6 @@ def host_store(module: Any) -> None:
             return call()
         # The server stands in for rank 0's client, so that it closes with the group. A later group
         # on this port would otherwise find the keys of this one.
-        server, store_class = _serve(module, hostname, port, world_size, timeout), module.TCPStore
-        module.TCPStore = lambda *_, **__: server
-        try:
+        server = _serve(module, hostname, port, world_size, timeout)
+        with shadowed(module, TCPStore=lambda *_, **__: server):
             return call()
-        finally:
-            module.TCPStore = store_class

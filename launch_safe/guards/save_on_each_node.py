@@ -29,15 +29,12 @@ _REASONS = {
     "private": "each node has its own {path}, so each writes",
     "partly shared": "some nodes share {path}, and their leaders would write the same files",
 }
-
+# How long a node's leader waits to learn whether rank 0 saves to the same path.
+_SAME_PATH_WAIT = 60.0
 
 # For each object that has the flag, by id: what the script asked for, and what we set. It is
 # kept apart from the object, which upstream pickles and prints.
 _flags: dict[int, tuple[bool, bool]] = {}
-
-
-# How long a node's leader waits to learn whether rank 0 saves to the same path.
-_SAME_PATH_WAIT = 60.0
 _thread = threading.local()
 _saves = itertools.count(1)
 _asked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

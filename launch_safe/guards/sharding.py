@@ -81,6 +81,5 @@ def load_requirements(
     resizes = config.get("checkpoint", {}).get("load_universal") or zero.get("elastic_checkpoint")
     split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
     fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
-    return LoadRequirements(
-        layout, ranks, context.run_id(), fixed, bool(plugin), context.checksums()
-    )
+    run, verify = context.run_id(), context.checksums()
+    return LoadRequirements(layout, ranks, run, fixed, bool(plugin), verify)

@@ -9,8 +9,6 @@ The guard only waits. Destroying the group would not stop the threads while DDP 
 it, and could wait for a peer that never comes.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

@@ -1,10 +1,8 @@
-"""Patches to Weights & Biases.
+"""The `resume` and `progress` guards for Weights & Biases.
 
 The launcher names the run in `WANDB_RUN_ID`, so that all attempts draw one curve. Left at that,
 a script that opens several runs, one per fold or per rank, would pour them all into it.
 """
-
-from __future__ import annotations
 
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """What ranks and launchers tell each other about file systems and checkpoints."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Optional
 
@@ -58,7 +56,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Training:
-    """Identifies the training that wrote a checkpoint. `runs.ownership` has the rules."""
+    """Identifies the training that wrote a checkpoint. `own_checkpoints` has the rules."""
 
     id: str
     job: str
@@ -185,16 +183,25 @@ class Validation:
     pruned: bool = False  # all that it lacks is the state of the training, not the model
     stub: bool = False  # a script's own files, written before a save that never came
 
+    @property
+    def is_torn(self) -> bool:
+        return self.state == State.TORN
+
 
 @dataclass(frozen=True)
 class Origin:
     """Who saved a checkpoint, by its manifest."""
 
+    place: str  # the checkpoint's name, or its folder in a search over several folders
     run: str
     call: int
     time: float
     has_optimizer: bool
     training: Optional[Training]
+
+    @property
+    def training_id(self) -> str:
+        return self.training.id if self.training else f"{self.run}:{self.call}"
 
 
 @dataclass(frozen=True)
@@ -238,7 +245,7 @@ COPY_MODEL = Exchange[bool, list[Transfer]]("write")
 REQUEST_RESUME = Exchange[ResumeRequest, Optional[ResumeRequest]]("start training")
 COMMITTED_SAVES = Exchange[list[str], list[str]]("recover")
 LIST_CHECKPOINTS = Exchange[list[str], list[str]]("list")
-CHOOSE_CHECKPOINTS = Exchange[dict[str, Origin], list[str]]("choose")
+CHOOSE_CHECKPOINTS = Exchange[list[Origin], list[str]]("choose")
 PLAN_RESUME = Exchange[LocalCopy, ResumePlan]("check")
 OTHER_FOLDERS = Exchange[bool, list[str]]("recall")
 IDENTIFY_CALL = Exchange[bool, CallIdentity]("identify the training")

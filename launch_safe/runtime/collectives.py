@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from launch_safe.util.threads import start_thread
+from launch_safe.util.threads import Thread
 
 _INTERVAL = 0.05
 _SHORTEST_STALL = 1.0  # NCCL's watchdog notes a completion within 0.1 s.
@@ -38,10 +38,6 @@ def _counters(group: Any) -> list[int]:
     return counters
 
 
-def _calls(group: Any) -> int:
-    return sum(_counters(group))
-
-
 def _world_groups() -> dict[str, Any]:
     names = dict(dist.distributed_c10d._world.pg_names)
     size = dist.get_world_size()
@@ -50,7 +46,7 @@ def _world_groups() -> dict[str, Any]:
 
 def in_world_groups() -> dict[str, int]:
     """Return the count of each group that has all ranks. Ranks that are in step agree on it."""
-    return {name: _calls(group) for name, group in _world_groups().items()}
+    return {name: sum(_counters(group)) for name, group in _world_groups().items()}
 
 
 def last_in_world_groups() -> set[int]:
@@ -61,7 +57,8 @@ def last_in_world_groups() -> set[int]:
 def count() -> tuple[int, int]:
     """Return numbers that change whenever this rank enters a collective or makes a group."""
     world = dist.distributed_c10d._world
-    return world.group_count, sum(_calls(group) for group in list(world.pg_map) if group.size() > 1)
+    groups = (group for group in list(world.pg_map) if group.size() > 1)
+    return world.group_count, sum(sum(_counters(group)) for group in groups)
 
 
 def counted_late() -> bool:
@@ -69,15 +66,14 @@ def counted_late() -> bool:
     return dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
-class Watcher:
+class Watcher(Thread):
     """Calls back once: at the next collective, or after `timeout` seconds."""
 
     def __init__(self, callback: Callable[[], None], timeout: float = math.inf) -> None:
+        super().__init__("collectives.watcher", self._watch)
         self._callback, self._deadline = callback, time.monotonic() + timeout
-        self._before = count()
-        self._stop = threading.Event()
-        self._once = threading.Lock()
-        self._thread = start_thread("collectives.watcher", self._run)
+        self._before, self._once = count(), threading.Lock()
+        self.start()
 
     def seen(self) -> bool:
         # Destroying the group, as a failing script does on its way out, lowers the counts.
@@ -87,13 +83,9 @@ class Watcher:
         if self._once.acquire(blocking=False):
             self._callback()
 
-    def stop(self) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _run(self) -> None:
+    def _watch(self) -> None:
         # A thread that calls into torch while the interpreter shuts down aborts the process.
-        while not self._stop.wait(_INTERVAL) and threading.main_thread().is_alive():
+        while not self.stopping.wait(_INTERVAL) and threading.main_thread().is_alive():
             if self.seen() or time.monotonic() > self._deadline:
                 self.fire()
                 return
@@ -113,6 +105,8 @@ def note_caught() -> None:
 
 
 class Recorder:
+    """Reads a flight recorder of torch's, to tell whether queued collectives finish."""
+
     def __init__(self, dump: Callable[..., bytes] | None, ends_in_order: bool) -> None:
         """`ends_in_order`: a group's work finishes in the order in which it was queued."""
         self._dump, self._ends_in_order = dump, ends_in_order

@@ -11,8 +11,6 @@ import os
 import sys
 
 from launch_safe.protocol import reports, variables
-from launch_safe.protocol.reports import STACK_SIGNAL, stack_file
-from launch_safe.protocol.variables import NO_RANK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +32,7 @@ def install(fully: bool) -> None:
 
 def is_rank() -> bool:
     owner = os.environ.setdefault(variables.OWNER, str(os.getpid()))
-    if owner == NO_RANK:
+    if owner == variables.NO_RANK:
         del os.environ[variables.OWNER]
     return owner == str(os.getpid())
 
@@ -43,15 +41,15 @@ def allow_stacks() -> None:
     import faulthandler
 
     try:
-        path = stack_file(os.environ[variables.REPORTS], os.environ.get("RANK", 0))
+        path = reports.stack_file(os.environ[variables.REPORTS], os.environ.get("RANK", 0))
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     except (KeyError, OSError):
         return
     if not faulthandler.is_enabled():
         faulthandler.enable(file)
-    if STACK_SIGNAL:
+    if reports.STACK_SIGNAL:
         # Walking the frames of other threads, which go on running, could crash a healthy rank.
-        faulthandler.register(STACK_SIGNAL, file, all_threads=False)
+        faulthandler.register(reports.STACK_SIGNAL, file, all_threads=False)
 
 
 def report_exceptions(quietly: bool) -> None:

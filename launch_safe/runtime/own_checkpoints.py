@@ -1,12 +1,10 @@
-"""Decide which checkpoints a `train()` call wrote in earlier attempts. Pure functions.
+"""Finds the checkpoints that a `train()` call wrote in earlier attempts. Runs on rank 0.
 
 Each training gets a random id. Its manifests carry that id, and an attempt that resumes it keeps
 the id. The run's record names the id for each call. Where the record does not, the digests in the
 manifests decide: those of the job, the command, the environment, the settings and the data.
 
-Rank 0's search for the checkpoints that a `train()` call wrote in earlier attempts.
-
-This module reads the manifests and prints the warnings. `runs.ownership` has the rules.
+`LaterCall` has those rules, as pure functions. `Search` reads the manifests, and warns.
 """
 
 from __future__ import annotations
@@ -21,7 +19,6 @@ from pathlib import Path
 from launch_safe.checkpoint import layouts, manifest, validate
 from launch_safe.protocol import config
 from launch_safe.protocol.checkpoint import CallIdentity, Origin, Training
-from launch_safe.protocol.config import Launch
 from launch_safe.runs import identity
 from launch_safe.runtime import context
 from launch_safe.util.messages import warn
@@ -31,24 +28,7 @@ from launch_safe.util.paths import absolute
 # latest checkpoint says so has not completed. `UNKNOWN` covers a training that needs no other save.
 ENDED, UNFINISHED, UNKNOWN = "ended", "unfinished", "unknown"
 
-
-@dataclass(frozen=True)
-class Saved:
-    """One checkpoint, as its manifest describes it."""
-
-    place: str  # its name, or its folder in a search over several folders
-    run: str
-    call: int
-    time: float
-    training: Training | None
-
-    @property
-    def id(self) -> str:
-        return self.training.id if self.training else f"{self.run}:{self.call}"
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.training and self.training.progress == ENDED)
+_earlier: list[tuple[str, Training]] = []  # this process's calls, each with its masked folder
 
 
 @dataclass(frozen=True)
@@ -66,12 +46,17 @@ class RecordedCall:
     warning: str | None = None
 
 
-def latest_of_each(checkpoints: Iterable[Saved]) -> list[Saved]:
+def _has_ended(saved: Origin) -> bool:
+    return bool(saved.training and saved.training.progress == ENDED)
+
+
+def latest_of_each(checkpoints: Iterable[Origin]) -> list[Origin]:
     """Return the last commit of each training."""
-    return list({saved.id: saved for saved in sorted(checkpoints, key=lambda s: s.time)}.values())
+    by_age = sorted(checkpoints, key=lambda saved: saved.time)
+    return list({saved.training_id: saved for saved in by_age}.values())
 
 
-def may_be_of(launch: Launch, saved: Saved) -> bool:
+def may_be_of(launch: config.Launch, saved: Origin) -> bool:
     """Return whether an earlier attempt of this launch may have written it, in any call."""
     theirs = saved.training
     if not theirs or not launch.job or (theirs.job, theirs.shape) != (launch.job, launch.shape):
@@ -84,7 +69,7 @@ def may_be_of(launch: Launch, saved: Saved) -> bool:
     return is_free and theirs.progress == UNFINISHED
 
 
-def _is_from_this_start(launch: Launch, theirs: Training) -> bool:
+def _is_from_this_start(launch: config.Launch, theirs: Training) -> bool:
     """Return whether another command wrote it since the batch script last began."""
     return theirs.launch != launch.id and theirs.requeues >= launch.requeues
 
@@ -93,19 +78,19 @@ def _is_from_this_start(launch: Launch, theirs: Training) -> bool:
 class LaterCall:
     """A `train()` call in a later attempt, which looks for its checkpoints."""
 
-    launch: Launch
+    launch: config.Launch
     run: str
     counted: int  # its number in this attempt; lower than before if the script skips calls
     own: Training
     recorded: RecordedCall
 
-    def find(self, checkpoints: Iterable[Saved]) -> Saved | None:
+    def find(self, checkpoints: Iterable[Origin]) -> Origin | None:
         """Return the last commit of its training, among those of its output folder."""
         latest = latest_of_each(checkpoints)
         found = [saved for saved in latest if self.is_recorded(saved) or self._matches(saved)]
         return max(found, key=self._preference, default=None)
 
-    def find_elsewhere(self, checkpoints: Iterable[Saved]) -> Saved | None:
+    def find_elsewhere(self, checkpoints: Iterable[Origin]) -> Origin | None:
         """Do the same for other folders, where a similar training is more likely another's."""
         latest = latest_of_each(checkpoints)
         if named := [saved for saved in latest if self.is_recorded(saved)]:
@@ -121,10 +106,10 @@ class LaterCall:
         ]
         return found if alike == [found] else None
 
-    def doubtful(self, checkpoints: Iterable[Saved]) -> list[Saved]:
+    def doubtful(self, checkpoints: Iterable[Origin]) -> list[Origin]:
         """Return the last commits of this job's earlier trainings that have not ended."""
 
-        def is_of_job(saved: Saved) -> bool:
+        def is_of_job(saved: Origin) -> bool:
             if theirs := saved.training:
                 is_earlier = theirs.launch != self.launch.id
                 is_earlier = is_earlier and theirs.requeues < self.launch.requeues
@@ -135,29 +120,29 @@ class LaterCall:
         return [
             saved
             for saved in latest_of_each(checkpoints)
-            if is_of_job(saved) and saved.time >= self.launch.since and not saved.has_ended
+            if is_of_job(saved) and saved.time >= self.launch.since and not _has_ended(saved)
         ]
 
-    def is_recorded(self, saved: Saved) -> bool:
+    def is_recorded(self, saved: Origin) -> bool:
         """Return whether the record gives this training to this call."""
         known, theirs = self.recorded, saved.training
         if known.anew:
             return False
         if not theirs:  # Written by 0.1.0, whose manifests name only the run and the call.
-            is_named = known.training in (None, saved.id) and saved.time >= known.since
+            is_named = known.training in (None, saved.training_id) and saved.time >= known.since
             return is_named and (saved.run, saved.call) == (self.run, known.number)
         if theirs.id != known.training or _is_from_this_start(self.launch, theirs):
             return False
         # A record that was cut short takes whatever follows an ended training for that training.
-        is_cut = saved.has_ended and known.ended is None
+        is_cut = _has_ended(saved) and known.ended is None
         return not is_cut or (self._is_alike(theirs) and theirs.shape == self.own.shape)
 
-    def is_exact(self, saved: Saved) -> bool:
+    def is_exact(self, saved: Origin) -> bool:
         theirs, own = saved.training, self.own
         same_launch = theirs and (theirs.command, theirs.env) == (own.command, own.env)
         return bool(theirs and same_launch and self._is_alike(theirs))
 
-    def _matches(self, saved: Saved) -> bool:
+    def _matches(self, saved: Origin) -> bool:
         """Return whether the manifest alone shows that this call wrote it."""
         theirs, own = saved.training, self.own
         if not theirs or (theirs.job, theirs.settings) != (own.job, own.settings):
@@ -174,20 +159,17 @@ class LaterCall:
     def _is_alike(self, theirs: Training) -> bool:
         return (theirs.mark, theirs.settings) == (self.own.mark, self.own.settings)
 
-    def _preference(self, saved: Saved) -> tuple[bool, bool, bool, int, float]:
+    def _preference(self, saved: Origin) -> tuple[bool, bool, bool, int, float]:
         is_alike = bool(saved.training and self._is_alike(saved.training))
         return is_alike, self.is_recorded(saved), self.is_exact(saved), -saved.call, saved.time
 
 
-_earlier: list[tuple[str, Training]] = []  # this process's calls, each with its masked folder
-
-
-def saved_in(folder: str) -> Iterator[Saved]:
+def saved_in(folder: str) -> Iterator[Origin]:
     """Read the manifests on this node's file system, the highest step first."""
     with contextlib.suppress(OSError):
         for name in validate.candidates(Path(folder), layouts.TRAINER):
-            if record := manifest.peek(Path(folder, name)):
-                yield Saved(name, record.run, record.call, record.time, record.training)
+            if saved := manifest.origin(Path(folder, name)):
+                yield saved
 
 
 class Search:
@@ -209,16 +191,15 @@ class Search:
             after_twin=False,
             progress=UNKNOWN,
         )
-        known = RecordedCall(counted)
-        if config.is_later_attempt():
-            known = recall(counted, self._folder, own.mark)
+        is_later = config.is_later_attempt()
+        known = recall(counted, self._folder, mark) if is_later else RecordedCall(counted)
         self._call = LaterCall(given, context.run_id(), counted, own, known)
-        self._found: Saved | None = None
+        self._found: Origin | None = None
         self._doubtful: list[str] = []  # paths
 
     def choose_here(self, origins: dict[str, Origin | None]) -> list[str]:
         """Pick the call's checkpoints among those that any node has in the output folder."""
-        saved = _as_saved(origins)
+        saved = list(filter(None, origins.values()))
         self._found = self._call.find(saved)
         self._doubt(self._folder, saved)
         return self._resumable(origins)
@@ -228,7 +209,7 @@ class Search:
         call = self._call
         if not config.current().certain:
             return []
-        saved: list[Saved] = []
+        saved: list[Origin] = []
         for folder in identity.timestamp_variants(self._folder):
             # Other jobs' folders cost one manifest each.
             highest = next(saved_in(folder), None)
@@ -239,14 +220,15 @@ class Search:
             for folder in dict.fromkeys(each.place for each in call.doubtful(saved)):
                 self._doubt(folder, list(saved_in(folder)))
         self._found = found
-        ours = sorted((s for s in saved if found and s.id == found.id), key=lambda s: -s.time)
+        ours = [each for each in saved if found and each.training_id == found.training_id]
+        ours.sort(key=lambda each: -each.time)
         return list(dict.fromkeys([*(each.place for each in ours), *call.recorded.elsewhere]))
 
     def choose_there(self, origins: dict[str, Origin | None]) -> list[str]:
         """Pick the call's checkpoints in one of `other_folders`."""
         if not self._found:
-            recorded = filter(self._call.is_recorded, latest_of_each(_as_saved(origins)))
-            self._found = next(recorded, None)
+            latest = latest_of_each(filter(None, origins.values()))
+            self._found = next(filter(self._call.is_recorded, latest), None)
         return self._resumable(origins)
 
     def conclude(self, path: Path | None) -> CallIdentity:
@@ -259,9 +241,9 @@ class Search:
         if found and path:
             theirs = found.training or own
             flags = {key: value for key, value in vars(theirs).items() if key.startswith("after_")}
-            own = replace(own, id=found.id, **flags)
+            own = replace(own, id=found.training_id, **flags)
             step = layouts.TRAINER.step_of(path.name)
-            is_last = found.has_ended and found.place == path.name
+            is_last = _has_ended(found) and found.place == path.name
             is_over = step == known.ended if is_recorded and known.ended is not None else is_last
             if not is_recorded and not call.is_exact(found):
                 warn(
@@ -287,18 +269,14 @@ class Search:
         return CallIdentity(known.number, own, is_over, self._doubtful)
 
     def _new_training(self) -> Training:
-        own = self._call.own
-        here = [
-            other
-            for folder, other in _earlier
-            if folder == identity.without_timestamps(self._folder)
-        ]
+        own, masked = self._call.own, identity.without_timestamps(self._folder)
+        here = [other for folder, other in _earlier if folder == masked]
         ours = {other.id for _, other in _earlier}
         in_folder = saved_in(self._folder) if self._call.launch.job else ()
         return replace(
             own,
             after_launch=any(
-                saved.training and saved.training.job == own.job and saved.id not in ours
+                saved.training and saved.training.job == own.job and saved.training_id not in ours
                 for saved in in_folder
             ),
             after_call=bool(here),
@@ -306,28 +284,21 @@ class Search:
         )
 
     def _resumable(self, origins: dict[str, Origin | None]) -> list[str]:
-        found, since = self._found, self._call.recorded.since
+        wanted, since = self._found and self._found.training_id, self._call.recorded.since
         return [
-            saved.place
-            for saved in _as_saved({n: o for n, o in origins.items() if o and o.has_optimizer})
-            if found and saved.id == found.id and (saved.training or saved.time >= since)
+            name
+            for name, saved in origins.items()
+            if saved and saved.has_optimizer and saved.training_id == wanted
+            if saved.training or saved.time >= since
         ]
 
-    def _doubt(self, folder: str, saved: list[Saved]) -> None:
-        ours = {other.id for _, other in _earlier} | {self._found and self._found.id}
+    def _doubt(self, folder: str, saved: list[Origin]) -> None:
+        ours = {other.id for _, other in _earlier} | {self._found and self._found.training_id}
         self._doubtful += [
             os.path.join(folder, each.place)
             for each in self._call.doubtful(saved)
-            if each.id not in ours and each.call >= self._call.counted
+            if each.training_id not in ours and each.call >= self._call.counted
         ]
-
-
-def _as_saved(origins: dict[str, Origin | None]) -> list[Saved]:
-    return [
-        Saved(name, origin.run, origin.call, origin.time, origin.training)
-        for name, origin in origins.items()
-        if origin
-    ]
 
 
 def recall(number: int, output_dir: str, own_mark: str) -> RecordedCall:

@@ -27,8 +27,6 @@ from launch_safe.util import imports, stacks
 
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator has fork handlers of its own.
 _NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With it, asking for a GPU does not initialise CUDA.
-
-
 # Libraries whose import does nothing that a rank must do for itself: slow ones, and others.
 _SLOW = "accelerate datasets deepspeed diffusers peft torch torchvision transformers trl".split()
 _QUICK = """einops evaluate huggingface_hub launch_safe numpy packaging pandas PIL psutil pyarrow

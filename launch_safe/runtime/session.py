@@ -20,7 +20,6 @@ from launch_safe.checkpoint.layouts.base import Layout
 from launch_safe.checkpoint.save import Save, SaveMetadata
 from launch_safe.protocol import events, reports, shm
 from launch_safe.protocol.checkpoint import Training
-from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import context
 from launch_safe.runtime.stop import StopController, exit_stopped, has_stopped, note_save
 from launch_safe.util.paths import absolute
@@ -60,10 +59,6 @@ class TrainingSession:
     # Stop
     stop: StopController | None = None
     interrupted: bool = False  # it will be resumed, so its newest checkpoint must outlast it
-
-    def renumber(self, call: int) -> None:
-        """Take the number that this session had in an earlier attempt."""
-        self.call = shm.own().call = call
 
     def metadata(self, layout: Layout, step: int | None, ranks: int) -> SaveMetadata:
         training = None
@@ -127,7 +122,7 @@ def position() -> dict[str, int]:
 def staged(save: Save) -> Iterator[Path]:
     """Run `save`, and record it. Yield the folder to write into."""
     began = time.monotonic()
-    with shm.phase(Phase.SAVING), save.staged() as folder:
+    with shm.phase(shm.Phase.SAVING), save.staged() as folder:
         _thread.save = save
         try:
             yield folder
@@ -141,7 +136,3 @@ def staged(save: Save) -> Iterator[Path]:
 def current_save() -> Save | None:
     """Return the save whose staging this thread is writing into."""
     return getattr(_thread, "save", None)
-
-
-def spared_in(folder: Path) -> list[str]:
-    return [path.name for path in map(Path, spared) if str(path.parent) == absolute(folder)]

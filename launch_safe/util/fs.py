@@ -28,8 +28,6 @@ _UNSUPPORTED = (errno.EXDEV, errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EIN
 # What network file systems answer while a server or a connection recovers.
 _TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 _RETRY_FOR, _RETRY_EVERY = 10.0, 0.5
-
-
 _LOCAL = frozenset(
     "ext2 ext3 ext4 xfs btrfs bcachefs zfs f2fs tmpfs ramfs overlay squashfs erofs rootfs apfs hfs "
     "vfat exfat ntfs3 fuseblk fuse.fuse-overlayfs proc sysfs devtmpfs devpts".split()

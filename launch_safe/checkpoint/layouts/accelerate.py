@@ -1,7 +1,5 @@
 """The checkpoints of `Accelerator.save_state`. Its model and optimizer have Trainer's names."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from launch_safe.checkpoint.layouts.base import Layout, Role

@@ -10,11 +10,10 @@ from typing import Any
 
 from launch_safe.guards.patching import Call, replace, wraps
 from launch_safe.runtime import session
-from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.paths import absolute
 
 # A generator that yields once, where upstream's `train` runs. It may change the call's arguments.
-Hook = Callable[[Call, TrainingSession], Iterator[None]]
+Hook = Callable[[Call, session.TrainingSession], Iterator[None]]
 _HOOKS = "_launch_safe_train_hooks"
 
 FLAG = "TrainingArguments.save_on_each_node"
@@ -35,7 +34,7 @@ def around_train(module: Any, hook: Hook) -> None:
                 return call()
 
 
-def sessions_with(**attributes: Any) -> Iterator[tuple[Any, TrainingSession]]:
+def sessions_with(**attributes: Any) -> Iterator[tuple[Any, session.TrainingSession]]:
     """Yield each Trainer that has this very state or callback handler, with its session."""
     for trainer, own in session.latest():
         if all(getattr(trainer, name, None) is value for name, value in attributes.items()):

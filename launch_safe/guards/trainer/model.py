@@ -21,26 +21,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import (
-    files,
-    layouts,
-    placement,
-    staging,
-    storage_groups,
-    transfer,
-    validate,
-)
+from launch_safe.checkpoint import files, layouts, placement, staging, transfer, validate
 from launch_safe.checkpoint.errors import collective_errors
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import WEIGHT_SHARD
-from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
+from launch_safe.checkpoint.storage_groups import locate
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import say_once
 from launch_safe.guards import save_on_each_node, sharding
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.guards.trainer import ENGINES, FLAG
 from launch_safe.protocol import checkpoint as steps
-from launch_safe.protocol.checkpoint import Transfer
 from launch_safe.runtime import context, optional_barrier, session
 from launch_safe.util import fs
 
@@ -74,14 +65,11 @@ def _stage_in(trainer_class: type) -> None:
         by_all = sharding.by_transformers(trainer)
         if nested or by_all or not trainer.args.should_save or given is ...:
             return call()
-        folder, _thread.staging = Path(given or trainer.args.output_dir), True
-        try:
-            lead_in = f"cannot save the model to {folder}"
-            with collective_errors(Group(), lead_in, folder), _staged(folder) as draft:
-                call["output_dir"] = str(draft)
-                return call()
-        finally:
-            _thread.staging = False
+        folder = Path(given or trainer.args.output_dir)
+        errors = collective_errors(Group(), f"cannot save the model to {folder}", folder)
+        with shadowed(_thread, staging=True), errors, _staged(folder) as draft:
+            call["output_dir"] = str(draft)
+            return call()
 
 
 @contextlib.contextmanager
@@ -91,7 +79,7 @@ def _staged(folder: Path) -> Iterator[Path]:
     if not files.can_delete(folder):
         yield folder
         return
-    stage = Staging.new(folder)
+    stage = staging.Staging.new(folder)
     draft = stage.root / "model"
     try:
         staging.recover(folder)
@@ -103,7 +91,7 @@ def _staged(folder: Path) -> Iterator[Path]:
         written = set(files.walk(draft))
         fs.fsync_all(draft, written)
         validate.check_written(draft, written)
-        stage.prepare(record := PrepareRecord("", draft.name, ".", Mode.MERGE))
+        stage.prepare(record := staging.PrepareRecord("", draft.name, ".", staging.Mode.MERGE))
         stage.commit(record)
     except BaseException:
         stage.abandon()
@@ -154,9 +142,8 @@ def _group(trainer: Any, skipped: bool) -> Group | None:
     if trainer.args.world_size == 1 or not (job := context.joined_job()):
         return context.group_for(trainer.args.world_size, _TITLE)
     if not skipped:
-        return optional_barrier.require_all(
-            job, _TITLE, "called save_model", f"With {engine}, {_FIX}"
-        )
+        fix = f"With {engine}, {_FIX}"
+        return optional_barrier.require_all(job, _TITLE, "called save_model", fix)
     timeout = _TIMEOUT_IN_TRAINING if trainer.is_in_train else _TIMEOUT
     if not (group := optional_barrier.optional(job, _TITLE, timeout)):
         say_once(f"warning: save_model wrote no model. With FSDP, {_FIX}")
@@ -166,9 +153,9 @@ def _group(trainer: Any, skipped: bool) -> Group | None:
 @contextlib.contextmanager
 def _copied(group: Group, args: Any, folder: str) -> Iterator[None]:
     """Have rank 0 alone write in the body, and then copy its files to the other writers."""
-    location, written = storage_groups.locate(group, folder, per_host=True, quiet=True), set[str]()
+    location, written = locate(group, folder, per_host=True, quiet=True), set[str]()
 
-    def plan(_: object) -> dict[int, list[Transfer]]:
+    def plan(_: object) -> dict[int, list[steps.Transfer]]:
         held: dict[int, dict[str, int]] = {writer: {} for writer in location.writer_of}
         sizes = {name: fs.size(location.folder / name) for name in written}
         held[0] = {name: size for name, size in sizes.items() if size is not None}

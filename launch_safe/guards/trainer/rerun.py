@@ -7,8 +7,6 @@ A call is recognized by digests of its data and settings. Counting calls is not 
 may skip the folds or stages that it has finished.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -23,7 +21,6 @@ from launch_safe.guards.patching import Call, replace, wraps
 from launch_safe.guards.trainer import sessions_with
 from launch_safe.protocol import config, events, reports
 from launch_safe.runtime import context, own_checkpoints, session
-from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.paths import absolute
 
 _SETTINGS = ("seed", "learning_rate", "max_steps", "num_train_epochs")
@@ -32,6 +29,7 @@ _MORE_SETTINGS = """
     max_grad_norm label_smoothing_factor per_device_train_batch_size save_strategy save_steps
     """.split()
 _MODEL_SETTINGS = ("model_type", "hidden_size", "num_hidden_layers")
+_CALLBACKS = "transformers.trainer_callback"
 
 
 class _LastStep(int):
@@ -65,7 +63,7 @@ def install(module: Any) -> None:
         return call()
 
 
-def _on_begin(trainer: Any, own: TrainingSession) -> None:
+def _on_begin(trainer: Any, own: session.TrainingSession) -> None:
     step = trainer.state.global_step = int(trainer.state.global_step)
     own.has_begun = True
     if own.continuation:
@@ -139,7 +137,7 @@ def progress(trainer: Any) -> str:
         stopped_early = any(
             callback.early_stopping_patience_counter >= callback.early_stopping_patience
             for callback in trainer.callback_handler.callbacks
-            if isinstance(callback, _upstream().EarlyStoppingCallback)
+            if isinstance(callback, sys.modules[_CALLBACKS].EarlyStoppingCallback)
         )
         is_over = stopped_early or state.global_step >= state.max_steps
         return own_checkpoints.ENDED if is_over else own_checkpoints.UNKNOWN
@@ -150,14 +148,10 @@ def progress(trainer: Any) -> str:
     return own_checkpoints.UNKNOWN
 
 
-def _upstream() -> Any:
-    return sys.modules["transformers.trainer_callback"]
-
-
 def _saves_last_step(trainer: Any) -> bool:
     """Ask upstream's own rule, since only later versions save there."""
     with contextlib.suppress(Exception):  # A script that replaces that rule may not fit it.
-        upstream, state = _upstream(), copy.copy(trainer.state)
+        upstream, state = sys.modules[_CALLBACKS], copy.copy(trainer.state)
         state.global_step, control = state.max_steps, upstream.TrainerControl()
         upstream.DefaultFlowCallback().on_step_end(trainer.args, state, control)
         return bool(control.should_save)

@@ -27,8 +27,7 @@ from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.guards.trainer import FLAG, around_train, as_given, rerun
 from launch_safe.protocol import checkpoint as steps
 from launch_safe.protocol import config, events, reports, shm
-from launch_safe.protocol.checkpoint import Origin, ResumeRequest, State
-from launch_safe.protocol.shm import Phase
+from launch_safe.protocol.checkpoint import Origin, ResumeRequest
 from launch_safe.runtime import context, session
 from launch_safe.runtime.own_checkpoints import Search
 from launch_safe.runtime.session import Continuation, TrainingSession
@@ -55,7 +54,7 @@ def _resume(call: Call, own: TrainingSession) -> Iterator[None]:
     if not (group := context.group_for(trainer.args.world_size, "resume")):
         yield
         return
-    with shm.phase(Phase.LOADING):
+    with shm.phase(shm.Phase.LOADING):
         if call["trial"] is None:
             doubtful = find_own(group, trainer, own)
             own.continuation = own.continuation or _latest_in_folder(group, trainer)
@@ -92,15 +91,13 @@ def find_own(group: Group, trainer: Any, own: TrainingSession) -> list[str]:
     if config.is_later_attempt():
         resuming = _resuming(group, trainer, folder)
         path = resuming.newest(lambda found: search.choose_here(found))
-        others = (
-            () if path else group.agree(steps.OTHER_FOLDERS, None, lambda _: search.other_folders())
-        )
-        for folder in others:
-            resuming = _resuming(group, trainer, folder)
-            if path := resuming.newest(lambda found: search.choose_there(found)):
-                break
+        if not path:
+            for folder in group.agree(steps.OTHER_FOLDERS, None, lambda _: search.other_folders()):
+                resuming = _resuming(group, trainer, folder)
+                if path := resuming.newest(lambda found: search.choose_there(found)):
+                    break
     known = group.agree(steps.IDENTIFY_CALL, None, lambda _: search.conclude(path))
-    own.renumber(known.number)
+    own.call = shm.own().call = known.number  # The number that it had in an earlier attempt.
     own.training, own.progress = known.training, lambda: rerun.progress(trainer)
     if path and resuming:
         own.continuation = Continuation(_take(resuming, path, folder), known.is_over)
@@ -192,9 +189,7 @@ def _reconcile(requests: dict[int, ResumeRequest]) -> ResumeRequest | None:
         return None
     # A script may find the checkpoint on one rank and send its path to the others.
     found = {each.name for each in requests.values() if not each.by_name}
-    named = {
-        each.name: r for r, each in requests.items() if each.by_name and each.name not in found
-    }
+    named = {each.name: rank for rank, each in requests.items() if each.name not in found}
     if len(named) > 1:
         (one, first), (other, second) = list(named.items())[:2]
         raise CheckpointError(
@@ -234,10 +229,8 @@ def _scripts_choice(group: Group, trainer: Any, asked: Any) -> Any:
             f"{path} has the highest step, but is left from an older training: "
             f"{older[path.name]} was saved later. To resume that one, name it or use --resume."
         )
-    is_same = (
-        request and request.name and absolute(path) == os.path.join(request.folder, request.name)
-    )
-    return asked if is_same else spelled
+    wanted = request and request.name and os.path.join(request.folder, request.name)
+    return asked if absolute(path) == wanted else spelled
 
 
 def find_usable(module: Any) -> None:
@@ -265,17 +258,14 @@ def _newest_here(folder: Path) -> str:
             _recover(folder)
     torn = {}
     for name in validate.candidates(folder, layouts.TRAINER):
-        if (found := validate.validate_folder(folder / name, layouts.TRAINER)).state != State.TORN:
+        if not (found := validate.validate_folder(folder / name, layouts.TRAINER)).is_torn:
             break
         torn[name] = found
     else:
         name = ""
-    if (
-        torn
-        and job
-        and (groups := groups or storage_groups.measure(job, folder))
-        and groups.count > 1
-    ):
+    if torn and job and not groups:
+        groups = storage_groups.measure(job, folder)
+    if torn and groups and groups.count > 1:
         return name or next(iter(torn))  # Other nodes may have the rest: `train` will ask them.
     # A script may want only the weights. If it resumes, `train` refuses such a checkpoint.
     name = name or next((n for n in torn if torn[n].pruned or _has_model(folder / n)), "")

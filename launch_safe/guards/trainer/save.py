@@ -27,6 +27,7 @@ from launch_safe.runtime import context, optional_barrier, session
 from launch_safe.runtime.session import TrainingSession
 from launch_safe.util import fs
 from launch_safe.util.messages import warn
+from launch_safe.util.paths import absolute
 
 _KEEP_IN_PLACE = files.OURS + "staged"
 _ALL_MUST_SAVE = (
@@ -72,20 +73,18 @@ def _save(call: Call, stages_itself: bool) -> Any:
     _finish(trainer, own)
     step, args = trainer.state.global_step, trainer.args
     name = f"checkpoint-{step}"
+    group: Group | None
     if args.world_size > 1 and (job := context.joined_job()):
         own.points[session.SAVE_BEGIN] += 1
         deed = f"began to save {name}"
-        group: Group | None = optional_barrier.require_all(
-            job, f"save {name}", deed, _ALL_MUST_SAVE
-        )
+        group = optional_barrier.require_all(job, f"save {name}", deed, _ALL_MUST_SAVE)
     else:
         group = context.group_for(args.world_size, f"save {name}")
     if not group:
         return call()
     run_dir, per_host = trainer._get_output_dir(trial=trial), save_on_each_node.asked_for(args)
-    location = storage_groups.locate(
-        group, run_dir, per_host, trainer.hp_search_backend is not None
-    )
+    is_search = trainer.hp_search_backend is not None
+    location = storage_groups.locate(group, run_dir, per_host, quiet=is_search)
     if not location.known:
         return call()
     # A folder that appeared during this training is a subclass's or a callback's.
@@ -146,7 +145,8 @@ def _best_name(trainer: Any) -> str:
 
 
 def _rotate(folder: Path, limit: int | None, *keep: str) -> None:
-    retention.rotate(folder, layouts.TRAINER, limit, (*keep, *session.spared_in(folder)), folder)
+    spared = [p.name for p in map(Path, session.spared) if str(p.parent) == absolute(folder)]
+    retention.rotate(folder, layouts.TRAINER, limit, (*keep, *spared), folder)
 
 
 def _finish(trainer: Any, own: TrainingSession) -> None:

@@ -23,10 +23,8 @@ from launch_safe.guards import sharding
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.guards.trainer import around_train, sessions_with
 from launch_safe.protocol import config, events, ranks, reports, shm
-from launch_safe.protocol.checkpoint import State
 from launch_safe.protocol.shm import Phase, StopReason
 from launch_safe.runtime import context, session, stop
-from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.messages import say, warn
 
 
@@ -57,7 +55,7 @@ def stop_in_time(module: Any) -> None:
         return call()
 
 
-def _control(call: Call, own: TrainingSession) -> Iterator[None]:
+def _control(call: Call, own: session.TrainingSession) -> Iterator[None]:
     # A search cannot be resumed, nor can a training that a callback of another one runs.
     trainer, is_nested = call[0], any(other.stop for _, other in session.running())
     can_stop = call["trial"] is None and not is_nested
@@ -76,7 +74,7 @@ def _control(call: Call, own: TrainingSession) -> Iterator[None]:
 
 
 class _TrainerStop(stop.StopController):
-    def __init__(self, trainer: Any, own: TrainingSession, group: Group) -> None:
+    def __init__(self, trainer: Any, own: session.TrainingSession, group: Group) -> None:
         keys = group.job.next_round(ranks.STOP) if group.job else None
         steps, batches = (keys and keys.under(name) for name in (ranks.STEPS, ranks.BATCHES))
         super().__init__(StepConsensus(steps, group.rank, "the end of a step"))
@@ -123,15 +121,13 @@ class _TrainerStop(stop.StopController):
     def _decide(self, request: int, ahead: int) -> int:
         state, estimator, left = self._trainer.state, self.estimator, self.time_left()
         if not request and left < math.inf:
-            estimator.parameters = estimator.parameters or sharding.parameter_count(
-                self._trainer.model
-            )
+            if not estimator.parameters:
+                estimator.parameters = sharding.parameter_count(self._trainer.model)
             to_go = state.max_steps - state.global_step
             request = estimator.decide(request, left, ahead, to_go, self._evaluates_within(ahead))
         every = config.current().save_every
-        return request or (
-            stop.SAVE if every and time.monotonic() - self._last_save >= every else 0
-        )
+        is_due = every and time.monotonic() - self._last_save >= every
+        return request or (stop.SAVE if is_due else 0)
 
     def _evaluates_within(self, ahead: int) -> bool:
         args, state = self._trainer.args, self._trainer.state
@@ -216,7 +212,7 @@ def _obstacle_to_resume(trainer: Any) -> str | None:
         return None
     folder = Path(trainer.args.output_dir, name)
     found = validate.validate_folder(folder, layouts.TRAINER)
-    if found.state != State.TORN:
+    if not found.is_torn:
         if not config.current().resume and not manifest.peek(folder):
             warn(
                 f"{folder} was not saved through launch-safe, so a later attempt starts again "

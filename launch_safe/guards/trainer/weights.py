@@ -26,12 +26,10 @@ from launch_safe.distributed.job import say_once
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.guards.trainer import ENGINES, around_train
 from launch_safe.runtime import session
-from launch_safe.runtime.session import TrainingSession
 from launch_safe.util.messages import counted, listed
 
 _COMPILED = "_orig_mod"
 _SAMPLES = 16
-
 
 Weights = dict[str, Any]
 
@@ -57,10 +55,8 @@ def load_all_weights(module: Any) -> None:
     @wraps(module.Trainer, "_save")
     def _save(call: Call) -> Any:
         trainer, folder, result = call[0], call["output_dir"], call()
-        has_own_load = (
-            type(trainer)._load_from_checkpoint is not module.Trainer._load_from_checkpoint
-        )
-        if session.current_save() and not has_own_load and not trainer.is_deepspeed_enabled:
+        is_usual = type(trainer)._load_from_checkpoint is module.Trainer._load_from_checkpoint
+        if session.current_save() and is_usual and not trainer.is_deepspeed_enabled:
             _check_adapter(trainer, folder)
         return result
 
@@ -78,7 +74,7 @@ def load_all_weights(module: Any) -> None:
             report(trainer, f"{what} ({which})", *args, **kwargs)
         return result
 
-    def check_loads(call: Call, _: TrainingSession) -> Iterator[None]:
+    def check_loads(call: Call, _: object) -> Iterator[None]:
         trainer = call[0]
         methods = {n: partial(checked, trainer, getattr(trainer, n), _REPORTS[n]) for n in _REPORTS}
         with shadowed(trainer, **methods):
@@ -90,10 +86,8 @@ def load_all_weights(module: Any) -> None:
 def _check_adapter(trainer: Any, folder: str | None) -> None:
     """Warn at the first save, and not days later at the resume, of weights that PEFT leaves out."""
     model = getattr(trainer.model, _COMPILED, trainer.model)
-    path, adapters = (
-        Path(folder or "", "adapter_model.safetensors"),
-        getattr(model, "peft_config", ()),
-    )
+    path = Path(folder or "", "adapter_model.safetensors")
+    adapters = getattr(model, "peft_config", ())
     if not adapters or trainer.is_fsdp_enabled or not path.is_file():
         return
     from safetensors import SafetensorError, safe_open
@@ -104,10 +98,8 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
     except (OSError, SafetensorError):  # The commit reports a damaged file.
         return
     # An adapter's own weights have its name in theirs, and are always saved.
-    lost = [
-        n for n in _fingerprints(model) if n not in saved and set(adapters).isdisjoint(n.split("."))
-    ]
-    if lost:
+    others = (name for name in _fingerprints(model) if set(adapters).isdisjoint(name.split(".")))
+    if lost := [name for name in others if name not in saved]:
         say_once(
             f"warning: the checkpoints lack {counted(len(lost), 'trainable weight')} "
             f"({listed(lost, limit=3)}), so a restart or a requeue cannot resume from them. "
