@@ -83,6 +83,8 @@ def patch(setup: Setup) -> None:
 
 
 class OnePort(RendezvousParams):
+    address = None  # MASTER_ADDR might name another host.
+
     @property
     def ports(self) -> list[int]:
         """The derived ones might belong to other programs."""
@@ -100,8 +102,8 @@ class Launcher:
         placement = Placement(
             "scale", Starter.STEP, self.node, setup.nodes, str(setup.root), one_node=True
         )
-        task = Task(self.host, self.host, Request(DistributedFlags(num_processes=setup.size)))
-        params = OnePort(placement, task, None, setup.port, "digest", 600)
+        flags = DistributedFlags(num_processes=setup.size, main_process_port=setup.port)
+        params = OnePort(placement, Task(self.host, self.host, Request(flags)), "digest", 600)
         self.rendezvous = join(params, partial(make_plan, placement))
         local = self.rendezvous.local
         assert (local.nodes, local.assignment.ranks) == (setup.nodes, self.ranks)

@@ -87,7 +87,7 @@ def _waits(port: int, nodes: int, per_node: int) -> Iterator[tuple[str, int, Cal
     yield "rank: stop lease", min(size, POLLERS), lambda: _lease(job).step(0, max)
 
     placement = Placement("scale", Starter.STEP, 1, nodes)
-    params = RendezvousParams(placement, Task("", ""), None, port, "", 0)
+    params = RendezvousParams(placement, Task("", ""), "", 0)
     peer: Any = SimpleNamespace(
         store=job.root, is_lead=False, closed=[], own_address="", local=SimpleNamespace(tasks=nodes)
     )

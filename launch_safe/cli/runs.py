@@ -1,7 +1,5 @@
 """`launch-safe status` shows what a running job does, and `launch-safe report` sums up a run."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json
@@ -68,9 +66,8 @@ class _Status:
             if live.still_for >= 10:
                 lines.append(f"no step or collective for {duration(live.still_for)}")
         else:
-            lines = [
-                f"{title}: {self._ending or 'no answer; it was killed, or its mount is stuck'}"
-            ]
+            ending = self._ending or "no answer; it was killed, or its mount is stuck"
+            lines = [f"{title}: {ending}"]
         commit = self._history.last_commit
         age = duration(max(time.time() - self._history.last_commit_time, 0))
         lines.append("last checkpoint: " + (f"{commit.path}, {age} ago" if commit else "none"))
@@ -87,13 +84,13 @@ def _rows(ranks: tuple[StatusRow, ...]) -> list[str]:
     stretches = [[rank] for rank in ranks]
     if len(ranks) > _MOST_ROWS:
         stretches = [list(alike) for _, alike in itertools.groupby(ranks, doing)]
-    table = [("rank", "host", f"{'step':>8}  phase")]
+    cells = [("rank", "host", f"{'step':>8}  phase")]
     for stretch in stretches:
         numbers = "-".join(dict.fromkeys(str(row.rank) for row in (stretch[0], stretch[-1])))
         hosts = listed(dict.fromkeys(row.host for row in stretch), limit=2)
-        table.append((numbers, hosts, doing(stretch[0])))
-    first, second = (max(len(row[n]) for row in table) for n in (0, 1))
-    return [f"{numbers:>{first}}  {hosts:<{second}}{rest}" for numbers, hosts, rest in table]
+        cells.append((numbers, hosts, doing(stretch[0])))
+    first, second = (max(len(row[n]) for row in cells) for n in (0, 1))
+    return [f"{numbers:>{first}}  {hosts:<{second}}{rest}" for numbers, hosts, rest in cells]
 
 
 def run_status(argv: list[str]) -> int:
@@ -143,28 +140,18 @@ def _row(attempt: AttemptSummary) -> list[str]:
 
 
 def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
+    title = f"run {run}: {counted(len(attempts), 'attempt')}, recorded in {path}"
     heads = ["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]
-    times = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
-    totals = [
-        *times,
-        counted(sum(attempt.checkpoints for attempt in attempts), "checkpoint"),
-        counted(sum(attempt.steps_redone for attempt in attempts), "step") + " redone",
-    ]
-    return "\n".join(
-        [
-            f"run {run}: {counted(len(attempts), 'attempt')}, recorded in {path}",
-            *table([heads, *map(_row, attempts)]),
-            "in all: " + ", ".join(totals),
-        ]
-    )
+    totals = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
+    totals.append(counted(sum(attempt.checkpoints for attempt in attempts), "checkpoint"))
+    totals.append(counted(sum(attempt.steps_redone for attempt in attempts), "step") + " redone")
+    return "\n".join([title, *table([heads, *map(_row, attempts)]), "in all: " + ", ".join(totals)])
 
 
 def run_report(argv: list[str]) -> int:
     args = report_parser().parse_args(argv)
-    given = Path(args.job or "")
-    if args.job and (given.is_file() or (given / state_folder.FILE).is_file()):
-        paths = [given if given.is_file() else given / state_folder.FILE]
-    else:
+    given = [Path(args.job), Path(args.job, state_folder.FILE)] if args.job else []
+    if not (paths := [path for path in given if path.is_file()]):
         found = state_folder.find(args.job, args.state_dir)
         paths = [folder / state_folder.FILE for folder in reversed(found)]
     runs = [(path, *_read(path)) for path in paths]

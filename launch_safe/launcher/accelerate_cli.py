@@ -19,7 +19,6 @@ from typing import Any
 
 from launch_safe import cluster
 from launch_safe.launcher import config_files
-from launch_safe.launcher.config_files import Document
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Request
 from launch_safe.util.messages import warn
@@ -56,13 +55,21 @@ class AccelerateArgs:
 
     mode: Mode
     args: argparse.Namespace
-    config: Document | None = None
+    config: config_files.Document | None = None
 
     @property
     def on_cpu(self) -> bool:
         # A quoted `use_cpu: "false"` reaches the ranks as text, and they read it as false.
         cpu = self.args.cpu or getattr(self.args, "use_cpu", False) or False
         return self.mode == Mode.SIMPLE and str(cpu).lower() not in config_files.FALSE_WORDS
+
+    @property
+    def deepspeed_launcher(self) -> str | None:
+        """DeepSpeed's own launcher, if Accelerate uses one in torchrun's place on several nodes."""
+        if self.mode != Mode.DEEPSPEED or not self.args.deepspeed_hostfile:
+            return None
+        launcher = self.args.deepspeed_multinode_launcher or "pdsh"
+        return None if launcher == "standard" else launcher
 
 
 def _upstream() -> Any:
@@ -76,7 +83,7 @@ def _upstream() -> Any:
     return launch
 
 
-def recognised() -> bool:
+def is_supported() -> bool:
     """Return whether this Accelerate has the functions that we replace or call."""
     names = (*_MODES, "launch_command", *_BUILDERS.split())
     return all(callable(getattr(_upstream(), name, None)) for name in names)
@@ -95,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 @contextlib.contextmanager
-def _explained(config: Document | None) -> Iterator[None]:
+def _explained(config: config_files.Document | None) -> Iterator[None]:
     """Turn Accelerate's refusals into ours."""
     try:
         yield
@@ -104,7 +111,7 @@ def _explained(config: Document | None) -> Iterator[None]:
         raise LaunchError(f"Accelerate refuses these settings{where}: {error}") from error
 
 
-def _config(args: argparse.Namespace) -> Document | None:
+def _config(args: argparse.Namespace) -> config_files.Document | None:
     default = "" if args.cpu else getattr(_upstream(), "default_config_file", "")
     path = args.config_file or default
     return config_files.read_accelerate_config(path) if os.path.isfile(path) else None
@@ -150,7 +157,7 @@ def resolve(parsed: argparse.Namespace, tasks: int = 2, ranks_here: int = 1) -> 
     if tasks * ranks_here > 1 or not args.multi_gpu:
         args.num_processes = tasks * ranks_here
     found: list[tuple[Mode, argparse.Namespace]] = []
-    if not recognised():
+    if not is_supported():
         return AccelerateArgs(Mode.STOCK, args)
     starters = {name: getattr(upstream, name) for name in _MODES}
     level, config = upstream.logger.level, _config(args)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shlex
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -13,20 +11,18 @@ from dataclasses import replace
 from launch_safe import cluster
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import accelerate_cli, machine, summary, worker_spec
+from launch_safe.launcher import accelerate_cli, machine, output, signals, summary, worker_spec
 from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import ControlClient, JointExit, LocalControl, broadcast
 from launch_safe.launcher.coordinator import Coordinator
 from launch_safe.launcher.graceful_stop import signal_grace
 from launch_safe.launcher.monitor import failure_report, heartbeat
-from launch_safe.launcher.output import Logs, Relay
 from launch_safe.launcher.preload import Preloader
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.rendezvous import SHUTDOWN_GRACE, RendezvousParams, RendezvousResult
 from launch_safe.launcher.rendezvous.join import join
-from launch_safe.launcher.signals import STARTED, Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.worker_spec import WorkerSpecs
 from launch_safe.protocol import variables
@@ -37,7 +33,7 @@ from launch_safe.protocol.rendezvous import RUN, LocalPlan, RunIdentity
 from launch_safe.topology.planner import make_plan
 from launch_safe.util import network
 from launch_safe.util.log import debug
-from launch_safe.util.messages import say, warn
+from launch_safe.util.messages import say
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import repeat, start_thread
 
@@ -59,8 +55,6 @@ class Agent:
         self._command, self._request, self._placement = command, request, placement
         self._options, self._resolved, self._slots = command.options, resolved, slots
         self._via_accelerate = self._options.via == "accelerate"
-        # The doctor's launch is not recorded, and the doctor has work left when it returns.
-        self._is_check = command.script[0] == "launch_safe.doctor"
         self._host = socket.gethostname()
         self._device_variables, self._usable_gpus = machine.devices()
 
@@ -73,14 +67,15 @@ class Agent:
         env = self._accelerate_environment(local)
         specs = WorkerSpecs(self._command, self._resolved, local, rendezvous, placement.one_node)
         if plan:
-            self._announce(plan, specs)
+            summary.announce(placement, plan, specs)
         code, joint_exit = 0, None
         if not dry_run:
             exits_jointly = placement.ends_with_first_failure and placement.tasks > 1
-            if rendezvous and exits_jointly and not self._is_check:
+            # The doctor has work left when its launch returns.
+            if rendezvous and exits_jointly and not self._command.is_doctor:
                 joint_exit = JointExit(rendezvous, placement.one_node)
             env = self._add_devices(env, local, rendezvous)
-            code = _Attempts(specs, env, plan, recorded=not self._is_check).run()
+            code = _Attempts(specs, env, plan).run()
         cluster.scheduler(os.environ).request_requeue(code)
         if rendezvous and rendezvous.is_lead:  # Its store stays open until the others have gone.
             closed = rendezvous.liveness.closed
@@ -104,7 +99,8 @@ class Agent:
             if dry_run or not worker_spec.has_rank_variables(self._resolved, plan.world_size):
                 return plan, LocalPlan.of(plan, 0), None
         debug("rendezvous as task %s of %d", placement.task, placement.tasks)
-        rendezvous = join(self._rendezvous_params(task), self._make_plan)
+        params = RendezvousParams(placement, task, self._command.digest, self._command.join_timeout)
+        rendezvous = join(params, self._make_plan)
         return rendezvous.plan, rendezvous.local, rendezvous
 
     def _describe_task(self) -> Task:
@@ -124,23 +120,6 @@ class Agent:
             cores=machine.cores(),
             machine_cores=machine.machine_cores(),
             claims={name: int(value) for name, value in stale.items() if value.isdecimal()},
-        )
-
-    def _rendezvous_params(self, task: Task) -> RendezvousParams:
-        flags, placement = self._request.merged, self._placement
-        address = flags.main_process_ip
-        if not address and placement.scheduled and placement.tasks > 1:
-            address = os.environ.get("MASTER_ADDR")
-        several_each = (self._request.flags.num_processes or 0) > placement.tasks
-        knows_lead = placement.hosts or placement.one_node or address
-        return RendezvousParams(
-            placement=placement,
-            task=task,
-            address=address or None,
-            port=flags.main_process_port,
-            digest=self._command.digest,
-            timeout=self._command.join_timeout,
-            may_use_mpi=placement.kind == "mpi" and not knows_lead and several_each,
         )
 
     def _make_plan(self, tasks: Sequence[Task]) -> Plan:
@@ -165,17 +144,6 @@ class Agent:
             )
             return accelerate_cli.build_environment(self._resolved, local.world_size > 1)
 
-    def _announce(self, plan: Plan, specs: WorkerSpecs) -> None:
-        about = (self._placement, plan, specs.local, self._options)
-        if self._options.dry_run and self._options.json:
-            print(json.dumps(summary.as_json(*about, specs.argv(0))), flush=True)
-        elif self._options.dry_run:
-            print(f"{summary.as_text(*about)}\ncommand: {shlex.join(specs.argv(0))}", flush=True)
-        elif not self._command.args.quiet:
-            say(summary.as_text(*about))
-        for warning in plan.warnings:
-            warn(warning)
-
     def _add_devices(
         self, env: dict[str, str], local: LocalPlan, rendezvous: RendezvousResult | None
     ) -> dict[str, str]:
@@ -194,23 +162,23 @@ class Agent:
 class _Attempts:
     """Runs the ranks, again after a failure, until the lead decides that the job is over."""
 
-    def __init__(
-        self, specs: WorkerSpecs, env: dict[str, str], plan: Plan | None, recorded: bool
-    ) -> None:
+    def __init__(self, specs: WorkerSpecs, env: dict[str, str], plan: Plan | None) -> None:
         """`plan` is None except on the lead."""
         self._specs, self._env, self._rendezvous = specs, dict(env), specs.rendezvous
-        self._options, self._local, args = specs.command.options, specs.local, specs.resolved.args
+        local, args = specs.local, specs.resolved.args
+        self._options, self._local = specs.command.options, local
         self._max_restarts = args.max_restarts
         self._scratch = tempfile.mkdtemp(prefix="launch-safe-")
-        self._reaper, self._signals = Reaper(self._scratch), Signals()
+        self._reaper = Reaper(self._scratch)
+        signals.handle_all()
         self._ranks = ranks = heartbeat.LocalRanks(self._scratch, specs.host, specs.ranks(env))
         ranks.shared.stops = "stop" in self._options.guards
         starts_ranks = specs.has_rank_variables and not specs.via_accelerate
-        self._logs = Logs(args, self._scratch) if starts_ranks else None
-        self._relay = Relay(self._local.world_size, self._local.tasks, self._options.raw_output)
+        self._logs = output.Logs(args) if starts_ranks and output.wants_logs(args) else None
+        self._relay = output.Relay(local.world_size, local.tasks, self._options.raw_output)
         self._preloader = Preloader(args, self._options.preload, ranks.shared.stops)
         store = self._rendezvous.store if self._rendezvous else None
-        self._coordinator = plan and Coordinator(specs.command, plan, ranks, store, recorded)
+        self._coordinator = plan and Coordinator(specs.command, plan, ranks, store)
 
     def run(self) -> int:
         rendezvous, env, restart = self._rendezvous, self._env, 0
@@ -231,41 +199,56 @@ class _Attempts:
 
     def _start_threads(self) -> None:
         """Start the threads that last until the launcher exits."""
-        local, rendezvous, interval = self._local, self._rendezvous, heartbeat.interval
+        local, rendezvous = self._local, self._rendezvous
         if local.nodes > 1 and local.leads_node:
             start_thread("agent.storage-probe", self._serve_storage_probe)
-        if coordinator := self._coordinator:
-            start_thread("agent.deadline", coordinator.follow_deadline)
-            repeat("agent.monitor", coordinator.monitor.check, interval(local.tasks))
-            if server := coordinator.monitor.status_server:  # Its file system can freeze.
-                repeat("agent.status", server.serve, 1.0)
+        if self._coordinator:
+            self._coordinator.start_threads()
         elif rendezvous:
             sender = heartbeat.HeartbeatSender(rendezvous.store, rendezvous.index, self._ranks)
-            repeat("agent.heartbeat", sender.send, interval(local.tasks))
+            repeat("agent.heartbeat", sender.send, heartbeat.interval(local.tasks))
 
     def _serve_storage_probe(self) -> None:
         store = Store.connect(self._local.address, self._local.port)
         storage_groups.serve(store, self._local.assignment.node, self._local.nodes)
 
     def _attempt(self, run: RunIdentity, restart: int) -> RestartDecision:
-        rendezvous, wake = self._rendezvous, self._signals.wake
+        rendezvous, ranks = self._rendezvous, self._ranks
         debug("start attempt %d of run %s", run.first_attempt + restart, run.run)
         specs = self._make_specs(run, restart)
-        control = ControlClient(rendezvous, restart, wake) if rendezvous else LocalControl()
-        supervisor = self._make_supervisor(control)
-        self._ranks.begin_attempt()
+        control = ControlClient(rendezvous, restart, signals.wake) if rendezvous else LocalControl()
+        on_terminal = self._local.world_size == 1 and os.isatty(0)
+        supervisor = Supervisor(
+            Processes(self._reaper, on_terminal, ranks.shared.stops),
+            control,
+            ranks.host,
+            ranks if self._options.guards else None,
+            self._coordinator.record.write if self._coordinator else lambda *_: None,
+            self._relay.stderr_tail,
+        )
+        ranks.begin_attempt()
         if self._coordinator:
             self._coordinator.begin_attempt(restart, control)
-        result = self._supervise(supervisor, control, specs)
+        if self._logs:
+            self._logs.open(specs)
+        for spec in specs:
+            self._relay.connect(spec)
+        self._preloader.prepare(specs, control.say)
+
+        result = supervisor.run(specs)
+
+        if self._logs:
+            self._logs.close(specs, ranks.exceptions)
+        self._relay.drain()
         decision = self._decide(supervisor, control, result, restart)
         if decision.restart and supervisor.interrupted:  # Too late for the lead to hear of it.
-            self._signals.repeat(supervisor.interrupted.signal)
+            signals.repeat(supervisor.interrupted.signal)
         control.close()
         return decision
 
     def _make_specs(self, run: RunIdentity, restart: int) -> list[Spec]:
         config = RankConfig(
-            started=STARTED,
+            started=signals.STARTED,
             resume=self._options.resume,
             save_before=self._options.save_before,
             save_every=self._options.save_every,
@@ -276,32 +259,6 @@ class _Attempts:
             config = self._coordinator.add_history(config)
         env = {**self._env, variables.ATTEMPT: str(run.first_attempt + restart)}
         return self._specs.make(env, config, restart, self._scratch)
-
-    def _make_supervisor(self, control: LocalControl) -> Supervisor:
-        on_terminal = self._local.world_size == 1 and os.isatty(0)
-        return Supervisor(
-            Processes(self._reaper, on_terminal, self._ranks.shared.stops),
-            control,
-            self._signals,
-            self._ranks.host,
-            self._ranks if self._options.guards else None,
-            self._coordinator.record.write if self._coordinator else lambda *_: None,
-            self._relay.stderr_tail,
-        )
-
-    def _supervise(
-        self, supervisor: Supervisor, control: LocalControl, specs: list[Spec]
-    ) -> AttemptResult:
-        if self._logs:
-            self._logs.open(specs)
-        for spec in specs:
-            self._relay.connect(spec)
-        self._preloader.prepare(specs, control.say)
-        result = supervisor.run(specs)
-        if self._logs:
-            self._logs.close(specs, self._ranks.exceptions)
-        self._relay.drain()
-        return result
 
     def _decide(
         self, supervisor: Supervisor, control: LocalControl, result: AttemptResult, restart: int

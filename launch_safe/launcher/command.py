@@ -8,12 +8,11 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from launch_safe.protocol.exit_codes import LaunchError
 
 DEFAULT_JOIN_TIMEOUT = 900.0
-DEFAULT_MAX_REQUEUES = 100
 DEFAULT_HANG_WARNING = 300.0
 _HINTS = {
     "checkpoint": "To list checkpoints, run `launch-safe checkpoints DIR`.",
@@ -39,7 +38,7 @@ class Options:
     save_before: float | None = None
     save_every: float | None = None
     requeue: bool = False
-    max_requeues: int = DEFAULT_MAX_REQUEUES
+    max_requeues: int = 100
     resume: bool = False
     hang_warning: float | None = None
     hang_timeout: float | None = None
@@ -66,15 +65,17 @@ class Command:
     def digest(self) -> str:
         return hashlib.sha256(os.fsencode("\0".join(self.script))).hexdigest()
 
+    @property
+    def is_doctor(self) -> bool:
+        return self.script[0] == "launch_safe.doctor"
+
     def again(self, *more_flags: str) -> list[str]:
         """Return this command, for another launcher."""
         flags = self.argv[: -len(self.script)]
         return [sys.executable, "-m", "launch_safe", *flags, *more_flags, *self.script]
 
-    def via_accelerate(self) -> Command:
-        return replace(self, options=replace(self.options, via="accelerate"))
-
     def stock(self, *more_flags: str) -> list[str]:
+        """Return this command, for `accelerate launch`."""
         launch = [sys.executable, "-m", "accelerate.commands.launch"]
         return [*launch, *self.flags, *more_flags, *self.script]
 

@@ -1,4 +1,4 @@
-"""The lead's duties for a run: it keeps the record and the deadline, and acts on the policy."""
+"""The lead's duties for a run: it keeps the record, watches all ranks, and acts on the policy."""
 
 from __future__ import annotations
 
@@ -11,40 +11,55 @@ from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import restart_policy, signals
-from launch_safe.launcher.command import Command
+from launch_safe.launcher import signals
+from launch_safe.launcher.command import Command, Options
 from launch_safe.launcher.control import LocalControl
-from launch_safe.launcher.monitor import failure_report
+from launch_safe.launcher.graceful_stop import signal_grace
+from launch_safe.launcher.monitor import failure_report, hangs
 from launch_safe.launcher.monitor.heartbeat import HeartbeatReceiver, LocalRanks
-from launch_safe.launcher.monitor.job_monitor import JobMonitor
-from launch_safe.launcher.restart_policy import Action, AttemptEnd
+from launch_safe.launcher.restart_policy import Action, AttemptEnd, decide_requeue, decide_restart
 from launch_safe.protocol import events
-from launch_safe.protocol.attempt import AttemptResult, FailurePoint, NodeReport, RestartDecision
+from launch_safe.protocol.attempt import (
+    AttemptResult,
+    FailurePoint,
+    JobStatus,
+    NodeReport,
+    ProcessState,
+    RankStatus,
+    RestartDecision,
+    StatusRow,
+)
 from launch_safe.protocol.config import RankConfig
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
+from launch_safe.protocol.shm import Phase
 from launch_safe.runs import identity
+from launch_safe.runs.status_channel import StatusServer
 from launch_safe.util.log import debug
-from launch_safe.util.messages import say, warn
+from launch_safe.util.messages import listed, say, warn
+from launch_safe.util.threads import repeat, start_thread
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0  # between two questions for the job's end time
 _LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
+_PROGRESS_INTERVAL = 60.0
+# A rank is the slowest if the others wait for this much more of their time than it does.
+_CLEARLY_LESS = 0.1
 
 
 class Coordinator:
     def __init__(
-        self, command: Command, plan: Plan, ranks: LocalRanks, store: Store | None, recorded: bool
+        self, command: Command, plan: Plan, ranks: LocalRanks, store: Store | None
     ) -> None:
-        """Open the run. One that is not `recorded` leaves nothing behind, and is never resumed."""
+        """Open the run. The doctor's leaves nothing behind, and is never resumed."""
         self._options = options = command.options
         self._ranks, self._scheduler = ranks, cluster.scheduler(os.environ)
         self._job = self._scheduler.job()
         self._last_point: FailurePoint | None = None
         launch = self._invocation(command.script)
-        if recorded:
-            self.record = record = identity.open_run(launch, options.state_dir)
-        else:
+        if command.is_doctor:
             self.record = record = identity.RunRecord(secrets.token_hex(8), None)
+        else:
+            self.record = record = identity.open_run(launch, options.state_dir)
         self.identity = RunIdentity(record.run, record.attempt, identity.describe(launch, record))
         hosts = list(dict.fromkeys(assignment.host for assignment in plan.shares))
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
@@ -53,8 +68,10 @@ class Coordinator:
             ranks.shared.control.deadline = signals.STARTED + options.stop_after
         if options.requeue and not (self._job and self._job.batch):
             warn("--requeue cannot requeue this job. After a stop, run this again with --resume.")
-        receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
-        self.monitor = JobMonitor(receiver, options, record)
+        self._receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
+        self._watch: _HangWatch | None = None
+        self._recorded_at, self._recorded_step = time.monotonic(), 0
+        self._status_server = StatusServer(record.folder, self._status) if record.folder else None
 
     def _invocation(self, script: list[str]) -> identity.Invocation:
         env, job = os.environ, self._job
@@ -63,8 +80,14 @@ class Coordinator:
         place, began = f"{job.cluster} {cluster.task_number(env)}", self._scheduler.start_time
         return identity.Invocation(script, env, job.id, place, job.requeues, job.aliases, began)
 
-    def follow_deadline(self) -> None:
-        """Keep the ranks' deadline up to date, since limits get extended. Runs on a thread."""
+    def start_threads(self) -> None:
+        start_thread("agent.deadline", self._follow_deadline)
+        repeat("agent.monitor", self._check_heartbeats, self._receiver.interval)
+        if self._status_server:  # On its own thread, since its file system can freeze.
+            repeat("agent.status", self._status_server.serve, 1.0)
+
+    def _follow_deadline(self) -> None:
+        """Keep the ranks' deadline up to date, since limits get extended."""
         control = self._ranks.shared.control
         if not self._ranks.shared.stops or not self._scheduler.job_id():
             return
@@ -79,6 +102,31 @@ class Coordinator:
             control.deadline = deadline if deadline < math.inf else 0
             time.sleep(min(max((end - time.time()) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
+    def _check_heartbeats(self) -> None:
+        """Look for a hang, and record the progress now and then."""
+        statuses, watch = self._receiver.receive(), self._watch
+        if not statuses or not watch or watch.control.result:
+            return
+        watch.check(statuses)
+        first = statuses[0]
+        is_new = first.phase == Phase.TRAINING and first.step != self._recorded_step
+        if is_new and time.monotonic() - self._recorded_at >= _PROGRESS_INTERVAL:
+            self._recorded_at, self._recorded_step = time.monotonic(), first.step
+            self.record.write(events.Progress(first.call, first.step))
+
+    def _status(self, with_stacks: bool) -> JobStatus:
+        statuses, watch, stacks = self._receiver.statuses, self._watch, None
+        if with_stacks:
+            groups = hangs.group_by_stack(statuses, self._receiver.stacks())
+            stacks = f"{hangs.stack_lines(groups)}\n{hangs.summary_line(groups)}".strip()
+        rows = tuple(
+            StatusRow(
+                each.rank, each.host, each.state, each.phase, each.step if each.call else None
+            )
+            for each in statuses
+        )
+        return JobStatus(rows, _slowest(statuses), watch.state.idle if watch else 0, stacks)
+
     def add_history(self, config: RankConfig) -> RankConfig:
         history, certain = self.record.history, self.record.certain
         calls = history.call_histories()
@@ -90,14 +138,15 @@ class Coordinator:
         self.record.write(events.Attempt("restart" if restart else "requeue" if first else "start"))
         if first and not restart:
             say(f"run {self.record.run} resumes as attempt {first}")
-        self.monitor.begin_attempt(control)
+        if "progress" in self._options.guards:
+            self._watch = _HangWatch(self._receiver, self._options, control, self.record)
 
     def end_attempt(
         self, control: LocalControl, result: AttemptResult, restart: int, max_restarts: int
     ) -> RestartDecision:
         """Report and record how an attempt has ended, and decide what follows."""
         reports = control.reports()
-        self.monitor.end_attempt()
+        self._watch = None
         received = self._record_signals(reports)
         ending = frozenset(n for n in signals.STOPPING if signals.name(n) in received)
         about = (self._last_point, control.all_exited, bool(control.lost), ending)
@@ -106,7 +155,7 @@ class Coordinator:
             failure_report.print_failures(None, reports)
             say(f"{result.text}; the training is not finished")
         elif result.failed:
-            decision = restart_policy.decide_restart(end)
+            decision = decide_restart(end)
             debug("decision after the failure: %s, %s", decision.action.value, decision.reason)
             self._last_point, restarts = result.point, decision.action == Action.RESTART
             event = failure_report.explain(result, reports, decision.message, end.launcher_lost)
@@ -125,11 +174,11 @@ class Coordinator:
 
     def _end_launch(self, end: AttemptEnd) -> int:
         """Requeue the job if that is due, and return the launchers' exit code."""
-        self.monitor.close()
+        if self._status_server:
+            self._status_server.close()
         self.record.flush()
-        decision = restart_policy.decide_requeue(
-            end, self.record.history, self._options, self._job, self._scheduler.has_supervisor()
-        )
+        supervised = self._scheduler.has_supervisor()
+        decision = decide_requeue(end, self.record.history, self._options, self._job, supervised)
         debug("decision: %s, code %d, %s", decision.action.value, decision.code, decision.reason)
         if decision.message:
             say(decision.message)
@@ -137,3 +186,61 @@ class Coordinator:
             time.sleep(_LOG_DELAY)
             self._scheduler.requeue(end.terminated)
         return decision.code
+
+
+class _HangWatch:
+    """Carries out the decisions of `hangs`, for one attempt."""
+
+    def __init__(
+        self,
+        receiver: HeartbeatReceiver,
+        options: Options,
+        control: LocalControl,
+        record: identity.RunRecord,
+    ) -> None:
+        self._receiver, self.control, self._record = receiver, control, record
+        self._limits = hangs.Limits(options.hang_warning, options.hang_timeout, signal_grace())
+        self.state = hangs.HangState()
+        self._now = 0.0  # It moves with each check, so a suspended job is not taken to hang.
+        self._unreachable: set[str] = set()
+
+    def check(self, statuses: Sequence[RankStatus]) -> None:
+        receiver = self._receiver
+        unreachable = {each.host for each in statuses if each.state == ProcessState.UNREACHABLE}
+        if new := sorted(unreachable - self._unreachable):
+            warn(
+                f"{listed(new)} is unreachable: its launcher is stopped, or the node is lost. "
+                "If it is lost, the job ends in a minute."
+            )
+        self._unreachable, self._now = unreachable, self._now + receiver.interval
+        self._act(decision := hangs.check(self.state, statuses, self._limits, self._now))
+        if not decision.needs_stacks:
+            return
+        groups = hangs.group_by_stack(statuses, receiver.stacks())
+        if hangs.is_hung(groups):
+            # The ranks may have just got going again, or only have passed through a wait.
+            time.sleep(1.5 * receiver.interval)
+            groups = hangs.group_by_stack(statuses, receiver.stacks())
+            statuses = receiver.receive()
+        self._act(hangs.diagnose(self.state, statuses, groups))
+
+    def _act(self, decision: hangs.Decision) -> None:
+        if decision.reason not in (hangs.PROGRESS, hangs.NOT_DUE):  # These come at every step.
+            debug("hang decision after %.0f s: %s", decision.state.idle, decision.reason)
+        self.state = decision.state
+        if decision.message:
+            say(decision.message)
+        if decision.event:
+            self._record.write(decision.event)
+        if decision.result:
+            self.control.propose(decision.result)
+
+
+def _slowest(statuses: Sequence[RankStatus]) -> int | None:
+    """Return the rank that waits least, since ranks keep in step. None if none stands out."""
+    live = sorted((each for each in statuses if not each.has_exited), key=lambda r: r.waiting)
+    if broken := [each for each in live if not each.is_running]:
+        return broken[0].rank
+    if len(live) > 1 and live[len(live) // 2].waiting - live[0].waiting >= _CLEARLY_LESS:
+        return live[0].rank
+    return None

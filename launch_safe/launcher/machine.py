@@ -1,7 +1,5 @@
 """Finds this machine's devices and cores, and the processes around this one."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import warnings

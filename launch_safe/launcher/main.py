@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import tempfile
+from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.distributed import nested_launch
@@ -28,14 +29,14 @@ _PEER_START_WAIT = 3.0
 def launch(command: Command) -> int:
     request = accelerate_cli.read_request(command.args)
     resolved = accelerate_cli.resolve(command.args)
-    if resolved.mode == Mode.STOCK and accelerate_cli.recognised():
+    if resolved.mode == Mode.STOCK and accelerate_cli.is_supported():
         return _run_stock(command, resolved)
-    if resolved.mode == Mode.STOCK:
-        warn("this Accelerate has changed inside, so the job runs with --via accelerate.")
-        command = command.via_accelerate()
-    elif output.needs_stock(command.args):
-        warn("--tee and --log_dir need torch 2.3, so the job runs with --via accelerate.")
-        command = command.via_accelerate()
+    if resolved.mode == Mode.STOCK or output.needs_stock(command.args):
+        reason = "--tee and --log_dir need torch 2.3"
+        if resolved.mode == Mode.STOCK:
+            reason = "this Accelerate has changed inside"
+        warn(f"{reason}, so the job runs with --via accelerate.")
+        command = replace(command, options=replace(command.options, via="accelerate"))
 
     # A launcher inside a rank is no task of the step that the rank belongs to.
     nested = os.environ.get(variables.STEP) == cluster.step_of(os.environ)
@@ -55,7 +56,7 @@ def launch(command: Command) -> int:
     allocation = cluster.scheduler(env).allocation()
     if started and task:
         located = locate.Located(task)
-    elif _torchrun_joins(command, request, resolved, env, task):
+    elif _torchrun_joins(command, request, resolved.mode, env, task):
         if locate.is_elastic(env, request):
             warn(
                 f"PET_NNODES={env['PET_NNODES']} makes the job elastic, so Accelerate runs it, "
@@ -80,11 +81,7 @@ def launch(command: Command) -> int:
 
 
 def _torchrun_joins(
-    command: Command,
-    request: Request,
-    resolved: AccelerateArgs,
-    env: Environment,
-    task: Placement | None,
+    command: Command, request: Request, mode: Mode, env: Environment, task: Placement | None
 ) -> bool:
     """Return whether `accelerate launch` would make one job of the nodes that PET_* describes."""
     if task and task.tasks > 1 and "PET_NODE_RANK" not in env:
@@ -92,9 +89,9 @@ def _torchrun_joins(
     if not locate.torchrun_describes_job(env, request):
         return False
     processes = request.merged.num_processes
-    if processes == 1:  # `resolved` is for two.
-        resolved = accelerate_cli.resolve(command.args, tasks=1)
-    return resolved.mode != Mode.SIMPLE or (processes or 1) > 1
+    if processes == 1:  # `mode` is for two.
+        mode = accelerate_cli.resolve(command.args, tasks=1).mode
+    return mode != Mode.SIMPLE or (processes or 1) > 1
 
 
 def _count_gpus(resolved: AccelerateArgs) -> int:

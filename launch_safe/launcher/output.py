@@ -17,11 +17,10 @@ import termios
 import threading
 import tty
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import launch_safe
-from launch_safe.launcher import output_pump, signals
-from launch_safe.launcher.output_pump import TAIL_BYTES, Action, Request
+from launch_safe.launcher import signals
+from launch_safe.launcher.output_pump import REQUEST_BYTES, TAIL_BYTES, Action, Request
 from launch_safe.launcher.processes import Spec
 from launch_safe.protocol import codec
 from launch_safe.protocol.attempt import ExceptionReport
@@ -34,18 +33,21 @@ _AT_ONCE, _ON_ONE_NODE, _AMONG_NODES = 0.05, 5.0, 30.0
 _TIMEOUT = 2.0  # for an answer that the launcher can do without
 _START = (
     "import sys; sys.path.append(sys.argv[1]); "
-    f"from {output_pump.__name__} import main; main(int(sys.argv[2]))"
+    "from launch_safe.launcher.output_pump import main; main(int(sys.argv[2]))"
 )
 
 
 class Relay:
+    """The launcher's end of the pump, which it starts for the first rank that needs it."""
+
     def __init__(self, ranks: int, launchers: int, raw: bool) -> None:
         """`ranks` and `launchers`: of the whole job. `raw`: ranks write to our streams directly."""
         self._ranks, self._launchers = ranks, launchers
         self._targets = {fd: fd for fd in (1, 2) if _is_open(fd) and not raw}
         if len(self._targets) == 2 and os.path.sameopenfile(1, 2):
             self._targets[1] = 2
-        self._pump: _PumpClient | None = None
+        self._pump: socket.socket | None = None
+        self._lock, self._unanswered, self._received = threading.Lock(), 0, b""
 
     def connect(self, spec: Spec) -> None:
         """Give a rank its pipes. Streams that lead to one file share one, which keeps the order."""
@@ -58,37 +60,33 @@ class Relay:
 
     def _open(self, target: int, rank: int) -> int:
         if not self._pump:
-            self._pump = _PumpClient()
+            self._start_pump()
         reader, writer = _terminal_like(target) or os.pipe()
         among_nodes = self._launchers > 1 and not os.isatty(target)
         line_timeout = _AMONG_NODES if among_nodes else _ON_ONE_NODE
         if os.isatty(target) or self._ranks == 1:
             line_timeout = _AT_ONCE
-        self._pump.ask(Request(Action.ADD, rank, target, line_timeout, among_nodes), 0, [reader])
+        self._ask(Request(Action.ADD, rank, target, line_timeout, among_nodes), 0, [reader])
         os.close(reader)
         return writer
 
     def drain(self) -> None:
         """Pass on all that has been written so far."""
-        if self._pump:
-            self._pump.ask(Request(Action.DRAIN))
+        self._ask(Request(Action.DRAIN))
 
     def stderr_tail(self, spec: Spec) -> str:
         if not spec.stderr:
-            return self._pump.ask(Request(Action.TAIL, spec.rank), _TIMEOUT) if self._pump else ""
+            return self._ask(Request(Action.TAIL, spec.rank), _TIMEOUT)
         with contextlib.suppress(OSError), open(spec.stderr, "rb") as file:
             file.seek(max(os.path.getsize(spec.stderr) - TAIL_BYTES, 0))
             return file.read().decode(errors="replace")
         return ""
 
-
-class _PumpClient:
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._lock, self._unanswered, self._received = threading.Lock(), 0, b""
+    def _start_pump(self) -> None:
+        self._pump, theirs = socket.socketpair()
         root = os.path.dirname(os.path.dirname(os.path.abspath(launch_safe.__file__)))
         with theirs:
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [sys.executable, "-S", "-c", _START, root, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -96,23 +94,25 @@ class _PumpClient:
                 cwd="/",
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signals.HANDLED),
             )
-        signals.forward_to(self._process.send_signal)
+        signals.forwards.append(process.send_signal)
         messages.before_saying(self._end_line)
 
     def _end_line(self) -> None:
-        self.ask(Request(Action.END_LINE), _TIMEOUT)
+        self._ask(Request(Action.END_LINE), _TIMEOUT)
 
-    def ask(self, request: Request, timeout: float | None = None, files: Sequence[int] = ()) -> str:
-        """Return the answer, or nothing if the pump has ended or is held up by a slow reader."""
+    def _ask(self, request: Request, timeout: float | None = None, fds: Sequence[int] = ()) -> str:
+        """Return the answer, or nothing if there is no pump or a slow reader holds it up."""
+        if not (pump := self._pump):
+            return ""
         with self._lock, contextlib.suppress(OSError):
-            data = codec.dumps(request).encode().ljust(output_pump.REQUEST_BYTES)
-            socket.send_fds(self._socket, [data], files) if files else self._socket.sendall(data)
+            data = codec.dumps(request).encode().ljust(REQUEST_BYTES)
+            socket.send_fds(pump, [data], fds) if fds else pump.sendall(data)
             self._unanswered += 1
             poller = select.poll()
-            poller.register(self._socket, select.POLLIN)
+            poller.register(pump, select.POLLIN)
             while self._received.count(b"\n") < self._unanswered:
                 ready = poller.poll(None if timeout is None else timeout * 1000)
-                if not ready or not (more := self._socket.recv(1 << 16)):
+                if not ready or not (more := pump.recv(1 << 16)):
                     return ""
                 self._received += more
             answer, self._received, self._unanswered = self._received.splitlines()[-1], b"", 0
@@ -139,12 +139,13 @@ def _terminal_like(fd: int) -> tuple[int, int] | None:
     return reader, writer
 
 
-def _wanted(args: argparse.Namespace) -> bool:
-    return bool(args.log_dir or args.tee != "0" or getattr(args, "redirects", "0") != "0")
+def wants_logs(args: argparse.Namespace) -> bool:
+    return bool(args.log_dir or args.tee != "0" or args.redirects != "0")
 
 
 def needs_stock(args: argparse.Namespace) -> bool:
-    if not _wanted(args):
+    """Return whether log files are wanted that this torch lets only torchrun itself write."""
+    if not wants_logs(args):
         return False
     from torch.distributed.elastic import multiprocessing
 
@@ -154,28 +155,18 @@ def needs_stock(args: argparse.Namespace) -> bool:
 class Logs:
     """Implements `--tee` and `--log_dir` with torchrun's code, for the same files and prefixes."""
 
-    def __init__(self, args: argparse.Namespace, scratch: str) -> None:
-        self._role, self._scratch = args.role, scratch
-        self._tails: list[Any] = []
-        self._specs = None
-        tee, redirects = args.tee, getattr(args, "redirects", "0")
-        if _wanted(args):
-            from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+    def __init__(self, args: argparse.Namespace) -> None:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
-            try:
-                self._specs = DefaultLogsSpecs(
-                    args.log_dir, Std.from_str(redirects), Std.from_str(tee)
-                )
-            except (ValueError, OSError) as error:
-                raise LaunchError(f"cannot use --tee {tee} or --log_dir: {error}") from error
+        self._role = args.role
+        try:
+            redirects, tee = Std.from_str(args.redirects), Std.from_str(args.tee)
+            self._specs = DefaultLogsSpecs(args.log_dir, redirects, tee)
+        except (ValueError, OSError) as error:
+            raise LaunchError(f"cannot use --tee {args.tee} or --log_dir: {error}") from error
 
     def open(self, specs: Sequence[Spec]) -> None:
         """Give each rank of one attempt its files."""
-        if self._specs is None:
-            for spec in specs:
-                path = os.path.join(self._scratch, f"error-{spec.rank}.json")
-                spec.env["TORCHELASTIC_ERROR_FILE"] = path
-            return
         from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
         try:
@@ -198,8 +189,8 @@ class Logs:
 
     def close(self, specs: Sequence[Spec], exceptions: Mapping[int, ExceptionReport]) -> None:
         """End the files. Each gets the traceback that its rank left to the job's report."""
-        while self._tails:
-            self._tails.pop().stop()
+        for tail in reversed(self._tails):
+            tail.stop()
         for spec in specs:
             if spec.stderr and spec.rank in exceptions:
                 with contextlib.suppress(OSError), open(spec.stderr, "a", errors="replace") as file:

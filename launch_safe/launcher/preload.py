@@ -5,16 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes
-import os
 import select
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO
 
 from launch_safe.launcher import signals
-from launch_safe.launcher.processes import Spec, mpi_socket
+from launch_safe.launcher.processes import Fork, Spec, mpi_socket
 from launch_safe.launcher.reaper import ignore_requests, kill_tree
 from launch_safe.protocol import codec, variables
 from launch_safe.protocol.config import PreloadConfig, PreloadReply, RankConfig
@@ -27,25 +25,6 @@ _OWN = (
     *("RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_ERROR_FILE"),
     *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", variables.ATTEMPT),
 )
-
-
-class Fork:
-    """A child that we did not start, with as much of `Popen` as a launcher uses."""
-
-    stdin: IO[bytes] | None = None
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._code: int | None = None
-
-    def poll(self) -> int | None:
-        if self._code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self._code = os.waitstatus_to_exitcode(ended[1])
-        return self._code
-
-    def send_signal(self, number: int) -> None:
-        if self._code is None:
-            os.kill(self.pid, number)
 
 
 @contextlib.contextmanager
@@ -71,7 +50,7 @@ class Preloader:
         if not self._is_on:
             return
         try:
-            reason = self._obstacle(specs)
+            reason = self._why_not(specs)
         except OSError as error:
             reason = str(error)
         if reason:
@@ -92,7 +71,7 @@ class Preloader:
             self._server.wait()
             self._server = None
 
-    def _obstacle(self, specs: Sequence[Spec]) -> str | None:
+    def _why_not(self, specs: Sequence[Spec]) -> str | None:
         first = specs[0]
         if sys.platform != "linux":
             return "it needs Linux"
@@ -113,9 +92,8 @@ class Preloader:
         if self._server and self._server.poll() is not None:
             self._server = None  # A signal to the whole step has ended it.
         if not self._server:
-            self._imports = self._start(first) or PreloadReply(
-                unsafe="its process ended during the imports"
-            )
+            ended = PreloadReply(unsafe="its process ended during the imports")
+            self._imports = self._start(first) or ended
         if self._imports.unsafe:
             return self._imports.unsafe
         differing = {

@@ -9,7 +9,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Protocol
+from typing import IO
 
 from launch_safe.launcher.reaper import Reaper, ignore_requests, kill_tree
 from launch_safe.util.log import debug
@@ -18,13 +18,23 @@ from launch_safe.util.log import debug
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
-class Process(Protocol):
-    pid: int
-    stdin: IO[bytes] | None
+class Fork:
+    """A rank that `--preload` has forked, with as much of `Popen` as a launcher uses."""
 
-    def poll(self) -> int | None: ...
+    stdin: IO[bytes] | None = None
 
-    def send_signal(self, number: int, /) -> None: ...
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._code: int | None = None
+
+    def poll(self) -> int | None:
+        if self._code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    def send_signal(self, number: int) -> None:
+        if self._code is None:
+            os.kill(self.pid, number)
 
 
 @dataclass(eq=False)
@@ -38,7 +48,7 @@ class Spec:
     feed: bytes | None = None  # for stdin, which then stays open as long as the launcher lives
     is_rank: bool = False  # the process is the script itself, so the script's end is its own
     pipes: dict[int, int] = field(default_factory=dict)  # for streams 1 and 2; closed at the start
-    start: Callable[[Spec, int, int], Process] | None = None  # with the two streams, to fork it
+    start: Callable[[Spec, int, int], Fork] | None = None  # with the two streams, to fork it
     shown: str = ""  # for a dry run, in place of `argv`
 
     @contextlib.contextmanager
@@ -60,23 +70,15 @@ def mpi_socket(env: dict[str, str]) -> list[int]:
 
 
 class Processes:
-    def __init__(
-        self, reaper: Reaper, on_terminal: bool = False, ignores_requests: bool = False
-    ) -> None:
+    def __init__(self, reaper: Reaper, on_terminal: bool, ignores_requests: bool) -> None:
         """`on_terminal`: stay in the launcher's process group, so the terminal is the rank's too.
 
         Otherwise each gets a session of its own, so that a signal reaches it once, from us.
         `ignores_requests`: SIGUSR1 and SIGUSR2 are ignored, by children too, until handled.
         """
-        self._reaper, self.on_terminal, self._ignores_requests = (
-            reaper,
-            on_terminal,
-            ignores_requests,
-        )
-        self._running: dict[Spec, Process] = {}
-
-    def __len__(self) -> int:
-        return len(self._running)
+        self._reaper, self.on_terminal = reaper, on_terminal
+        self._before_exec = ignore_requests if ignores_requests else None
+        self.running: dict[Spec, subprocess.Popen[bytes] | Fork] = {}
 
     def start(self, specs: Sequence[Spec]) -> None:
         for spec in specs:
@@ -89,14 +91,14 @@ class Processes:
                 with contextlib.suppress(OSError):
                     resource.prlimit(process.pid, resource.RLIMIT_NOFILE, _FILE_LIMIT)
             debug("started %s as pid %d", spec.name, process.pid)
-            self._running[spec] = process
+            self.running[spec] = process
             self._update_reaper()
             if spec.feed and process.stdin:
                 with contextlib.suppress(BrokenPipeError):
                     process.stdin.write(spec.feed)
                     process.stdin.flush()
 
-    def _spawn(self, spec: Spec, stdout: int, stderr: int) -> Process:
+    def _spawn(self, spec: Spec, stdout: int, stderr: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             spec.argv,
             env=spec.env,
@@ -105,7 +107,7 @@ class Processes:
             stderr=None if stderr == 2 else stderr,
             pass_fds=mpi_socket(spec.env),
             start_new_session=not self.on_terminal,
-            preexec_fn=ignore_requests if self._ignores_requests else None,
+            preexec_fn=self._before_exec,
         )
 
     def ended(self, keep_children: bool) -> list[tuple[Spec, int]]:
@@ -114,10 +116,10 @@ class Processes:
         With `keep_children`, what a successful rank left running stays, as under Accelerate.
         """
         done = []
-        for spec, process in list(self._running.items()):
+        for spec, process in list(self.running.items()):
             if (code := process.poll()) is not None:
                 done.append((spec, code))
-                del self._running[spec]
+                del self.running[spec]
                 if code or not keep_children:
                     with contextlib.suppress(OSError):
                         os.killpg(process.pid, signal.SIGKILL)
@@ -126,7 +128,7 @@ class Processes:
         return done
 
     def send(self, number: int, to_children: bool = True) -> None:
-        for spec, process in self._running.items():
+        for spec, process in self.running.items():
             debug("send signal %d to %s", number, spec.name)
             with contextlib.suppress(OSError):
                 if to_children and not self.on_terminal:
@@ -135,11 +137,8 @@ class Processes:
                     process.send_signal(number)
 
     def kill(self) -> None:
-        for process in self._running.values():
+        for process in self.running.values():
             kill_tree(process.pid)
 
-    def specs(self) -> list[Spec]:
-        return list(self._running)
-
     def _update_reaper(self) -> None:
-        self._reaper.watch(process.pid for process in self._running.values())
+        self._reaper.watch(process.pid for process in self.running.values())

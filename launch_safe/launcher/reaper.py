@@ -4,8 +4,6 @@ It runs as a process of its own and reads lines from the launcher, each the list
 are now running. When the pipe closes, for whatever reason, it kills those of the last line.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -17,13 +17,12 @@ import tempfile
 from launch_safe import cluster
 from launch_safe.cluster import block_sigterm, commands
 from launch_safe.cluster.base import Start
-from launch_safe.launcher import summary
+from launch_safe.launcher import signals, summary
 from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
-from launch_safe.launcher.signals import Signals
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.protocol import codec, variables
 from launch_safe.protocol.attempt import AttemptResult
@@ -49,8 +48,9 @@ sys.exit(code if code >= 0 else 128 - code)
 def supervise(specs: list[Spec], scratch: str, on_terminal: bool = False) -> AttemptResult:
     """Run programs that are no ranks. `scratch` is removed afterwards."""
     reaper = Reaper(scratch)
+    signals.handle_all()
     processes = Processes(reaper, on_terminal, ignores_requests=True)
-    result = Supervisor(processes, LocalControl(), Signals(), socket.gethostname()).run(specs)
+    result = Supervisor(processes, LocalControl(), socket.gethostname()).run(specs)
     reaper.close()
     return result
 
@@ -83,6 +83,7 @@ def run(command: Command, specs: list[Spec]) -> int:
 
 
 def _run_behind(start: Start, command: Command) -> int:
+    """Run the command again, behind srun, mpirun or the like."""
     prefix, env = start
     return run(command, [Spec(prefix[0], prefix + command.again(), env)])
 
@@ -104,16 +105,12 @@ def hostfile_launcher(
 
     There is none if a scheduler, or a loop of one-node steps, runs the command on every node.
     """
-    args = resolved.args
-    if resolved.mode == Mode.SIMPLE and getattr(args, "mpirun_hostfile", None):
+    launcher = resolved.deepspeed_launcher if request.machines > 1 else None
+    if resolved.mode == Mode.SIMPLE and getattr(resolved.args, "mpirun_hostfile", None):
         launcher = "mpirun"
-    elif resolved.mode == Mode.DEEPSPEED and args.deepspeed_hostfile and request.machines > 1:
-        launcher = args.deepspeed_multinode_launcher or "pdsh"
-    else:
-        return None
     in_loop = task and task.kind == Starter.STEP and request.flags.machine_rank is not None
     is_everywhere = (task and task.tasks != 1) or (in_loop and launcher != "pdsh")
-    return None if is_everywhere or launcher in ("standard", "nossh") else launcher
+    return None if is_everywhere or launcher == "nossh" else launcher
 
 
 def from_hostfile(
@@ -199,9 +196,8 @@ def _over_ssh(
         argv = command.again(*numbers, f"--main_process_ip={address}")
         feed = codec.dumps([argv, carried, os.getcwd()]).encode() + b"\n"
         shown = f"over ssh on {host}: {shlex.join(argv)}"
-        specs.append(
-            Spec(f"ssh to {host}", [*ssh, "--", host, remote], env, feed=feed, shown=shown)
-        )
+        over_ssh = [*ssh, "--", host, remote]
+        specs.append(Spec(f"ssh to {host}", over_ssh, env, feed=feed, shown=shown))
     return specs
 
 

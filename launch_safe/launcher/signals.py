@@ -1,7 +1,5 @@
 """Queues signals for the launcher's loop, and lets that loop sleep until one comes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select
@@ -16,19 +14,15 @@ STARTED = time.time()  # The command line imports this file before any slow one.
 
 seen: set[int] = set()
 _pending: list[int] = []
-_forwards: list[Callable[[int], None]] = []
+forwards: list[Callable[[int], None]] = []  # The handler calls these with each signal.
+_wakeup: list[int] = []  # the two ends of the pipe that ends `sleep`
 
 
 def _note(number: int, _: object) -> None:
     seen.add(number)
     _pending.append(number)
-    for send in _forwards:
+    for send in forwards:
         send(number)
-
-
-def forward_to(send: Callable[[int], None]) -> None:
-    """Have the handler call `send` with each signal."""
-    _forwards.append(send)
 
 
 def hold_early() -> None:
@@ -42,31 +36,34 @@ def ending() -> int:
     return next((number for number in _pending if number in STOPPING), 0)
 
 
-class Signals:
-    def __init__(self) -> None:
-        self._reader, self._writer = os.pipe()
-        for end in (self._reader, self._writer):
-            os.set_blocking(end, False)
-        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in HANDLED:
-            # Under nohup a hang-up stays ignored, by the ranks too.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, _note)
+def handle_all() -> None:
+    """Queue every signal from now on. Called once, before the first `sleep` or `wake`."""
+    _wakeup[:] = os.pipe()
+    for end in _wakeup:
+        os.set_blocking(end, False)
+    signal.set_wakeup_fd(_wakeup[1], warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in HANDLED:
+        # Under nohup a hang-up stays ignored, by the ranks too.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _note)
 
-    def repeat(self, number: int) -> None:
-        _pending.append(number)
 
-    def wake(self) -> None:
-        """End `sleep`, from any thread."""
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._writer, b"\0")
+def repeat(number: int) -> None:
+    _pending.append(number)
 
-    def sleep(self, seconds: float) -> list[int]:
-        """Sleep until a signal comes or a child ends, and return the signals received."""
-        if not _pending and select.select([self._reader], [], [], seconds)[0]:
-            os.read(self._reader, 4096)
-        return [_pending.pop(0) for _ in range(len(_pending))]
+
+def wake() -> None:
+    """End `sleep`, from any thread."""
+    with contextlib.suppress(BlockingIOError):
+        os.write(_wakeup[1], b"\0")
+
+
+def sleep(seconds: float) -> list[int]:
+    """Sleep until a signal comes or a child ends, and return the signals received."""
+    if not _pending and select.select([_wakeup[0]], [], [], seconds)[0]:
+        os.read(_wakeup[0], 4096)
+    return [_pending.pop(0) for _ in range(len(_pending))]
 
 
 def name(number: int) -> str:

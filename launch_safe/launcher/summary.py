@@ -1,20 +1,27 @@
-"""Formats the plan, for people and as JSON."""
+"""Prints the plan, for people or as JSON."""
 
-from __future__ import annotations
+import json
+import shlex
 
-from launch_safe.launcher.command import Options
+from launch_safe.launcher.worker_spec import WorkerSpecs
 from launch_safe.protocol.plan import Placement, Plan, TaskAssignment
-from launch_safe.protocol.rendezvous import LocalPlan
-from launch_safe.util.messages import counted, listed
+from launch_safe.util.messages import counted, listed, say, warn
 
 JSON_VERSION = 1
 
 
-def _by_node(plan: Plan) -> list[list[TaskAssignment]]:
-    nodes: list[list[TaskAssignment]] = [[] for _ in range(plan.nodes)]
-    for task in plan.shares:
-        nodes[task.node].append(task)
-    return nodes
+def announce(placement: Placement, plan: Plan, specs: WorkerSpecs) -> None:
+    """Print the plan and its warnings. Called on the lead."""
+    command = specs.command
+    if command.options.dry_run and command.options.json:
+        print(json.dumps(_as_json(placement, plan, specs)), flush=True)
+    elif command.options.dry_run:
+        argv = shlex.join(specs.argv(0))
+        print(f"{_as_text(placement, plan, specs)}\ncommand: {argv}", flush=True)
+    elif not command.args.quiet:
+        say(_as_text(placement, plan, specs))
+    for warning in plan.warnings:
+        warn(warning)
 
 
 def _node(tasks: list[TaskAssignment]) -> str:
@@ -25,10 +32,14 @@ def _node(tasks: list[TaskAssignment]) -> str:
     return f"{tasks[0].host} [{text}{f' on GPU {gpus}' if gpus else ''}]"
 
 
-def as_text(placement: Placement, plan: Plan, local: LocalPlan, options: Options) -> str:
+def _as_text(placement: Placement, plan: Plan, specs: WorkerSpecs) -> str:
+    local, options = specs.local, specs.command.options
+    nodes: list[list[TaskAssignment]] = [[] for _ in range(plan.nodes)]
+    for task in plan.shares:
+        nodes[task.node].append(task)
     lines = [
         f"{counted(plan.world_size, 'rank')} on {counted(plan.nodes, 'node')}: "
-        + listed(map(_node, _by_node(plan))),
+        + listed(map(_node, nodes)),
         f"nodes from {placement.source}; count from {plan.count_source}",
     ]
     if local.port:
@@ -39,18 +50,16 @@ def as_text(placement: Placement, plan: Plan, local: LocalPlan, options: Options
     return "\n".join(lines)
 
 
-def as_json(
-    placement: Placement, plan: Plan, local: LocalPlan, options: Options, command: list[str]
-) -> dict[str, object]:
+def _as_json(placement: Placement, plan: Plan, specs: WorkerSpecs) -> dict[str, object]:
     return {
         "version": JSON_VERSION,
         "action": "run",
-        "command": command,
+        "command": specs.argv(0),
         "world_size": plan.world_size,
         "num_nodes": plan.nodes,
         "sources": {"nodes": placement.source, "count": plan.count_source},
-        "address": local.address if local.port else None,
-        "port": local.port or None,
+        "address": specs.local.address if specs.local.port else None,
+        "port": specs.local.port or None,
         "ranks": [
             {
                 "rank": rank,
@@ -62,6 +71,6 @@ def as_json(
             for task in plan.shares
             for offset, rank in enumerate(task.ranks)
         ],
-        "guards": options.guards,
+        "guards": specs.command.options.guards,
         "warnings": plan.warnings,
     }

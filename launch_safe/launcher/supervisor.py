@@ -13,7 +13,6 @@ from launch_safe.launcher.graceful_stop import Action, GracefulStop, signal_grac
 from launch_safe.launcher.monitor import failure_report
 from launch_safe.launcher.monitor.heartbeat import LocalRanks, Recorder
 from launch_safe.launcher.processes import Processes, Spec
-from launch_safe.launcher.signals import PASSED_ON, Signals
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import AttemptResult, Failure, NodeReport, StackDump
 from launch_safe.protocol.shm import Phase
@@ -37,14 +36,13 @@ class Supervisor:
         self,
         processes: Processes,
         control: LocalControl,
-        signals: Signals,
         host: str,
         ranks: LocalRanks | None = None,
         record: Recorder = lambda *_: None,
         stderr_tail: Callable[[Spec], str] = lambda _: "",
     ) -> None:
         """`ranks` is None if the processes are no ranks, or run without guards."""
-        self._processes, self._control, self._signals = processes, control, signals
+        self._processes, self._control = processes, control
         self._host, self._ranks, self._record, self._stderr_tail = host, ranks, record, stderr_tail
         self._stop = GracefulStop(ranks.shared) if ranks else None
         self._start, self._oom_kills = time.monotonic(), failure_report.oom_kills()
@@ -100,9 +98,9 @@ class Supervisor:
             if self._collateral and time.monotonic() >= self._collateral[0]:
                 control.propose(AttemptResult.of(self._collateral[1]))
                 self._collateral = None
-            if self._stop and self._processes:
+            if self._stop and self._processes.running:
                 self._act_on_stop(self._stop.next_action())
-            if not self._processes and not self._failed:
+            if not self._processes.running and not self._failed:
                 if idle_since is None:
                     idle_since = time.monotonic()
                     control.finished(self._stop.reason if self._stop else None)
@@ -127,8 +125,8 @@ class Supervisor:
 
     def _tick(self) -> None:
         """Sleep for a moment, and handle the signals, reports and exits of that time."""
-        idle = not self._processes and (not self._failed or self._result)
-        for number in self._signals.sleep(0.02 if idle and not self._control.lost else _TICK):
+        idle = not self._processes.running and (not self._failed or self._result)
+        for number in signals.sleep(0.02 if idle and not self._control.lost else _TICK):
             self._on_signal(number)
         self._control.check_liveness()
         ended = self._processes.ended(keep_children=not self._result)
@@ -137,7 +135,7 @@ class Supervisor:
         for spec, code in ended:
             self._on_exit(spec, code)
         now = time.monotonic()
-        for spec in self._processes.specs():
+        for spec in self._processes.running:
             is_late = now - self._raised_at.get(spec.rank, now) > _EXIT_TIMEOUT
             if spec.is_rank and is_late and not self._exit_is_clean(spec, 1):
                 self._on_failure(spec, 1)
@@ -197,11 +195,11 @@ class Supervisor:
             self.report = replace(self.report, signals=(*self.report.signals, name))
             self._record(events.Signal(name, self._host), time.time())
         stop = None if self._result and number != signal.SIGUSR1 else self._stop
-        if number in PASSED_ON:
+        if number in signals.PASSED_ON:
             self._processes.send(number, to_children=False)
         if stop and (message := stop.request(number)):
             self._control.say(message, name)
-        elif number in PASSED_ON:
+        elif number in signals.PASSED_ON:
             return
         elif not self.interrupted:
             self._interrupt(number)
@@ -239,11 +237,11 @@ class Supervisor:
             self._send(signal.SIGTERM, _KILL_AFTER)
         else:
             self._send(result.signal, signal_grace())
-            while processes and any(state.phase == Phase.SAVING for state in states):
+            while processes.running and any(state.phase == Phase.SAVING for state in states):
                 self._await_exits(_TICK)  # The script's own handler has begun a save.
         processes.kill()
         self._await_exits(_UNKILLABLE_AFTER)
-        if names := [spec.name for spec in processes.specs()]:
+        if names := [spec.name for spec in processes.running]:
             say(f"SIGKILL does not end {listed(names)}: a file system or driver is stuck")
 
     def _send(self, number: int, timeout: float) -> None:
@@ -254,5 +252,5 @@ class Supervisor:
 
     def _await_exits(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while self._processes and time.monotonic() < deadline:
+        while self._processes.running and time.monotonic() < deadline:
             self._tick()

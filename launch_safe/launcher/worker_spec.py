@@ -77,6 +77,7 @@ class WorkerSpecs:
         self.rendezvous, self._one_node, self.host = rendezvous, one_node, local.assignment.host
         self.via_accelerate = command.options.via == "accelerate"
         self.has_rank_variables = has_rank_variables(resolved, local.world_size)
+        self._deepspeed_launcher = resolved.deepspeed_launcher if local.nodes > 1 else None
 
     def ranks(self, env: dict[str, str]) -> list[int]:
         """Return the ranks' numbers. A script that gets none goes by whichever it finds."""
@@ -111,6 +112,7 @@ class WorkerSpecs:
         specs = []
         for offset, rank in enumerate(assignment.ranks):
             own = {**env, **self._rank_variables(offset, restart, port)}
+            own["TORCHELASTIC_ERROR_FILE"] = os.path.join(scratch, f"error-{rank}.json")
             # DeepSpeed insists that the two agree.
             if own.get("OMPI_COMM_WORLD_LOCAL_RANK", own["LOCAL_RANK"]) != own["LOCAL_RANK"]:
                 del own["OMPI_COMM_WORLD_LOCAL_RANK"]
@@ -122,10 +124,9 @@ class WorkerSpecs:
         """Return the command line of this launcher's rank number `offset`."""
         args, local_rank = self.resolved.args, self.local.assignment.first_local_rank + offset
         python, words = [sys.executable], list(args.training_script_args)
-        launcher = self._deepspeed_launcher()
-        if launcher == "nossh":
+        if self._deepspeed_launcher == "nossh":
             words.insert(0, f"--local_rank={local_rank}")
-        elif self.resolved.mode != Mode.SIMPLE and not launcher:
+        elif self.resolved.mode != Mode.SIMPLE and not self._deepspeed_launcher:
             python = [os.environ.get("PYTHON_EXEC", sys.executable)]
             words = [string.Template(word).safe_substitute(local_rank=local_rank) for word in words]
         if self.has_rank_variables:
@@ -154,18 +155,10 @@ class WorkerSpecs:
             "TORCHELASTIC_RUN_ID": "none",
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        if self._deepspeed_launcher():
+        if self._deepspeed_launcher:
             values["LOCAL_SIZE"] = assignment.local_world_size
             values.update(CROSS_RANK=assignment.group_rank, CROSS_SIZE=local.local_mains)
         return {name: str(value) for name, value in values.items()}
-
-    def _deepspeed_launcher(self) -> str | None:
-        """Name DeepSpeed's own launcher, if Accelerate would use one in torchrun's place."""
-        args, is_deepspeed = self.resolved.args, self.resolved.mode == Mode.DEEPSPEED
-        if not is_deepspeed or self.local.nodes == 1 or not args.deepspeed_hostfile:
-            return None
-        launcher = args.deepspeed_multinode_launcher or "pdsh"
-        return None if launcher == "standard" else launcher
 
     def _accelerate_launch(self, env: dict[str, str], restart: int, scratch: str) -> Spec:
         """Return `accelerate launch`, with the flags that the plan says are right."""

@@ -1,7 +1,5 @@
 """What a launcher tells its ranks, in their environment."""
 
-from __future__ import annotations
-
 import functools
 import os
 from dataclasses import dataclass, field

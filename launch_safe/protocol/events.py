@@ -5,12 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import ClassVar, Optional
 
+KINDS: dict[str, type[Event]] = {}  # the class that each name is read as: the last to have it
+
 
 @dataclass(frozen=True)
 class Event:
     """By itself, an event that only a later release knows."""
 
     name: ClassVar[str] = ""
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name, KINDS[name] = name, cls
 
     def to_json(self) -> dict[str, object]:
         """Return the event's keys. One that defaults to None is left out when it is None."""
@@ -22,16 +27,14 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Resume(Event):
-    name = "resume"
+class Resume(Event, name="resume"):
     path: str
     call: int
     step: int
 
 
 @dataclass(frozen=True)
-class Train(Event):
-    name = "train"
+class Train(Event, name="train"):
     call: int
     step: int
     steps: float  # Trainer takes `max_steps=1e5`.
@@ -42,15 +45,13 @@ class Train(Event):
 
 
 @dataclass(frozen=True)
-class Trained(Event):
-    name = "trained"
+class Trained(Event, name="trained"):
     call: int
     step: int
 
 
 @dataclass(frozen=True)
-class Commit(Event):
-    name = "commit"
+class Commit(Event, name="commit"):
     path: str
     step: Optional[int]
     call: int
@@ -58,24 +59,22 @@ class Commit(Event):
 
 
 @dataclass(frozen=True)
-class Stop(Event):
-    name = "stop"
+class Stop(Event, name="stop"):
     reason: str
     step: int
     call: int
 
 
 @dataclass(frozen=True)
-class Unresumable(Stop):
-    name = "unresumable"
+class Unresumable(Stop, name="unresumable"):
+    """A stop whose save no later attempt can resume."""
 
 
 # The lead launcher records these.
 
 
 @dataclass(frozen=True)
-class Plan(Event):
-    name = "plan"
+class Plan(Event, name="plan"):
     run: str
     job: Optional[str]
     requeues: Optional[int]
@@ -91,42 +90,37 @@ class Plan(Event):
 
 
 @dataclass(frozen=True)
-class Attempt(Event):
-    name = "attempt"
+class Attempt(Event, name="attempt"):
     cause: str
 
 
 @dataclass(frozen=True)
-class Progress(Event):
-    name = "progress"
+class Progress(Event, name="progress"):
     call: int
     step: int
 
 
 @dataclass(frozen=True)
-class Signal(Event):
-    name = "signal"
+class Signal(Event, name="signal"):
     signal: str
     host: str
 
 
 @dataclass(frozen=True)
-class Hang(Event):
-    name = "hang"
+class Hang(Event, name="hang"):
     seconds: float
     step: Optional[int]
     reason: str
 
 
 @dataclass(frozen=True)
-class Failure(Event):
-    name = "failure"
+class Failure(Event, name="failure"):
     reason: str
     code: int
 
 
 @dataclass(frozen=True)
-class RankFailure(Failure):
+class RankFailure(Failure, name="failure"):
     """It has no exception's message, since that could hold a secret."""
 
     rank: Optional[int]
@@ -137,12 +131,6 @@ class RankFailure(Failure):
 
 
 @dataclass(frozen=True)
-class End(Event):
-    name = "end"
+class End(Event, name="end"):
     code: Optional[int]
     step: Optional[int]
-
-
-# The class that each name is read as.
-_CLASSES: list[type[Event]] = [*Event.__subclasses__(), Unresumable, RankFailure]
-KINDS = {kind.name: kind for kind in _CLASSES}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -25,7 +26,7 @@ class History:
         self.last_commit: events.Commit | None = None
         self.last_commit_time = 0.0
         self.idle_launches = 0  # how many launches in a row, up to now, have saved nothing new
-        self._calls: dict[int, CallHistory] = {}
+        self._calls: dict[int, CallHistory] = defaultdict(CallHistory)
         # By call: the step at which it last began, and the step that a commit must exceed.
         self._starts: dict[int, int] = {}
         self._reached: dict[int, int] = {}
@@ -46,7 +47,7 @@ class History:
         elif isinstance(event, events.Train):
             self._add_train(event, entry.time)
         elif isinstance(event, events.Trained):
-            self._calls[event.call] = replace(self._call(event.call), ended=event.step)
+            self._calls[event.call] = replace(self._calls[event.call], ended=event.step)
         elif isinstance(event, events.Commit):
             self._add_commit(event, entry.time)
         elif isinstance(event, events.Unresumable):
@@ -60,11 +61,8 @@ class History:
         if len(self._calls) > _MOST_CALLS:
             del self._calls[min(self._calls)]
 
-    def _call(self, number: int) -> CallHistory:
-        return self._calls.get(number, CallHistory())
-
     def _add_train(self, event: events.Train, when: float) -> None:
-        number, step, call = event.call, event.step, self._call(event.call)
+        number, step, call = event.call, event.step, self._calls[event.call]
         if call.ended is not None and not event.goes_on:  # Its checkpoints are void.
             call = CallHistory(since=when)
         # The folder that holds the last checkpoint stays, however many attempts save none.
@@ -81,7 +79,7 @@ class History:
         self.last_commit, self.last_commit_time = event, when
         self.longest_save = max(self.longest_save, event.seconds)
         if event.call:
-            call = self._call(event.call)
+            call = self._calls[event.call]
             folder = next(iter(call.folders), None)
             self._calls[event.call] = replace(call, saved=event.step, saved_in=folder)
         self._count_save(event.call, event.step or 0)

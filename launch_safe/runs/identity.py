@@ -142,9 +142,9 @@ def describe(launch: Invocation, record: RunRecord) -> Launch:
 
 def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], list[Path]]:
     """Return this job's runs if it was requeued, and those of older jobs with the same id."""
-    found = (
-        state_folder.newest_first(root.glob(glob.escape(launch.job) + "-*")) if launch.job else []
-    )
+    if not launch.job:
+        return {}, []
+    found = state_folder.newest_first(root.glob(glob.escape(launch.job) + "-*"))
     if launch.requeues:
         superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
         return {each: _history(each) for each in found if each not in superseded}, superseded

@@ -1,9 +1,8 @@
-"""Finds the records of runs: one small folder each, in the user's state folder.
+"""Finds, reads and writes the records of runs: one small folder each, in the user's state folder.
 
-Beside them, an index folder has an empty file for each launch. Its name holds the time, the run and
-the job's ids, so a look-up lists two folders and opens only the runs that it has found.
-
-Reads and writes the event file: one JSON object per line. docs/reference.md gives the format.
+Its event file has one JSON object per line, in the format that docs/reference.md gives. Beside the
+runs, an index folder has an empty file for each launch. Its name holds the time, the run and the
+job's ids, so a look-up lists two folders and opens only the runs that it has found.
 """
 
 from __future__ import annotations
@@ -14,13 +13,12 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from launch_safe.protocol import codec, events, variables
-from launch_safe.protocol.events import Event
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import fs
 from launch_safe.util.messages import listed, say_once
@@ -32,6 +30,13 @@ from launch_safe.util.threads import start_thread
 LAUNCH = "launch-"
 _INDEX = "_index"
 _MOST_RECENT = 32  # The last run is the one that changed last, among this many latest launches.
+VERSION = 1
+FILE = "events.jsonl"
+_LONGEST_LINE = 1 << 20
+_LATEST_TIME = 1e11
+_FLUSH_TIMEOUT = 5.0
+# What a key that a line lacks is read as, by its type. The one boolean is `goes_on`.
+_ABSENT: dict[object, object] = {"int": 0, "float": 0, "str": "", "list[str]": [], "bool": True}
 
 
 def roots(chosen: str | None) -> list[Path]:
@@ -112,22 +117,13 @@ def find(name: str | None, chosen: str | None) -> list[Path]:
     return runs
 
 
-VERSION = 1
-FILE = "events.jsonl"
-_LONGEST_LINE = 1 << 20
-_LATEST_TIME = 1e11
-_FLUSH_TIMEOUT = 5.0
-# What a key that a line lacks is read as, by its type. The one boolean is `goes_on`.
-_ABSENT: dict[object, object] = {"int": 0, "float": 0, "str": "", "list[str]": [], "bool": True}
-
-
 @dataclass(frozen=True)
 class Entry:
     """One line of the file."""
 
     time: float
     attempt: int
-    event: Event
+    event: events.Event
     version: int = VERSION
 
     def to_json(self) -> dict[str, object]:
@@ -143,26 +139,20 @@ class _Head:
     attempt: int
 
 
-def read(path: Path) -> Iterator[dict[str, object]]:
-    """Yield the lines that have the common keys. A line that a crash has cut is skipped."""
+def load(path: Path) -> list[Entry]:
+    """Decode the file, from any release. A line that is cut or has a wrong type is skipped."""
+    entries = []
     with path.open("rb") as file:
         while line := file.readline(_LONGEST_LINE):
             with contextlib.suppress(ValueError, RecursionError):
                 data = json.loads(line, parse_constant=int)  # That refuses NaN and Infinity.
-                if 0 <= codec.decode(_Head, data).time < _LATEST_TIME:
-                    yield data
-
-
-def load(path: Path) -> list[Entry]:
-    """Decode the file, from any release. A line with a value of the wrong type is skipped."""
-    entries = []
-    for data in read(path):
-        head = codec.decode(_Head, data)
-        kind = events.KINDS.get(head.event, Event)
-        values = {field.name: _ABSENT.get(field.type) for field in fields(kind)}
-        values.update((key, value) for key, value in data.items() if value is not None)
-        with contextlib.suppress(codec.DecodeError):
-            entries.append(Entry(head.time, head.attempt, codec.decode(kind, values), head.version))
+                head = codec.decode(_Head, data)
+                kind = events.KINDS.get(head.event, events.Event)
+                values = {field.name: _ABSENT.get(field.type) for field in fields(kind)}
+                values.update((key, value) for key, value in data.items() if value is not None)
+                event = codec.decode(kind, values)
+                if 0 <= head.time < _LATEST_TIME:
+                    entries.append(Entry(head.time, head.attempt, event, head.version))
     return entries
 
 
@@ -171,30 +161,28 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._waiting: queue.SimpleQueue[Entry | threading.Event] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         start_thread("record.writer", self._run)
 
     def write(self, entry: Entry) -> None:
-        self._waiting.put(entry)
+        self._waiting.put(lambda: self._append(entry))
 
     def flush(self) -> None:
         done = threading.Event()
-        self._waiting.put(done)
+        self._waiting.put(done.set)
         done.wait(_FLUSH_TIMEOUT)
 
     def _run(self) -> None:
         while True:
-            item = self._waiting.get()
-            if isinstance(item, threading.Event):
-                item.set()
-                continue
+            work = self._waiting.get()
             try:
-                self._append(json.dumps(item.to_json()).encode() + b"\n")
+                work()
             except OSError as error:
                 text = f"warning: cannot write {self._path}: {error.strerror}. The job continues."
                 say_once(text, topic=str(self._path))
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, entry: Entry) -> None:
+        line = json.dumps(entry.to_json()).encode() + b"\n"
         with self._path.open("a+b") as file:
             if file.tell():
                 file.seek(-1, 2)

@@ -50,8 +50,7 @@ def connect(address: str, port: int) -> socket.socket | None:
 
 
 def reachable(address: str, port: int) -> bool:
-    connection = connect(address, port)
-    if connection:
+    if connection := connect(address, port):
         connection.close()
     return connection is not None
 

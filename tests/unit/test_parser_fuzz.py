@@ -101,7 +101,7 @@ def test_fuzz_manifests(folder, data):
 @given(damaged((ROOT / "tests/support/data/events-v1.jsonl").read_bytes()))
 def test_fuzz_event_files(folder, data):
     saved(folder, "f", data)
-    assert all(isinstance(event["event"], str) for event in state_folder.read(folder / "f"))
+    assert all(isinstance(entry.event.name, str) for entry in state_folder.load(folder / "f"))
 
 
 def _whole_files():

@@ -112,8 +112,8 @@ def print_failures(first: Failure | None, reports: Sequence[NodeReport]) -> None
     """Print the ranks' failures, with the first one last, where the eye lands."""
     failures = [failure for report in reports for failure in report.failures]
     if not first:
-        tracebacks = [each for each in failures if each.error.traceback]
-        _print_groups(_group([each for each in tracebacks if not each.error.collateral]), "")
+        raised = [each for each in failures if each.error.traceback and not each.error.collateral]
+        _print_groups(_group(raised), "")
         return
     error, others = first.error, [each for each in failures if each.rank != first.rank]
     own_fault = [each for each in others if not each.error.collateral]
@@ -134,11 +134,7 @@ def print_failures(first: Failure | None, reports: Sequence[NodeReport]) -> None
         peer = "a peer" if error.collateral else "it"
         say(f"{_numbers(lost)} then lost the connection to {peer}")
     if error.collateral and (left := [name for report in reports for name in report.left_early]):
-        say(f"the cause: {left_early(left)}")
-
-
-def left_early(names: Sequence[str]) -> str:
-    return f"{listed(names)} exited with 0 before a collective that the others entered"
+        say(f"the cause: {hangs.describe_early_exit(left)}")
 
 
 def _group(failures: Sequence[Failure]) -> dict[tuple[str, str], list[Failure]]:

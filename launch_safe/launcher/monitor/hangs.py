@@ -1,9 +1,7 @@
-"""Groups the ranks by their stacks, and describes each group.
-
-Decides whether a job hangs, or only does slow work. Pure functions, which `JobMonitor` calls.
+"""Decides whether a job hangs or only does slow work, and describes its ranks. Pure functions.
 
 `check` looks at the ranks' progress at each heartbeat. When that asks for their stacks,
-`diagnose` looks at those.
+`diagnose` looks at those, in groups of ranks that are at the same place.
 """
 
 from __future__ import annotations
@@ -17,15 +15,19 @@ from dataclasses import dataclass, replace
 
 from launch_safe.launcher.command import DEFAULT_HANG_WARNING
 from launch_safe.launcher.graceful_stop import sigterm_timeout
-from launch_safe.launcher.monitor import failure_report
-from launch_safe.protocol import events, shm
+from launch_safe.protocol import events
 from launch_safe.protocol.attempt import AttemptResult, FailurePoint, ProcessState, RankStatus
 from launch_safe.protocol.exit_codes import EXIT_HUNG, EXIT_LOST
-from launch_safe.protocol.shm import Phase
+from launch_safe.protocol.shm import LONG_PHASES, Phase
 from launch_safe.util import stacks
 from launch_safe.util.messages import listed
 from launch_safe.util.stacks import Frame
 
+PROGRESS, NOT_DUE = "progress", "no check is due"
+# Unless the user sets a time, a job is also given this many of its longest step.
+_STEPS = 5
+# How long ranks wait in a collective that another has exited without, before the job is ended.
+_AFTER_EXIT = 8.0
 _MOST_GROUPS, _INNER_FRAMES = 4, 6
 _COMM = re.compile("/torch/distributed/|/deepspeed/comm/")
 # What one rank is, and what several are.
@@ -92,7 +94,7 @@ class StackGroup:
             return f"{'are' if several else 'is'} importing"
         if not self.waits:
             return f"{'are' if several else 'is'} in `{self._scripts_function}`"
-        when = f" while {self.phase}" if self.phase in shm.LONG_PHASES else ""
+        when = f" while {self.phase}" if self.phase in LONG_PHASES else ""
         return f"{'wait' if several else 'waits'} {self._wait}{when}"
 
     @property
@@ -156,13 +158,6 @@ def stack_lines(found: Sequence[StackGroup]) -> str:
     return "\n".join(lines)
 
 
-PROGRESS, NOT_DUE = "progress", "no check is due"
-# Unless the user sets a time, a job is also given this many of its longest step.
-_STEPS = 5
-# How long ranks wait in a collective that another has exited without, before the job is ended.
-_AFTER_EXIT = 8.0
-
-
 @dataclass(frozen=True)
 class Limits:
     warning: float | None  # --hang-warning
@@ -193,21 +188,19 @@ class Decision:
     result: AttemptResult | None = None  # ends the attempt
 
 
-def progress_of(statuses: Sequence[RankStatus]) -> tuple[tuple[int, bool], ...]:
+def _progress_of(statuses: Sequence[RankStatus]) -> tuple[tuple[int, bool], ...]:
     return tuple((each.progress_count, each.has_exited) for each in statuses)
 
 
 def check(state: HangState, statuses: Sequence[RankStatus], limits: Limits, now: float) -> Decision:
-    progress, idle = progress_of(statuses), now - state.progress_at
+    progress, idle = _progress_of(statuses), now - state.progress_at
     if progress != state.progress or all(each.has_exited for each in statuses):
-        message = (
-            f"the job makes progress again, after {state.idle:.0f} s" if state.reported else ""
-        )
-        return Decision(HangState(progress, now, sigterm_at=now), PROGRESS, message=message)
+        text = f"the job makes progress again, after {state.idle:.0f} s" if state.reported else ""
+        return Decision(HangState(progress, now, sigterm_at=now), PROGRESS, message=text)
     state = replace(state, idle=idle)
     if idle >= _AFTER_EXIT and (left := left_too_early(statuses)):
         # Such a job can never go on, so it ends also without a timeout.
-        text = failure_report.left_early([f"rank {each.rank} ({each.host})" for each in left])
+        text = describe_early_exit([f"rank {each.rank} ({each.host})" for each in left])
         result = AttemptResult(EXIT_LOST, text, restartable=True)
         return Decision(state, "a rank has left", result=result)
     longest = max(each.longest_step for each in statuses)
@@ -231,21 +224,21 @@ def check(state: HangState, statuses: Sequence[RankStatus], limits: Limits, now:
 def diagnose(
     state: HangState, statuses: Sequence[RankStatus], groups: Sequence[StackGroup]
 ) -> Decision:
-    idle, headline = state.idle, summary_line(groups)
-    if progress_of(statuses) != state.progress:
+    idle, summary = state.idle, summary_line(groups)
+    if _progress_of(statuses) != state.progress:
         return Decision(state, PROGRESS)
     if not is_hung(groups):
         if idle < 2 * state.reported or not (phase := _slow_phase(groups)):
             return Decision(state, "the ranks work")
         details = stack_lines(groups) if state.reported else ""
-        message = f"{details}\nstill {phase} after {idle:.0f} s: {headline}"
+        message = f"{details}\nstill {phase} after {idle:.0f} s: {summary}"
         return Decision(replace(state, reported=idle), "slow work", message=message)
     live = [each for each in statuses if not each.has_exited]
     step = min((each.step for each in live if each.call), default=None)
     when = "" if step is None else f" after step {step}"
-    text = f"no progress for {idle:.0f} s{when}: {headline}"
+    text = f"no progress for {idle:.0f} s{when}: {summary}"
     message = f"{stack_lines(groups)}\n{_kind_of_hang(groups)}"
-    event = events.Hang(idle, step, headline)
+    event = events.Hang(idle, step, summary)
     if not state.is_overdue:
         message = f"{message}\n{text}"
         return Decision(replace(state, reported=idle), "a hang", message=message, event=event)
@@ -280,12 +273,16 @@ def left_too_early(statuses: Sequence[RankStatus]) -> list[RankStatus]:
     return [each for each in statuses if each.has_exited and each.collectives < entered]
 
 
+def describe_early_exit(names: Sequence[str]) -> str:
+    return f"{listed(names)} exited with 0 before a collective that the others entered"
+
+
 def _slow_phase(groups: Sequence[StackGroup]) -> str | None:
     """Return the long phase that explains the wait. None if there is none, or no rank works."""
     running = sorted((each for each in groups if each.is_running), key=lambda g: g.is_blocked)
     if all(group.is_blocked for group in running):
         return None
-    phases: list[str] = [group.phase for group in running if group.phase in shm.LONG_PHASES]
+    phases: list[str] = [group.phase for group in running if group.phase in LONG_PHASES]
     phases += ["importing" for group in running if group.is_importing]
     return phases[0] if phases else None
 

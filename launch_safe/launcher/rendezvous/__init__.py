@@ -6,9 +6,12 @@ part, or a refusal, so either all launchers start ranks or none does. `join.join
 
 from __future__ import annotations
 
+import hashlib
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from launch_safe.distributed.store import Store
 from launch_safe.launcher.rendezvous.liveness import Liveness
@@ -26,11 +29,20 @@ SHUTDOWN_GRACE = 5.0
 class RendezvousParams:
     placement: Placement
     task: Task
-    address: str | None  # the user's
-    port: int | None
-    digest: str
+    digest: str  # of the script and its arguments
     timeout: float
-    may_use_mpi: bool = False
+
+    @property
+    def address(self) -> str | None:
+        """The lead's address, as the user gives it."""
+        address = self.task.request.merged.main_process_ip
+        if not address and self.placement.scheduled and self.placement.tasks > 1:
+            address = os.environ.get("MASTER_ADDR")
+        return address or None
+
+    @property
+    def port(self) -> int | None:
+        return self.task.request.merged.main_process_port
 
     @property
     def identity(self) -> str:
@@ -39,6 +51,12 @@ class RendezvousParams:
     @property
     def ports(self) -> list[int]:
         return network.ports(self.port, self.identity)
+
+    @property
+    def address_files(self) -> list[Path]:
+        """Where the lead publishes its addresses: the nodes may share either folder."""
+        name = ".launch-safe-lead-" + hashlib.sha256(self.identity.encode()).hexdigest()[:16]
+        return [Path(folder, name) for folder in (os.curdir, os.path.expanduser("~"))]
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,16 @@
-"""Finds the job's store among hosts and ports that other programs may hold.
+"""Joins the rendezvous. A follower finds the job's store, checks in, and gets its plan.
 
-Where the scheduler's host names do not lead to it, the lead publishes its addresses in two ways:
-in a small file in the working and the home folder, either of which the nodes may share, and
-through mpi4py. Both are only hints: a launcher accepts no store without its job's identity.
-
-Joins the rendezvous. A launcher that is not the lead finds it, checks in, and gets its plan.
+Other programs may hold the hosts and ports that it tries. Where the scheduler's host names do not
+lead to the store, the lead publishes its addresses in small files and through mpi4py. Both are only
+hints: a launcher accepts no store without its job's identity.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import json
-import os
 import queue
 import subprocess
 import sys
@@ -30,14 +26,13 @@ from launch_safe.launcher.rendezvous.liveness import Liveness
 from launch_safe.protocol import rendezvous as keys
 from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.plan import Plan, Task
-from launch_safe.protocol.rendezvous import HELLO, Hello
 from launch_safe.util import fs, network
 from launch_safe.util.log import debug
 from launch_safe.util.messages import listed, say
 from launch_safe.util.polling import pause, poll
 from launch_safe.util.threads import start_thread
 
-MAX_HOSTS = 64
+_MOST_HOSTS = 64
 # In a process of its own, since MPI can be initialised only once and may abort.
 _BROADCAST = """
 import sys
@@ -49,6 +44,9 @@ MPI.COMM_WORLD.Barrier()  # Without it, MPICH 4.0 often hangs in MPI_Finalize.
 """
 _MAX_BYTES = 4096
 _FINALIZE_WAIT = 10.0
+# How long a slower but better route is waited for: the user's address, or the lead whose
+# script and arguments are ours when one step runs several launches at once.
+_ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
 
 
 @dataclass(frozen=True)
@@ -58,80 +56,26 @@ class Found:
     address: str  # what that resolved to
     own_address: str
     port: int
-    hello: Hello
+    hello: keys.Hello
 
 
-def probe(host: str, port: int, identity: str) -> Found | None:
+def _probe(host: str, port: int, identity: str) -> Found | None:
     """Look for the job's store. It blocks for ever if another program accepts and stays silent."""
-    connection = network.connect(host, port)
-    if connection is None:
+    if not (connection := network.connect(host, port)):
         return None
     with contextlib.suppress(OSError, RuntimeError, ValueError), connection:
         address, own_address = connection.getpeername()[0], connection.getsockname()[0]
         connection.close()
         store = Store.connect(address, port, timeout=10)
-        hello = store.get(HELLO)
+        hello = store.get(keys.HELLO)
         if hello and hello.identity == identity:
             return Found(store, host, address, own_address, port, hello)
     return None
 
 
-class Search:
-    """Probes each host and port from a thread of its own, so that none can hold up the rest."""
-
-    def __init__(self, identity: str, ports: list[int], tasks: int) -> None:
-        self._identity, self._ports, self._tasks = identity, ports, tasks
-        self.hosts: list[str] = []
-        self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
-        self._over = threading.Event()
-
-    def add(self, hosts: Iterable[str]) -> None:
-        for host in hosts:
-            if host not in self.hosts and len(self.hosts) < MAX_HOSTS:
-                debug("look for the lead at %s, ports %s", host, self._ports)
-                self.hosts.append(host)
-                for port in self._ports:
-                    start_thread("search.probe", functools.partial(self._try, host, port))
-
-    def _try(self, host: str, port: int) -> None:
-        start, seen = time.monotonic(), None
-        while not self._over.is_set():
-            # One port can serve several launches of a step, one after the other.
-            if (found := probe(host, port, self._identity)) and found.hello != seen:
-                seen = found.hello
-                self._found.put(found)
-            waited, num_waiters = time.monotonic() - start, self._tasks * len(self._ports)
-            self._over.wait(max(min(0.05 + waited / 10, 2), pause(waited, num_waiters)))
-
-    def take_found(self) -> list[Found]:
-        return [self._found.get() for _ in range(self._found.qsize())]
-
-    def stop(self) -> None:
-        self._over.set()
-
-
-def _paths(identity: str) -> list[Path]:
-    name = ".launch-safe-lead-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return [Path(folder, name) for folder in (os.curdir, os.path.expanduser("~"))]
-
-
-@contextlib.contextmanager
-def published_addresses(identity: str, addresses: list[str]) -> Iterator[None]:
-    paths = _paths(identity)
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.write_text(json.dumps(addresses))
-    try:
-        yield
-    finally:
-        for path in paths:
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-
-def read_addresses(identity: str) -> list[str]:
+def _read_addresses(paths: list[Path]) -> list[str]:
     found: list[str] = []
-    for path in _paths(identity):
+    for path in paths:
         with contextlib.suppress(OSError):
             fs.refresh(path.parent)  # The file may have been missing a moment ago.
             with path.open(errors="replace") as file:
@@ -140,14 +84,18 @@ def read_addresses(identity: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def broadcast(addresses: list[str], enabled: bool) -> Iterator[list[str]]:
+def _addresses_from_mpi(params: RendezvousParams) -> Iterator[list[str]]:
     """Yield a list that task 0's addresses will show up in. No rank can use MPI afterwards."""
     received: list[str] = []
-    if not enabled or importlib.util.find_spec("mpi4py") is None:
+    placement = params.placement
+    knows_lead = placement.hosts or placement.one_node or params.address
+    several_each = (params.task.request.flags.num_processes or 0) > placement.tasks
+    may_use_mpi = placement.kind == "mpi" and not knows_lead and several_each
+    if not may_use_mpi or importlib.util.find_spec("mpi4py") is None:
         yield received
         return
     process = subprocess.Popen(
-        [sys.executable, "-c", _BROADCAST, json.dumps(addresses[:32])],
+        [sys.executable, "-c", _BROADCAST, json.dumps(network.own_addresses()[:32])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -174,15 +122,10 @@ def _addresses(text: str) -> list[str]:
         return []
 
 
-# How long a slower but better route is waited for: the user's address, or the lead whose
-# script and arguments are ours when one step runs several launches at once.
-_ADDRESS_GRACE, _COMMAND_GRACE = 3.0, 5.0
-
-
 def join(params: RendezvousParams, make_plan: Callable[[Sequence[Task]], Plan]) -> RendezvousResult:
     """Wait for all launchers and the plan. Each launcher calls this, and the lead `make_plan`."""
     liveness, listener = Liveness(params.placement.one_node), lead.listen(params)
-    with broadcast(network.own_addresses(), params.may_use_mpi) as addresses:
+    with _addresses_from_mpi(params) as addresses:
         if listener:
             return lead.Lead(params, listener, liveness).gather(make_plan)
         return Follower(params, liveness, addresses).join()
@@ -192,7 +135,9 @@ class Follower:
     def __init__(self, params: RendezvousParams, liveness: Liveness, from_mpi: list[str]) -> None:
         self._params, self._placement = params, params.placement
         self._liveness, self._from_mpi = liveness, from_mpi
-        self._search = Search(params.identity, params.ports, params.placement.tasks)
+        self._hosts: list[str] = []  # those that are being probed
+        self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
+        self._search_is_over = threading.Event()
         self._start, self._next_widening = time.monotonic(), 0.0
         self._candidates: list[tuple[float, Found]] = []  # each with the time at which to try it
         self._index_is_taken = False
@@ -200,7 +145,7 @@ class Follower:
     def join(self) -> RendezvousResult:
         params, placement = self._params, self._placement
         first = [network.LOOPBACK] if placement.one_node else placement.hosts[:1]
-        self._search.add(filter(None, (params.address, *first, placement.starter)))
+        self._search(filter(None, (params.address, *first, placement.starter)))
         try:
             joined = poll(
                 self._try_candidates,
@@ -208,7 +153,7 @@ class Follower:
                 params.timeout,
             )
         finally:
-            self._search.stop()
+            self._search_is_over.set()
         if not joined:
             raise LaunchError(
                 f"{self._not_found()} within {params.timeout:g} s. Check that it was started and "
@@ -222,25 +167,46 @@ class Follower:
             text = f"{_name(0, found.hello.host)} ended before the start."
             raise LaunchError(text, EXIT_LOST) from error
 
+    def _search(self, hosts: Iterable[str]) -> None:
+        """Probe each host and port from a thread of its own, so that none can hold up the rest."""
+        for host in hosts:
+            if host not in self._hosts and len(self._hosts) < _MOST_HOSTS:
+                debug("look for the lead at %s, ports %s", host, self._params.ports)
+                self._hosts.append(host)
+                for port in self._params.ports:
+                    start_thread("search.probe", functools.partial(self._keep_probing, host, port))
+
+    def _keep_probing(self, host: str, port: int) -> None:
+        start, seen, identity = time.monotonic(), None, self._params.identity
+        num_waiters = self._placement.tasks * len(self._params.ports)
+        while not self._search_is_over.is_set():
+            # One port can serve several launches of a step, one after the other.
+            if (found := _probe(host, port, identity)) and found.hello != seen:
+                seen = found.hello
+                self._found.put(found)
+            waited = time.monotonic() - start
+            self._search_is_over.wait(max(min(0.05 + waited / 10, 2), pause(waited, num_waiters)))
+
     def _not_found(self) -> str:
         params, placement = self._params, self._placement
         text = (
             f"{params.task.host} found no lead launcher (task 0 of {placement.tasks}) at "
-            f"{listed(self._search.hosts) or 'any known address'}, port {params.ports[0]},"
+            f"{listed(self._hosts) or 'any known address'}, port {params.ports[0]},"
         )
         if self._index_is_taken:
             text += f" that lacks a machine {placement.task} (another launcher has that number),"
         return text
 
     def _try_candidates(self) -> tuple[int, Found] | None:
-        search, hosts, now = self._search, self._placement.hosts, time.monotonic()
+        hosts, now = self._placement.hosts, time.monotonic()
         if now >= self._next_widening and not self._placement.one_node:
             self._next_widening = now + 1
             if now - self._start >= WIDEN_AFTER or not hosts:
-                search.add(read_addresses(self._params.identity))
-                search.add(hosts[: 2 * len(search.hosts)][:32])
-        search.add(self._from_mpi)
-        self._candidates += [(now + self._grace(found), found) for found in search.take_found()]
+                self._search(_read_addresses(self._params.address_files))
+                self._search(hosts[: 2 * len(self._hosts)][:32])
+        self._search(self._from_mpi)
+        new = [self._found.get() for _ in range(self._found.qsize())]
+        self._candidates += [(now + self._grace(found), found) for found in new]
         self._candidates.sort(key=lambda candidate: candidate[0])
         while self._candidates and self._candidates[0][0] <= now:
             _, found = self._candidates.pop(0)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import math
 import os
 import resource
 import signal
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -24,13 +25,11 @@ from launch_safe.launcher.rendezvous import (
     WIDEN_AFTER,
     RendezvousParams,
     RendezvousResult,
-    join,
 )
 from launch_safe.launcher.rendezvous.liveness import Liveness
 from launch_safe.protocol import rendezvous as keys
 from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.plan import Plan, Task
-from launch_safe.protocol.rendezvous import CheckIn, Hello, LocalPlan
 from launch_safe.util import network
 from launch_safe.util.messages import counted, listed, say
 from launch_safe.util.polling import poll
@@ -70,8 +69,8 @@ class Lead:
         self._server.host(listener)
         self._store = Store.connect(network.LOOPBACK, self._port)
         defaults = network.backend_defaults() if self._tasks > 1 else {}
-        where = (self._host, params.task.node, liveness.port, defaults)
-        self._store.set(keys.HELLO, Hello(params.identity, params.digest, liveness.token, *where))
+        about = (params.identity, params.digest, liveness.token, self._host, params.task.node)
+        self._store.set(keys.HELLO, keys.Hello(*about, liveness.port, defaults))
 
     def gather(self, make_plan: Callable[[Sequence[Task]], Plan]) -> RendezvousResult:
         params, store = self._params, self._store
@@ -94,7 +93,7 @@ class Lead:
         address, host_store = local.lead_address, self._server.host
         return RendezvousResult(0, local, store, self._liveness, address, plan, host_store)
 
-    def _await_followers(self) -> list[CheckIn]:
+    def _await_followers(self) -> list[keys.CheckIn]:
         params, placement = self._params, self._params.placement
 
         def arrived() -> bool:
@@ -107,10 +106,8 @@ class Lead:
 
         unpublished = min(WIDEN_AFTER, params.timeout) if placement.hosts else 0
         if not poll(arrived, timeout=unpublished):
-            with contextlib.ExitStack() as stack:
-                if placement.scheduled and not placement.one_node:
-                    addresses = network.own_addresses()
-                    stack.enter_context(join.published_addresses(params.identity, addresses))
+            paths = params.address_files if placement.scheduled and not placement.one_node else []
+            with _published_addresses(paths):
                 if not poll(arrived, remind, params.timeout - unpublished):
                     raise LaunchError(
                         f"{self._missing()} did not arrive within {params.timeout:g} s. Every "
@@ -138,7 +135,7 @@ class Lead:
         poll(lambda: store.add(keys.REFUSALS_READ, 0) >= arrived, timeout=SHUTDOWN_GRACE)
         raise LaunchError("", error.code) from error
 
-    def _choose_routes(self, plan: Plan, followers: list[CheckIn]) -> LocalPlan:
+    def _choose_routes(self, plan: Plan, followers: list[keys.CheckIn]) -> keys.LocalPlan:
         """Return the lead's plan, with the address and the interfaces that work for all nodes."""
         remote = [
             each
@@ -154,14 +151,27 @@ class Lead:
                 address = given
             elif remote:
                 plan.warnings.append(f"the nodes do not reach rank 0 at {given}. Using {reached}.")
-        local, pinned = LocalPlan.of(plan, 0), _unusable_defaults(remote)
+        local, pinned = keys.LocalPlan.of(plan, 0), _unusable_defaults(remote)
         return replace(local, address=address, port=self._port, lead_address=reached, pinned=pinned)
 
 
-def _unusable_defaults(remote: list[CheckIn]) -> tuple[str, ...]:
+@contextlib.contextmanager
+def _published_addresses(paths: list[Path]) -> Iterator[None]:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.write_text(json.dumps(network.own_addresses()))
+    try:
+        yield
+    finally:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _unusable_defaults(remote: list[keys.CheckIn]) -> tuple[str, ...]:
     """Test each backend's own choice of interface. It is often the faster one, if it works."""
 
-    def test(each: CheckIn) -> list[str]:
+    def test(each: keys.CheckIn) -> list[str]:
         return each.unusable + network.unusable(each.defaults, each.own_address, each.liveness_port)
 
     with ThreadPoolExecutor(64, "lead.test-route") as pool:

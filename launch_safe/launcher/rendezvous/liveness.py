@@ -4,8 +4,6 @@ The kernel closes that at once when a launcher is killed, and its keep-alive pro
 that has vanished. Unlike a heartbeat, it raises no alarm for a process that is only suspended.
 """
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import selectors
@@ -22,15 +20,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 _RETRY_INTERVAL = 2.0
 
 
-def _keep_alive(connection: socket.socket) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
 class Liveness:
-    """Followers listen too, so that the lead can test their addresses."""
+    """One launcher's connections. Followers listen too, so the lead can test their addresses."""
 
     def __init__(self, loopback: bool) -> None:
         listener = network.listen([0], loopback)
@@ -67,7 +58,10 @@ class Liveness:
 
     def _add(self, connection: socket.socket, name: str) -> None:
         with contextlib.suppress(OSError):  # It has been reset, which `_watch` is about to see.
-            _keep_alive(connection)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                if hasattr(socket, option):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         self._selector.register(connection, selectors.EVENT_READ, name)
 
     def _accept(self) -> None:
