@@ -207,9 +207,10 @@ class Resume:
 
         held = {writer: {n: e.size for n, e in good.items()} for writer, good in entries.items()}
         nodes = self.location.planner(group).plan(held)
-        transfers = {each.number: each for node in nodes.values() for each in node.transfers}
-        for _, moved in sorted(transfers.items()):
-            self._check_movable(path, present, moved)
+        by_number = {each.number: each for node in nodes.values() for each in node.transfers}
+        transfers = [by_number[number] for number in sorted(by_number)]
+        self._check_movable(path, present, transfers)
+        for moved in transfers:
             entries[moved.target].update({n: entries[moved.source][n] for n in moved.files})
         plans, save_id = {}, record.id if record and found.state == protocol.State.WHOLE else None
         for number, node in nodes.items():
@@ -219,9 +220,13 @@ class Resume:
             plans[number] = protocol.ResumePlan(name, found, node, save_id, new)
         return plans
 
-    def _check_movable(self, path: Path, names: set[str], moved: protocol.Transfer) -> None:
+    def _check_movable(
+        self, path: Path, names: set[str], transfers: list[protocol.Transfer]
+    ) -> None:
+        moving, ranks = {name for each in transfers for name in each.files}, self._job.ranks
         for layout in layouts.ALL:
-            if staying := layout.cannot_move(names, moved.files, self._job.ranks):
+            if staying := layout.cannot_move(names, moving, ranks):
+                moved = next(t for t in transfers if layout.cannot_move(names, t.files, ranks))
                 source, target = map(self.group.host_of, (moved.source, moved.target))
                 raise CheckpointError(
                     f"{path} has {staying} that belong to each node, and the nodes are in another "

@@ -12,7 +12,7 @@ import json
 import os
 import pickletools
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -165,11 +165,12 @@ def validate_copies(
     elif all_groups:
         lost = (n for n, entry in record.files.items() if entry.elsewhere and n not in good)
         bad = {**dict.fromkeys(lost, "is lost: no node has it any more"), **bad}
-    bad = {name: why for name, why in bad.items() if _is_read(name, good)}
-    if record and record.unlisted_shards and all_groups:
+    if any(each.ignores_shards(good) for each in layouts.ALL):
+        bad = {name: why for name, why in bad.items() if not layouts.has_role(name, Role.SHARD)}
+    elif record and record.unlisted_shards and all_groups:
         shards = layouts.with_role(record.files, Role.SHARD)
         count = record.unlisted_shards + len(shards) - len(layouts.with_role(good, Role.SHARD))
-        if count > 0 and all(_is_read(name, good) for name in shards):
+        if count > 0:
             why = f"no node has {count} of its ZeRO shards any more"
             return Validation(State.TORN, why, loadable=False)
     if bad:
@@ -190,10 +191,6 @@ def validate_copies(
     if notes or not record:
         return Validation(State.UNVERIFIED, listed(notes, limit=3) or None)
     return Validation(State.WHOLE)
-
-
-def _is_read(name: str, names: Collection[str]) -> bool:
-    return not any(layout.unread(name, names) for layout in layouts.ALL)
 
 
 def latest_whole(folder: Path) -> Path | None:

@@ -70,6 +70,7 @@ def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
     from importlib import import_module
 
     from launch_safe.guards import patching
+    from launch_safe.runtime import context  # noqa: F401  It must see every later fork.
 
     def give_up(error: Exception) -> None:
         reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")

@@ -9,7 +9,6 @@ from typing import Any
 from launch_safe.distributed.group import Group, StoreGroup
 from launch_safe.distributed.job import Job, current_job, say_once
 from launch_safe.protocol import variables
-from launch_safe.runtime import collectives
 
 _forked_from_rank = False
 
@@ -44,6 +43,8 @@ def all_ranks(title: str) -> StoreGroup | None:
     """Return the group for a call that every rank makes, if there is a `joined_job`."""
     if not (job := joined_job()):
         return None
+    from launch_safe.runtime import collectives  # It imports torch, which is loaded by now.
+
     collectives.note_caught()
     return StoreGroup(job, title)
 

@@ -87,6 +87,7 @@ def _is_over() -> bool:
 
 
 def _report(error: BaseException, printed: bool) -> bool:
+    import contextlib
     import traceback
 
     from launch_safe.protocol import codec
@@ -96,8 +97,13 @@ def _report(error: BaseException, printed: bool) -> bool:
     formatted = traceback.TracebackException.from_exception(error)
     frames = formatted.stack
     # The guards' wrappers would double its length. Those at its end may be the cause, and stay.
-    last = max((n for n, frame in enumerate(frames) if not is_ours(frame.filename)), default=0)
-    frames[:last] = [frame for frame in frames[:last] if not is_ours(frame.filename)]
+    hidden = [False]
+    for frame in frames:
+        hidden.append(
+            is_ours(frame.filename) or (hidden[-1] and frame.filename == contextlib.__file__)
+        )
+    last = max((n for n, is_hidden in enumerate(hidden[1:]) if not is_hidden), default=0)
+    frames[:last] = [frame for frame, is_hidden in zip(frames[:last], hidden[1:]) if not is_hidden]
     text = "".join(formatted.format())
     summary = [line for line in formatted.format_exception_only() if line[0] != " "]
     record = ExceptionReport(

@@ -44,6 +44,7 @@ class TrainingSession:
     points: Counter[str] = field(default_factory=Counter)  # how often it has passed each
 
     # Resume
+    is_recorded: bool = False  # the run's record gets its events
     resumed_from: str | None = None
     continuation: Continuation | None = None
     training: Training | None = None  # for its manifests
@@ -68,8 +69,8 @@ class TrainingSession:
         return SaveMetadata(layout, step, ranks, run, self.call, checksums, training)
 
 
-# Each owner's latest session, in the order in which they began.
-_sessions: weakref.WeakKeyDictionary[Any, TrainingSession] = weakref.WeakKeyDictionary()
+# Those that run, and each other owner's last, in order. An owner need not be hashable.
+_sessions: list[tuple[weakref.ref[Any], TrainingSession]] = []
 _thread = threading.local()
 # The paths of checkpoints that rotation must spare, since another launch may resume them.
 spared: set[str] = set()
@@ -80,10 +81,11 @@ def begin(owner: object) -> Iterator[TrainingSession]:
     """Run a session. Every rank calls this as its training loop begins."""
     if has_stopped():
         exit_stopped()
-    state = shm.own()  # It keeps the count when one rank is several scripts in a row.
-    state.call, state.step = state.call + 1, 0
-    outer = _sessions.pop(owner, None)
-    session = _sessions[owner] = TrainingSession(state.call, is_running=True)
+    before, state = of(owner), shm.own()  # That keeps the count over a rank's scripts.
+    if not before.is_running:  # A loop that starts itself again keeps its number.
+        state.call, state.step = state.call + 1, 0
+    session = TrainingSession(before.call if before.is_running else state.call, is_running=True)
+    _sessions.append((weakref.ref(owner), session))
     try:
         yield session
     finally:
@@ -92,25 +94,26 @@ def begin(owner: object) -> Iterator[TrainingSession]:
         session.is_running = session.awaits_callbacks = False
         for folder in session.locked:
             dir_lock.release(folder)
-        if outer and outer.is_running:
-            _sessions[owner] = outer
+        over = session if before.is_running else before
+        _sessions[:] = [(weakref.ref(o), each) for o, each in known() if each is not over]
 
 
 def of(owner: object) -> TrainingSession:
     """Return the owner's latest session. A script may save before any has begun."""
-    return _sessions.setdefault(owner, TrainingSession())
+    if not any(other is owner for other, _ in known()):
+        _sessions.append((weakref.ref(owner), TrainingSession()))
+    return [session for other, session in known() if other is owner][-1]
 
 
-def latest() -> list[tuple[Any, TrainingSession]]:
-    """List each owner with its latest session."""
-    references = _sessions.keyrefs()  # One step, since a thread reads while the loop changes them.
-    owners = [owner for reference in references if (owner := reference()) is not None]
-    return [(owner, session) for owner in owners if (session := _sessions.get(owner))]
+def known() -> list[tuple[Any, TrainingSession]]:
+    """List the sessions with their owners. Any thread may call this."""
+    pairs = [(reference(), session) for reference, session in list(_sessions)]
+    return [(owner, session) for owner, session in pairs if owner is not None]
 
 
 def running() -> list[tuple[Any, TrainingSession]]:
     """List those that run now, the outermost first: a callback may train another model."""
-    return [(owner, session) for owner, session in latest() if session.is_running]
+    return [(owner, session) for owner, session in known() if session.is_running]
 
 
 def position() -> dict[str, int]:

@@ -115,7 +115,9 @@ def wait_for(path: Path, is_visible: Callable[[], bool], refreshed: Collection[P
         return is_visible()
 
     debug("wait: %s to show on this node", path)
-    return bool(poll(check, timeout=LONGEST_LAG))
+    is_seen = bool(poll(check, timeout=LONGEST_LAG))
+    debug("done: %s %s", path, "shows" if is_seen else "does not show")
+    return is_seen
 
 
 def has_size(path: Path, expected: int) -> bool:

@@ -48,4 +48,4 @@ def test_the_walltime_stops_the_job_and_it_is_not_requeued(local):
     start_job(local, limit="00:00:10")
     result = local.run("launch-safe --num_processes 2 --requeue $S/loop.py", code=75)
     assert result.lines("stopped by the deadline")
-    assert result.lines("warning: --requeue needs")
+    assert result.lines("warning: --requeue cannot requeue")

@@ -9,6 +9,7 @@ from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.layouts.base import Layout, LoadRequirements, Role
 from launch_safe.checkpoint.placement import Planner
 from launch_safe.checkpoint.resume import check_fit
+from launch_safe.protocol.checkpoint import Entry, LocalCopy, Manifest
 
 TRAINER = {"model.safetensors", "trainer_state.json", "optimizer.pt", "scheduler.pt"}
 
@@ -77,3 +78,11 @@ def test_a_new_layouts_shards_stay_with_their_ranks(tables):
     plans = Planner(node_of=[0, 1], writer_of=[0, 1]).plan(held)
     assert set(plans[1].files) == {"table_1.pt", "config.json"}
     assert plans[1].elsewhere == {"table_0.pt": 1}
+
+
+@pytest.mark.parametrize(("extra", "state"), [([], "torn"), (["latest_universal"], "whole")])
+def test_lost_shards_do_not_matter_once_a_checkpoint_is_converted(extra, state):
+    entries = dict.fromkeys([*TRAINER, *extra], Entry(1))
+    record = Manifest("id", "trainer", 1, 4, 0, "run", 1, entries, unlisted_shards=4)
+    copies = [LocalCopy(record, entries)]
+    assert validate.validate_copies(copies, layouts.TRAINER, all_groups=True).state == state

@@ -102,3 +102,25 @@ def test_order_of_the_guards_around_train():
     ]
     outermost_first = list(dict.fromkeys(reversed(hooking)))
     assert outermost_first == ["stop", "save_on_each_node", "resume", "progress", "checkpoint"]
+
+
+def test_a_loop_that_starts_itself_again_keeps_its_number_and_its_session():
+    loop = Loop()
+    with session.begin(loop) as outer:
+        with session.begin(loop) as inner:
+            assert (inner.call, len(session.running())) == (outer.call, 2)
+        assert session.of(loop) is outer
+
+
+def test_an_owner_need_not_be_hashable():
+    class Unhashable:
+        __hash__ = None
+
+    with session.begin(loop := Unhashable()) as own:
+        assert session.of(loop) is own
+
+
+def test_train_works_after_the_classs_name_is_given_to_something_else(module):
+    trainer_guards.around_train(module, lambda call, own: (yield))
+    trainer, module.Trainer = module.Trainer(), print
+    assert trainer.train("path") == "path"

@@ -63,8 +63,8 @@ class Layout:
         """Name what a checkpoint without a manifest lacks, going by what it has."""
         return ()
 
-    def unread(self, name: str, names: Collection[str]) -> bool:
-        """Return whether a resume of this checkpoint ignores that essential file after all."""
+    def ignores_shards(self, names: Collection[str]) -> bool:
+        """Return whether a resume of this checkpoint reads none of its shards."""
         return False
 
     def has_no_rank(self, names: Collection[str]) -> Iterable[str]:

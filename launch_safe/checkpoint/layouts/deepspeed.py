@@ -39,8 +39,8 @@ class DeepSpeedLayout(Layout):
         expected = range(min(_partitions(names), len(names) + 1))
         return [f"the ZeRO shard of rank {rank}" for rank in expected if rank not in present]
 
-    def unread(self, name: str, names: Collection[str]) -> bool:
-        return "latest_universal" in names and bool(_SHARD.fullmatch(name))  # It is converted.
+    def ignores_shards(self, names: Collection[str]) -> bool:
+        return "latest_universal" in names  # ds_to_universal.py has converted it.
 
     def has_no_rank(self, names: Collection[str]) -> Iterable[str]:
         return filter(_SHARD.fullmatch, names) if _shards(names) is None else ()

@@ -22,22 +22,24 @@ ENGINES = "Trainer.is_fsdp_enabled Trainer.is_deepspeed_enabled"
 
 def around_train(module: Any, hook: Hook) -> None:
     """Run `hook` around each `train()`, outside those that were added before."""
-    hooks = vars(module.Trainer).get(_HOOKS, ())
-    replace(module.Trainer, _HOOKS, (hook, *hooks))
+    trainer_class = module.Trainer  # A library may give that name to something else later.
+    hooks = vars(trainer_class).get(_HOOKS, ())
+    replace(trainer_class, _HOOKS, (hook, *hooks))
     if not hooks:
 
-        @wraps(module.Trainer, "train")
+        @wraps(trainer_class, "train")
         def _train(call: Call) -> Any:
             with session.begin(call[0]) as own, contextlib.ExitStack() as stack:
-                for each in getattr(module.Trainer, _HOOKS):
+                for each in getattr(trainer_class, _HOOKS):
                     stack.enter_context(contextlib.contextmanager(each)(call, own))
                 return call()
 
 
 def sessions_with(**attributes: Any) -> Iterator[tuple[Any, session.TrainingSession]]:
     """Yield each Trainer that has this very state or callback handler, with its session."""
-    for trainer, own in session.latest():
-        if all(getattr(trainer, name, None) is value for name, value in attributes.items()):
+    for trainer, own in session.known():
+        has_them = all(getattr(trainer, name, None) is value for name, value in attributes.items())
+        if has_them and own is session.of(trainer):
             yield trainer, own
 
 

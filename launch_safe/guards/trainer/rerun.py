@@ -58,7 +58,7 @@ def install(module: Any) -> None:
     @wraps(module.CallbackHandler, "on_train_begin")
     def _begin(call: Call) -> Any:
         for trainer, own in sessions_with(callback_handler=call[0]):
-            if own.is_running:
+            if own.is_running and own.is_recorded:
                 _on_begin(trainer, own)
         return call()
 

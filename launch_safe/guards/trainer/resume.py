@@ -59,7 +59,7 @@ def _resume(call: Call, own: TrainingSession) -> Iterator[None]:
             doubtful = find_own(group, trainer, own)
             own.continuation = own.continuation or _latest_in_folder(group, trainer)
         path = own.continuation.path if own.continuation else _scripts_choice(group, trainer, path)
-    call["resume_from_checkpoint"] = path
+    call["resume_from_checkpoint"], own.is_recorded = path, True
     own.resumed_from = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
     _spare(group, [p for p in doubtful if not own.resumed_from or p != absolute(own.resumed_from)])
     skips = trainer.args.ignore_data_skip
