@@ -108,7 +108,8 @@ class Preloader:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         env = {name: value for name, value in spec.env.items() if name not in _OWN}
-        config = PreloadConfig(self._args.training_script, self._args.module, theirs.fileno())
+        is_module = bool(self._args.module)  # Accelerate's default is None.
+        config = PreloadConfig(self._args.training_script, is_module, theirs.fileno())
         env[variables.PRELOAD] = codec.dumps(config)
         env[variables.OWNER] = "0"  # Neither it nor its subprocesses are ranks.
         with theirs, spec.streams() as (stdout, stderr):

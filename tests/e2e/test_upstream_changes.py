@@ -50,8 +50,8 @@ def test_changed_target_leaves_nothing_of_that_guard(local, old, new, guard, lef
 
 
 def test_call_with_a_new_argument_keeps_its_guard(local):
-    source = ARGUMENTS.replace("__post_init__(self)", "__post_init__(self, new)")
-    result = run_against(local, source, "A().__post_init__(1)")
+    source = ARGUMENTS.replace("set_save(self): pass", "set_save(self, new): return new")
+    result = run_against(local, source, "A().set_save('theirs')")
     assert result.lines("returned theirs")
     assert not result.lines("guard-off")
 

@@ -105,13 +105,13 @@ def test_a_node_whose_files_do_not_show_yet_lists_them_itself(tmp_path, monkeypa
 
 
 def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkeypatch, large):
-    def die_before_the_last(team, site, orders, *args, real=transfer.carry_out, **at_resume):
+    def die_before_the_last(group, transfers, *args, real=transfer.carry_out, **at_resume):
         if at_resume:
-            return real(team, site, orders, *args, **at_resume)
-        real(team, site, orders if site else orders[:-1], *args)
-        while not site and not list(tmp_path.glob("disk2/*/*intent")):
+            return real(group, transfers, *args, **at_resume)
+        real(group, transfers if group.node else transfers[:-1], *args)
+        while not group.node and not list(tmp_path.glob("disk2/*/*intent")):
             time.sleep(0.01)
-        if not site:
+        if not group.node:
             os.kill(os.getpid(), signal.SIGKILL)
 
     monkeypatch.setattr(light, "own_files", lambda rank: own_files(rank)[:1])
