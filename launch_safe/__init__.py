@@ -5,7 +5,7 @@ __all__ = ["should_stop"]
 
 
 def should_stop() -> bool:
-    """Whether a hand-written training loop should save and exit now.
+    """Return whether a hand-written training loop should save and exit now.
 
     Call it once per step on every rank: all get the same answer. It turns true on SIGUSR1, on
     SIGTERM and, under launch-safe, shortly before the job's time limit.

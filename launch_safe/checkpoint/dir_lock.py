@@ -34,7 +34,7 @@ from launch_safe.util.threads import start_thread
 FILE = files.OURS + "claim"
 HEARTBEAT = 2.0  # Object stores take about one write a second for each file.
 WATCH = 5.0
-_SIZE = 4096  # Fixed, since a lagging disk can report an old size.
+_SIZE = 4096  # Fixed, since a stale cache can report an old size.
 
 _held: dict[Path, str] = {}  # file to run
 _lock = threading.Lock()

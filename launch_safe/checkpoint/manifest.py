@@ -85,7 +85,7 @@ def read(checkpoint: Path) -> Manifest | None:
 
 
 def peek(checkpoint: Path) -> Manifest | None:
-    """Like `read`, but return None also if it cannot be read."""
+    """Read it, or return None if that fails in any way."""
     with contextlib.suppress(ValueError, OSError):
         return fs.retried(lambda: read(checkpoint), checkpoint)
     return None

@@ -32,7 +32,7 @@ from launch_safe.util.messages import counted
 from launch_safe.util.paths import absolute
 from launch_safe.util.polling import poll
 
-# How long a node on a network file system goes on looking for the first node's file.
+# How long a node on a network file system keeps looking for the first node's file.
 LAG_ALLOWANCE = 10.0
 # The same on a mount that may hide files. Giving up early there cannot give a wrong answer.
 _SHORT_ALLOWANCE = 2.0

@@ -120,7 +120,7 @@ FLAGS = (
         "begin the last save this long before the deadline (default: from the measured times)",
     ),
     Flag("save_every", _duration, "also save whenever this long has passed"),
-    Flag("requeue", _switch, "after a stop, put the Slurm job back in the queue"),
+    Flag("requeue", _switch, "after a stop, put the job back in the queue"),
     Flag("max_requeues", _count, f"at most this often (default {Options.max_requeues})"),
     Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(

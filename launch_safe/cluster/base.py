@@ -38,6 +38,7 @@ class Scheduler:
     """
 
     name = "the scheduler"  # for messages
+    volatile = ""  # a pattern for the names of its variables that differ between a job's runs
 
     def __init__(self, env: Environment) -> None:
         self.env = env

@@ -22,6 +22,7 @@ _USAGE_LAG = 300.0
 
 class Pbs(Scheduler):
     name = "PBS"
+    volatile = "^PBS_JOBCOOKIE"
 
     def job_id(self) -> str | None:
         """Read PBS_JOBID=12[3].head as 12_3, which is safe in a file's name and in a pattern."""

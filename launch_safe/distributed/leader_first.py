@@ -9,8 +9,8 @@ the barrier is passed when nobody has to wait in it any more:
 Two events change that:
 
 - A leader runs a collective in its body. It needs the others, so all waits end, and the block
-  goes on in upstream's order.
-- A leader raises. Nobody knows yet whether its script will catch that, so the others go on
+  continues in upstream's order.
+- A leader raises. Nobody knows yet whether its script will catch that, so the others keep
   waiting until it continues or dies. All ranks skip the barrier, which would only trap it.
 """
 

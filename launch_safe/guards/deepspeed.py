@@ -27,7 +27,7 @@ def complete_saves(module: Any) -> None:
         engine, folder, tag, result = call[0], call["save_dir"], call["tag"], call()
         decoupled = getattr(engine.checkpoint_engine, "is_decoupled", bool)()
         if session.current_save():
-            if decoupled:  # It would go on writing after the staging has been renamed.
+            if decoupled:  # It would keep writing after the staging has been renamed.
                 engine._commit_decoupled_checkpoint()
         elif call["save_latest"] and not decoupled:
             tag = f"global_step{engine.global_steps}" if tag is None else str(tag)

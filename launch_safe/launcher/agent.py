@@ -119,7 +119,7 @@ class Agent:
             slots=len(slots) if slots else None,
             cores=machine.cores(),
             machine_cores=machine.machine_cores(),
-            claims={name: int(value) for name, value in stale.items() if value.isdecimal()},
+            rank_variables={name: int(value) for name, value in stale.items() if value.isdecimal()},
         )
 
     def _make_plan(self, tasks: Sequence[Task]) -> Plan:

@@ -103,7 +103,7 @@ class Task:
     cores: int = 0  # that the launcher may run on
     machine_cores: int = 0
     # The rank variables that the task has inherited, which the plan may contradict.
-    claims: dict[str, int] = field(default_factory=dict)
+    rank_variables: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from launch_safe import __version__
+from launch_safe import __version__, cluster
 from launch_safe.protocol import events
 from launch_safe.protocol.config import Launch
 from launch_safe.runs import state_folder
@@ -31,7 +31,8 @@ from launch_safe.util.messages import warn
 
 # Variables that differ between the attempts of one command.
 _VOLATILE = re.compile(
-    r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|SRUN|SBATCH|ENROOT|PBS_JOBCOOKIE)|SLURM|LAUNCH_SAFE|"
+    "".join(f"{kind.volatile}|" for kind in cluster.SCHEDULERS if kind.volatile)
+    + r"^_|^(OMPI|PMI|HYDRA|I_MPI|SSH|XDG|ENROOT)|LAUNCH_SAFE|"
     r"ADDR|PORT|HOST|NODE|DEVICE|TMP|SHLVL|OLDPWD|_IP$|_PID$"
 )
 _TIMESTAMP = re.compile(

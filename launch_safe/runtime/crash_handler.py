@@ -48,7 +48,7 @@ def allow_stacks() -> None:
     if not faulthandler.is_enabled():
         faulthandler.enable(file)
     if reports.STACK_SIGNAL:
-        # Walking the frames of other threads, which go on running, could crash a healthy rank.
+        # Walking the frames of other threads, which keep running, could crash a healthy rank.
         faulthandler.register(reports.STACK_SIGNAL, file, all_threads=False)
 
 

@@ -15,7 +15,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from multiprocessing import util
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from launch_safe.distributed.step_consensus import StepConsensus
 from launch_safe.distributed.store import Store
@@ -30,7 +30,9 @@ _REASONS = {signal.SIGUSR1: StopReason.ASKED, signal.SIGTERM: StopReason.TERMINA
 # Until a save has been timed: weights and Adam's state, written to a busy network file system.
 _BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6
 
-_replaced: dict[signal.Signals, Any] = {}  # the handlers that we have taken the place of
+_replaced: dict[
+    signal.Signals, signal._HANDLER
+] = {}  # the handlers that we have taken the place of
 _holding, _has_stopped, _received, _longest_save = False, False, 0, 0.0
 
 

@@ -128,7 +128,7 @@ def _contradictions(
             "WORLD_SIZE": (world_size, len(tasks)),
             "LOCAL_RANK": (share.first_local_rank,),
         }
-        for name, value in task.claims.items():
+        for name, value in task.rank_variables.items():
             if value not in allowed[name]:
                 found.setdefault(name, f"{name}={value} on {task.host} (it is {allowed[name][0]})")
     if not found:

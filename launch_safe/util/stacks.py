@@ -22,7 +22,7 @@ _DDP_COLLECTIVES = frozenset(
 _MAY_WAIT = frozenset(
     "_engine_run_backward backward _pre_forward _run_epoch _inner_training_loop".split()
 )
-# Our own waits for other ranks, and the one among their callers that waits for a disk.
+# Our own waits for other ranks, and the one among their callers that waits for a mount.
 _OUR_WAITS = {
     ("job.py", "wait"),
     ("step_consensus.py", "_read"),
@@ -31,7 +31,7 @@ _OUR_WAITS = {
     ("progress.py", "_await_server"),
     ("progress.py", "_serve"),
 }
-_DISK_WAIT = ("storage_groups.py", "measure")
+_STORAGE_WAIT = ("storage_groups.py", "measure")
 _POLL = ("polling.py", "poll")
 
 
@@ -95,5 +95,5 @@ def may_wait(frames: Sequence[Frame]) -> bool:
     return in_collective(frames) or any(frame.function in _MAY_WAIT for frame in frames[-1:])
 
 
-def waits_for_disk(frames: Sequence[Frame]) -> bool:
-    return any(_our_name(frame) == _DISK_WAIT for frame in frames)
+def waits_for_storage(frames: Sequence[Frame]) -> bool:
+    return any(_our_name(frame) == _STORAGE_WAIT for frame in frames)

@@ -65,7 +65,7 @@ def run_in_thread(name: str, work: Callable[[], T]) -> Future[T]:
 def repeat(name: str, action: Callable[[], None], seconds: float) -> Thread:
     """Call `action` periodically, until it raises `Closed`, is stopped, or the process exits.
 
-    Any other error is reported once, and the calls go on. The thread is joined at exit, because
+    Any other error is reported once, and the calls continue. The thread is joined at exit, because
     one that is inside torch while Python shuts down aborts the process.
     """
 

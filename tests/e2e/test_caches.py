@@ -71,7 +71,7 @@ def builds(local):
     return local.run(f"{ON} $S/extension.py")
 
 
-def test_a_killed_builds_lock_is_passed_over(builds):
+def test_a_killed_builds_lock_is_skipped(builds):
     found = builds.json()["killed"]
     answer, path = found[0][0]
     assert answer == 42 and re.fullmatch(f"killed/{SPARE}/killed.so", path)
@@ -79,7 +79,7 @@ def test_a_killed_builds_lock_is_passed_over(builds):
     assert builds.lines("chosen/killed/lock and has no heartbeat")
 
 
-def test_an_old_lock_without_an_owner_is_passed_over(builds):
+def test_an_old_lock_without_an_owner_is_skipped(builds):
     assert builds.json()["old_and_unclaimed"] == [[42, "old/_launch-safe-build-1000/old.so"]] * 2
 
 

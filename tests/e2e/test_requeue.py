@@ -121,7 +121,7 @@ def test_the_log_says_if_slurm_has_requeued_the_job(stopped):
     assert "Slurm has requeued" in stopped.logs["by-slurm.log"]
 
 
-def test_the_log_says_how_to_go_on_after_no_requeue(stopped):
+def test_the_log_says_how_to_resume_after_no_requeue(stopped):
     assert "Submit it again with --resume" in stopped.logs["forbidden.log"]
 
 

@@ -51,7 +51,7 @@ def test_an_automatic_resume_that_loses_a_weight_is_an_error(runs):
     assert ours["from"] is None and f"lost/ours/checkpoint-2: it {MISSED}" in ours["error"]
 
 
-def test_the_scripts_own_resume_goes_on_without_that_weight(runs):
+def test_the_scripts_own_resume_continues_without_that_weight(runs):
     assert runs.agreed("lost", "named")["from"] == 2
 
 
@@ -72,7 +72,7 @@ def test_more_families_and_a_subclass_that_loads_the_rest(local):
 
 
 @pytest.mark.matrix
-def test_a_restart_does_not_go_on_without_a_weight(local):
+def test_a_restart_does_not_continue_without_a_weight(local):
     runs = Runs(local, "launch-safe --max_restarts 1", "families", a={**LOST, "crash": True})
     assert "a/out/checkpoint-2: it did not load 1 trainable weight" in runs.agreed("a", "error")
 

@@ -43,7 +43,7 @@ def test_save_state_returns_the_checkpoints_final_path(runs):
     assert runs.agreed("unbroken", "saved") == "unbroken/checkpoints/checkpoint_2"
 
 
-def test_numbers_go_on_from_the_checkpoint_that_was_loaded(runs):
+def test_numbers_continue_from_the_checkpoint_that_was_loaded(runs):
     assert runs.agreed("rolled_back", "saved") == "kept/checkpoints/checkpoint_3"
 
 

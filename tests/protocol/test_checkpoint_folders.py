@@ -1,4 +1,4 @@
-"""Commit, judgement, rotation and claims, on plain folders and with no framework."""
+"""Commit, validation, rotation and locks, on plain folders and with no framework."""
 
 import errno
 import json
@@ -98,7 +98,7 @@ def test_scripts_own_exception_keeps_its_type(tmp_path):
 @pytest.mark.parametrize(
     "name", ["model.safetensors", "optimizer.pt", "trainer_state.json", "rng_state.pth"]
 )
-def test_cut_file_is_passed_over_and_named(tmp_path, capfd, legacy, name):
+def test_cut_file_is_skipped_and_named(tmp_path, capfd, legacy, name):
     newest = save(tmp_path, 2, 10)
     if legacy:
         (newest / files.MANIFEST).unlink()
@@ -247,7 +247,7 @@ def test_live_job_keeps_its_folder_and_a_dead_one_does_not(tmp_path):
 
 
 @pytest.mark.parametrize("text", ['{"run": "x", "host": "far", "pid": 1, "beat": 5}', "", "[]"])
-def test_claim_from_a_lost_node_blocks_nobody(tmp_path, monkeypatch, text):
+def test_lock_file_from_a_lost_node_blocks_nobody(tmp_path, monkeypatch, text):
     monkeypatch.setattr(dir_lock, "WATCH", 0.1)
     (tmp_path / dir_lock.FILE).write_text(text)
     assert save(tmp_path, 2).is_dir()
@@ -266,7 +266,7 @@ def test_fork_in_mid_heartbeat_can_still_save(tmp_path):
 
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.sets(st.sampled_from("abcRS")), min_size=1, max_size=20), st.integers(0, 19))
-def test_transfers_bring_each_site_what_it_needs_once(holdings, reader):
+def test_transfers_bring_each_group_what_it_needs_once(holdings, reader):
     have = {3 * site: set(files) for site, files in enumerate(holdings)}
     everything, reader = set().union(*holdings), 3 * (reader % len(holdings))
     held = {site: dict.fromkeys(files, 1) for site, files in have.items()}

@@ -60,7 +60,7 @@ def test_only_a_writer_deletes_it_and_only_once_it_is_old(tmp_path):
     assert not root.exists()
 
 
-def test_a_writer_clears_a_staging_whose_job_died_while_it_claimed_it(tmp_path):
+def test_a_writer_clears_a_staging_whose_job_died_while_it_locked_it(tmp_path):
     root = tmp_path / "_launch-safe-staging-x"
     (root / "checkpoint-1").mkdir(parents=True)
     (root / dir_lock.FILE).touch()
@@ -79,7 +79,7 @@ def test_a_later_attempt_clears_its_own_first_save(tmp_path, monkeypatch, attemp
     assert (not os.listdir(tmp_path)) == cleared
 
 
-def test_a_commit_is_left_to_its_job_while_a_cache_may_hide_the_beat(tmp_path, monkeypatch):
+def test_a_commit_is_left_to_its_job_while_a_cache_may_hide_the_heartbeat(tmp_path, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
@@ -96,7 +96,7 @@ def test_a_commit_is_left_to_its_job_while_a_cache_may_hide_the_beat(tmp_path, m
     assert time.time() - written >= 1
 
 
-def test_the_beat_goes_on_where_no_file_can_be_changed(tmp_path, monkeypatch):
+def test_the_heartbeat_continues_where_no_file_can_be_changed(tmp_path, monkeypatch):
     def no_update(path, mode="r", *args, real=Path.open, **kwargs):
         if "+" in mode or ("w" in mode and path.exists()):
             raise OSError(errno.EPERM, "Operation not permitted")

@@ -77,7 +77,7 @@ def test_saves_and_resumes_wait_out_no_cache(fs):
 
 
 @on("nfs3-cached", "nfs4-cached")
-def test_a_claim_shows_within_seconds_whether_its_job_on_another_host_lives(fs):
+def test_a_lock_file_shows_within_seconds_whether_its_job_on_another_host_lives(fs):
     job, commit = light_job(fs, steps=(1,), stop=(0, None, range(4))), staging.Staging.commit
     staging.Staging.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     assert job.run()[0] == -signal.SIGKILL

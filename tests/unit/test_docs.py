@@ -1,4 +1,4 @@
-"""The manual's commands run, its links lead somewhere, and it lists every flag and guard."""
+"""The manual's links lead somewhere, and it lists every flag and guard."""
 
 import re
 

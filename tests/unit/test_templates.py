@@ -1,4 +1,4 @@
-"""`launch-safe template`, and each template as a job."""
+"""The templates that `launch-safe template` prints."""
 
 import json
 import subprocess

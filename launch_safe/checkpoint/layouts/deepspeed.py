@@ -53,7 +53,7 @@ class DeepSpeedLayout(Layout):
         return (count, fix) if job.zero and (count := _partitions(names)) else None
 
     def cannot_move(self, names: Collection[str], moved: Iterable[str], ranks: int) -> str | None:
-        """With node-local storage, offload files are named by local rank, alike on every node."""
+        """Refuse node-local offload files: they are named by local rank, alike on every node."""
         if not any(map(_SHARD.fullmatch, moved)):
             return None
         offloading = {match[1] for name in names if (match := _OFFLOADED.fullmatch(name))}

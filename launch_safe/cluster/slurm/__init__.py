@@ -24,6 +24,7 @@ _TASKS_PER_GPU = ("SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES")
 
 class Slurm(base.Scheduler):
     name = "Slurm"
+    volatile = "SLURM|^SRUN|^SBATCH"
 
     def job_id(self) -> str | None:
         return self.env.get("SLURM_JOB_ID")

@@ -130,7 +130,7 @@ def _outdated(folder: Path, found: dict[str, Origin | None]) -> dict[str, str]:
 
 
 def _latest_in_folder(group: Group, trainer: Any) -> Continuation | None:
-    """With `--resume`, take the folder's latest commit, whatever the script names."""
+    """Take the folder's latest commit under `--resume`, whatever the script names."""
     if not config.current().resume:
         return None
     folder, number = trainer.args.output_dir, session.of(trainer).call

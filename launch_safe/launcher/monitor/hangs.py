@@ -70,7 +70,7 @@ class StackGroup:
     def is_blocked(self) -> bool:
         """Whether it waits for other ranks beyond doubt, so that it cannot be doing slow work."""
         if self.is_stalled or stacks.in_collective(self.frames):
-            return not stacks.waits_for_disk(self.frames)
+            return not stacks.waits_for_storage(self.frames)
         return stacks.may_wait(self.frames) and (self.is_ahead or self.phase == Phase.TRAINING)
 
     @property
@@ -105,7 +105,7 @@ class StackGroup:
     @property
     def _wait(self) -> str:
         frames = self.frames
-        if stacks.waits_for_disk(frames):
+        if stacks.waits_for_storage(frames):
             return "for a file system to answer"
         if frames[-1].is_ours:
             return "for other ranks"
@@ -199,7 +199,7 @@ def check(state: HangState, statuses: Sequence[RankStatus], limits: Limits, now:
         return Decision(HangState(progress, now, sigterm_at=now), PROGRESS, message=text)
     state = replace(state, idle=idle)
     if idle >= _AFTER_EXIT and (left := left_too_early(statuses)):
-        # Such a job can never go on, so it ends also without a timeout.
+        # Such a job can never continue, so it ends also without a timeout.
         text = describe_early_exit([f"rank {each.rank} ({each.host})" for each in left])
         result = AttemptResult(EXIT_LOST, text, restartable=True)
         return Decision(state, "a rank has left", result=result)

@@ -104,7 +104,7 @@ def test_a_node_whose_files_do_not_show_yet_lists_them_itself(tmp_path, monkeypa
     assert manifest.read(tmp_path / "disk/checkpoint-1").files.keys() >= set(own_files(3))
 
 
-def test_a_disk_without_all_random_states_commits_nothing_alone(tmp_path, monkeypatch, large):
+def test_a_disk_without_all_rng_states_commits_nothing_alone(tmp_path, monkeypatch, large):
     def die_before_the_last(group, transfers, *args, real=transfer.carry_out, **at_resume):
         if at_resume:
             return real(group, transfers, *args, **at_resume)

@@ -1,4 +1,4 @@
-"""Each way to install, used from outside the checkout. torch comes from the test's environment."""
+"""What the package holds and needs."""
 
 import ast
 from importlib import metadata

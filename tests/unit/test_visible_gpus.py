@@ -1,4 +1,4 @@
-"""No GPU is needed: torch's count of usable devices is an argument."""
+"""Which GPUs a task sees. None is needed: torch's count of usable devices is an argument."""
 
 import subprocess
 
