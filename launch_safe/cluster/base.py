@@ -53,7 +53,7 @@ class Scheduler:
 
     def aliases(self) -> tuple[str, ...]:
         """Return the job's names for `status` and `report`, for when `job` has no answer."""
-        return ()
+        return tuple(filter(None, [self.job_id()]))
 
     def job(self) -> JobInfo | None:
         """Ask which run of which job this is. Called on the lead. With None, it is a new run."""
@@ -64,7 +64,7 @@ class Scheduler:
         return None
 
     def end_time(self) -> float | None:
-        """Ask when the job will be ended. None means never, or unknown. Called repeatedly."""
+        """Ask when the job will be ended, in seconds since 1970. None means never, or unknown."""
         return None
 
     # For a scheduler that starts tasks itself, and not only through mpirun:

@@ -166,7 +166,8 @@ class StoreGroup(Group):
             while self.job.spent:
                 Store.delete(*self.job.spent.pop())
             keys.set(ranks.RESULT.of(number), decide(values))
-        self._wait(step.name, lambda: keys.has(ranks.RESULT.of(number)))
+        else:
+            self._wait(step.name, lambda: keys.has(ranks.RESULT.of(number)))
 
     def _missing(self) -> str:
         """Name the ranks that have not come to this step, or else rank 0, which decides."""

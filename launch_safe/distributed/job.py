@@ -26,7 +26,7 @@ class PeerFailed(RuntimeError):
 
 
 def attempt_store(store: Store, restart: int) -> Store:
-    return store.under(ranks.ATTEMPT.of(restart))
+    return store.under(ranks.RESTART.of(restart))
 
 
 def publish_layout(store: Store, layout: list[TaskAssignment]) -> None:

@@ -8,7 +8,6 @@ from launch_safe.guards import ALWAYS_THERE, GUARDS
 from launch_safe.protocol import reports
 from launch_safe.protocol.variables import guard_is_on
 from launch_safe.runtime import crash_handler
-from launch_safe.util.log import debug
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,7 +74,6 @@ def _apply(guard: str, patches: list[str], module: ModuleType) -> None:
     def give_up(error: Exception) -> None:
         reports.send(reports.GUARD_OFF + guard, f"{module.__name__} has changed: {error!r}")
 
-    debug("the guard %s patches %s", guard, module.__name__)
     with patching.all_or_nothing(give_up):
         for patch in patches:
             ours, _, function = patch.rpartition(".")

@@ -13,8 +13,12 @@ Patch = Callable[[Any], None]  # gets the upstream module
 _ABSENT = object()  # The owner only inherited the attribute.
 
 
-class _Mismatch(Exception):
-    """A wrapper has asked a call for an argument that it does not have."""
+class Mismatch(Exception):
+    """A wrapper has asked for an argument that the call, which is `args[0]`, cannot give."""
+
+
+class UnknownParameter(Mismatch):
+    """The call is sound, and its function has no such parameter as `args[1]`."""
 
 
 class Call:
@@ -48,10 +52,10 @@ class Call:
         try:
             bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
         except TypeError:
-            raise _Mismatch(self) from None
+            raise Mismatch(self) from None
         bound.apply_defaults()
         if parameter not in (*bound.arguments, *range(len(bound.arguments))):
-            raise _Mismatch(self)
+            raise UnknownParameter(self, parameter)
         return bound
 
 
@@ -84,6 +88,11 @@ def all_or_nothing(give_up: Callable[[Exception], None]) -> Iterator[None]:
         _batches.pop()
 
 
+def failure_reporter() -> Callable[[Exception], None]:
+    """Return the function that reports a failure of the guard whose patch is running."""
+    return _batches[-1].give_up if _batches else lambda _: None
+
+
 def replace(owner: Any, name: str, value: Any) -> None:
     """Set an attribute of an upstream module or class, so that `all_or_nothing` can undo it."""
     original = vars(owner).get(name, _ABSENT)
@@ -107,18 +116,18 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[[Call], Any]) -> Any:
     is_unbound = isinstance(inspect.getattr_static(owner, name, None), (staticmethod, classmethod))
     if is_unbound or not callable(original):
         raise TypeError(f"{name} is no plain function")
-    batch = _batches[-1] if _batches else _Batch(lambda _: None)
+    give_up = failure_reporter()
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         call = Call(original, args, kwargs)
         try:
             return wrapper(call)
-        except _Mismatch as mismatch:
+        except Mismatch as mismatch:
             if mismatch.args[0] is not call or call.has_run:
                 raise
         result = original(*args, **kwargs)  # It raises if the arguments are the script's mistake.
-        batch.give_up(TypeError(f"{name} takes other arguments"))
+        give_up(TypeError(f"{name} takes other arguments"))
         return result
 
     return patched

@@ -37,7 +37,7 @@ from launch_safe.util.messages import say
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import repeat, start_thread
 
-# How long the others get to end their ranks: when only the report waits, and when more does.
+# How long the others get to end their ranks: without, and with, a restart or a signal.
 _SHORT_WAIT, _LONG_WAIT = 8.0, 20.0
 _REQUEUE_WAIT = 120.0
 
@@ -186,7 +186,7 @@ class _Attempts:
         worker_spec.add_guards(env, self._options, self._scratch, run.run)
         worker_spec.name_tracker_run(env, self._options, self._max_restarts)
         self._start_threads()
-        while (decision := self._attempt(run, restart)).restart:
+        while (decision := self._attempt(run, restart)).should_restart:
             restart += 1
         self._preloader.close()
         self._relay.drain()
@@ -241,7 +241,9 @@ class _Attempts:
             self._logs.close(specs, ranks.exceptions)
         self._relay.drain()
         decision = self._decide(supervisor, control, result, restart)
-        if decision.restart and supervisor.interrupted:  # Too late for the lead to hear of it.
+        if (
+            decision.should_restart and supervisor.interrupted
+        ):  # Too late for the lead to hear of it.
             signals.repeat(supervisor.interrupted.signal)
         control.close()
         return decision

@@ -40,6 +40,7 @@ from launch_safe.util.messages import listed, say, warn
 from launch_safe.util.threads import repeat, start_thread
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0  # between two questions for the job's end time
+_MOST_LOGGED = 64
 _LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
 _PROGRESS_INTERVAL = 60.0
 # A rank is the slowest if the others wait for this much more of their time than it does.
@@ -55,6 +56,7 @@ class Coordinator:
         self._ranks, self._scheduler = ranks, cluster.scheduler(os.environ)
         self._job = self._scheduler.job()
         self._last_point: FailurePoint | None = None
+        debug("job %s of %s", self._scheduler.job_id(), self._scheduler.name)
         launch = self._invocation(command.script)
         if command.is_doctor:
             self.record = record = identity.RunRecord(secrets.token_hex(8), None)
@@ -81,10 +83,10 @@ class Coordinator:
         return identity.Invocation(script, env, job.id, place, job.requeues, job.aliases, began)
 
     def start_threads(self) -> None:
-        start_thread("agent.deadline", self._follow_deadline)
-        repeat("agent.monitor", self._check_heartbeats, self._receiver.interval)
+        start_thread("coordinator.deadline", self._follow_deadline)
+        repeat("coordinator.monitor", self._check_heartbeats, self._receiver.interval)
         if self._status_server:  # On its own thread, since its file system can freeze.
-            repeat("agent.status", self._status_server.serve, 1.0)
+            repeat("coordinator.status", self._status_server.serve, 1.0)
 
     def _follow_deadline(self) -> None:
         """Keep the ranks' deadline up to date, since limits get extended."""
@@ -149,8 +151,16 @@ class Coordinator:
         self._watch = None
         received = self._record_signals(reports)
         ending = frozenset(n for n in signals.STOPPING if signals.name(n) in received)
-        about = (self._last_point, control.all_exited, bool(control.lost), ending)
-        end, restarts = AttemptEnd(result, restart, max_restarts, *about), False
+        end = AttemptEnd(
+            result,
+            restart,
+            max_restarts,
+            previous_point=self._last_point,
+            all_exited=control.all_exited,
+            launcher_lost=bool(control.lost),
+            ending_signals=ending,
+        )
+        restarts = False
         if result.stopped:
             failure_report.print_failures(None, reports)
             say(f"{result.text}; the training is not finished")
@@ -179,7 +189,12 @@ class Coordinator:
         self.record.flush()
         supervised = self._scheduler.has_supervisor()
         decision = decide_requeue(end, self.record.history, self._options, self._job, supervised)
-        debug("decision: %s, code %d, %s", decision.action.value, decision.code, decision.reason)
+        debug(
+            "requeue decision: %s with %d (%s)",
+            decision.action.value,
+            decision.code,
+            decision.reason,
+        )
         if decision.message:
             say(decision.message)
         if decision.action == Action.REQUEUE:
@@ -222,6 +237,10 @@ class _HangWatch:
             time.sleep(1.5 * receiver.interval)
             groups = hangs.group_by_stack(statuses, receiver.stacks())
             statuses = receiver.receive()
+        for each in statuses[:_MOST_LOGGED]:
+            debug(
+                "rank %d is after step %d and collective %d", each.rank, each.step, each.collectives
+            )
         self._act(hangs.diagnose(self.state, statuses, groups))
 
     def _act(self, decision: hangs.Decision) -> None:

@@ -46,7 +46,7 @@ def launch(command: Command) -> int:
     text = os.environ.get(variables.STARTED)
     started = None if text is None else codec.loads(RemoteStart, text)
     task = cluster.detect(env)
-    debug("started as %s; inside a rank: %s; by a launcher: %s", task, nested, bool(started))
+    debug("task: %s; inside a rank: %s; started by a launcher: %s", task, nested, bool(started))
     if not started and (launcher := remote_start.hostfile_launcher(resolved, request, task)):
         if request.flags.machine_rank:
             say(f"machine 0 starts every node with {launcher}; nothing to do on this one")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
+from launch_safe.launcher import signals
 from launch_safe.launcher.reaper import Reaper, ignore_requests, kill_tree
 from launch_safe.util.log import debug
 
@@ -129,7 +130,7 @@ class Processes:
 
     def send(self, number: int, to_children: bool = True) -> None:
         for spec, process in self.running.items():
-            debug("send signal %d to %s", number, spec.name)
+            debug("send %s to %s", signals.name(number), spec.name)
             with contextlib.suppress(OSError):
                 if to_children and not self.on_terminal:
                     os.killpg(process.pid, number)

@@ -77,7 +77,7 @@ def decide_requeue(
     code = end.result.code
     if not end.result.stopped and end.result.signal != signal.SIGTERM:
         is_ambiguous = supervised and code in _REQUEUE_CODES  # It is the script's own.
-        return Decision(Action.EXIT, 1 if is_ambiguous else code, "no stop")
+        return Decision(Action.EXIT, 1 if is_ambiguous else code, "the job was not stopped")
     if not history.resumable:  # The ranks have said why.
         text = "not requeued: no later attempt could resume from this stop"
         return Decision(Action.EXIT, code, "not resumable", text if options.requeue else "")

@@ -226,7 +226,8 @@ class Supervisor:
 
     def _end_processes(self, result: AttemptResult) -> None:
         processes, states = self._processes, self._ranks.states if self._ranks else []
-        # Our handler saves nothing from here on, and does not run in a rank that is stuck.
+        # A script's own SIGTERM handler gets the full grace time. The `stop` guard's needs none:
+        # it saves nothing once the attempt is over, and never runs in a rank that is stuck.
         held = states and all(state.holds_sigterm for state in states)
         if not result.signal or (result.signal == signal.SIGTERM and held):
             self._await_exits(_TERM_AFTER)

@@ -96,7 +96,7 @@ class RestartDecision:
     """The lead's answer to a result: all launchers restart their ranks, or exit with `code`."""
 
     code: int
-    restart: bool = False
+    should_restart: bool = False
 
 
 class ProcessState(TextEnum):

@@ -67,7 +67,7 @@ class Training:
     env: str
     mark: str  # digest of the data and the main settings; some datasets make it random
     settings: str  # digest of more settings, and of the data's length alone
-    after_launch: bool  # another launch of the job had saved in its folder before it
+    after_launch: bool  # another command of the batch script had saved in its folder
     after_call: bool  # an earlier `train()` of the script had used its folder
     after_twin: bool  # and that call had the same `mark` and `settings`
     progress: str  # whether the training ends with this save

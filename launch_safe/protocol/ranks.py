@@ -3,8 +3,8 @@
 Keys are grouped by their prefix, which also gives their lifetime:
 
     launch-safe/                    the launch
-    launch-safe/attempt/N/          one attempt; launchers write these
-    launch-safe/attempt/N/rounds/   one attempt; ranks write these, under a prefix for each round
+    launch-safe/restart/N/          the attempt after N restarts; launchers write these
+    launch-safe/restart/N/rounds/   the same; ranks write these, under a prefix for each round
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from typing import Optional
 from launch_safe.protocol.codec import Exchange, Key, Name, TextEnum
 from launch_safe.protocol.plan import TaskAssignment
 
-ATTEMPT, ROUNDS = Name("attempt"), Name("rounds")
+RESTART, ROUNDS = Name("restart"), Name("rounds")
 ROUND_COUNT = Key[int]("round-of")  # of a prefix and a rank: how many rounds that rank has begun
 
 # Under any prefix. A counter lets its first caller act for all.

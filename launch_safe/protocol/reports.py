@@ -71,7 +71,7 @@ def send(kind: str, text: str = "") -> bool:
     folder = os.environ.get(variables.REPORTS)
     if not folder:
         return False
-    debug("report %s", kind)
+    debug("report to the launcher: %s", kind.rstrip(".0123456789"))
     path = os.path.join(folder, f"{os.environ.get('RANK', '0')}.{kind}")
     try:
         with AtomicWrite(path) as temporary, open(temporary, "wb") as file:

@@ -133,7 +133,8 @@ class LaterCall:
             return is_named and (saved.run, saved.call) == (self.run, known.number)
         if theirs.id != known.training or _is_from_this_start(self.launch, theirs):
             return False
-        # A record that was cut short takes whatever follows an ended training for that training.
+        # If the record lost its last lines, it does not know that this training has ended, and
+        # would give it to the script's next one. So the digests must agree as well.
         is_cut = _has_ended(saved) and known.ended is None
         return not is_cut or (self._is_alike(theirs) and theirs.shape == self.own.shape)
 
@@ -150,7 +151,8 @@ class LaterCall:
         if theirs.launch != self.launch.id and not may_be_of(self.launch, saved):
             return False
         same_mark = theirs.mark == own.mark
-        # A higher number means that the script skips calls, or that it is a later call's.
+        # A higher number means that the script skips finished calls, or that it is a later call's:
+        # as when fold 2 followed fold 1 in one folder (`after_call`), and nothing tells them apart.
         may_be_later = theirs.after_call and (theirs.after_twin or not same_mark)
         if saved.call < self.counted or (saved.call > self.counted and may_be_later):
             return False

@@ -81,7 +81,7 @@ def begin(owner: object) -> Iterator[TrainingSession]:
     """Run a session. Every rank calls this as its training loop begins."""
     if has_stopped():
         exit_stopped()
-    before, state = of(owner), shm.own()  # That keeps the count over a rank's scripts.
+    before, state = of(owner), shm.own()  # Shared memory, since a rank may run several scripts.
     if not before.is_running:  # A loop that starts itself again keeps its number.
         state.call, state.step = state.call + 1, 0
     session = TrainingSession(before.call if before.is_running else state.call, is_running=True)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from launch_safe import cluster
-from launch_safe.cluster.base import JobInfo
+from launch_safe.cluster.base import JobInfo, Scheduler
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Starter
 from launch_safe.protocol.variables import SUPERVISED
@@ -136,3 +136,13 @@ def test_without_slurms_commands_a_requeue_gives_advice(tmp_path, capfd):
 
 def test_an_lsf_job_is_known_by_its_id():
     assert cluster.job_aliases({"LSB_JOBID": "77"}) == ["77"]
+
+
+def test_a_scheduler_needs_only_a_job_id_to_be_found_by_it(monkeypatch):
+    class Toy(Scheduler):
+        def job_id(self):
+            return self.env.get("TOY_JOB_ID")
+
+    monkeypatch.setattr(cluster, "SCHEDULERS", (*cluster.SCHEDULERS, Toy))
+    assert isinstance(cluster.scheduler({"TOY_JOB_ID": "77"}), Toy)
+    assert cluster.job_aliases({"TOY_JOB_ID": "77"}) == ["77"]

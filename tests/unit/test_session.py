@@ -124,3 +124,17 @@ def test_train_works_after_the_classs_name_is_given_to_something_else(module):
     trainer_guards.around_train(module, lambda call, own: (yield))
     trainer, module.Trainer = module.Trainer(), print
     assert trainer.train("path") == "path"
+
+
+def test_a_hook_that_reads_an_unknown_argument_fails_alone(module):
+    errors = []
+
+    def sound(call, own):
+        call["resume_from_checkpoint"] = "changed"
+        yield
+
+    trainer_guards.around_train(module, sound)
+    with patching.all_or_nothing(errors.append):
+        trainer_guards.around_train(module, lambda call, own: (yield call["model_path"]))
+    assert module.Trainer().train() == "changed"
+    assert list(map(str, errors)) == ["train has no argument 'model_path'"]

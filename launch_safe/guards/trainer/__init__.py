@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe.guards.patching import Call, replace, wraps
+from launch_safe.guards.patching import Call, UnknownParameter, failure_reporter, replace, wraps
 from launch_safe.runtime import session
 from launch_safe.util.paths import absolute
 
@@ -24,14 +24,17 @@ def around_train(module: Any, hook: Hook) -> None:
     """Run `hook` around each `train()`, outside those that were added before."""
     trainer_class = module.Trainer  # A library may give that name to something else later.
     hooks = vars(trainer_class).get(_HOOKS, ())
-    replace(trainer_class, _HOOKS, (hook, *hooks))
+    replace(trainer_class, _HOOKS, ((hook, failure_reporter()), *hooks))
     if not hooks:
 
         @wraps(trainer_class, "train")
         def _train(call: Call) -> Any:
             with session.begin(call[0]) as own, contextlib.ExitStack() as stack:
-                for each in getattr(trainer_class, _HOOKS):
-                    stack.enter_context(contextlib.contextmanager(each)(call, own))
+                for each, give_up in getattr(trainer_class, _HOOKS):
+                    try:
+                        stack.enter_context(contextlib.contextmanager(each)(call, own))
+                    except UnknownParameter as error:  # The other guards' hooks still run.
+                        give_up(TypeError(f"train has no argument {error.args[1]!r}"))
                 return call()
 
 

@@ -201,7 +201,7 @@ class HeartbeatReceiver:
             if (each.rank, each.state, each.phase) not in known:
                 changed.setdefault((each.state, each.phase), []).append(each.rank)
         for (state, phase), ranks in changed.items():
-            debug("ranks %s: process %s, phase %s", listed(ranks), state, phase)
+            debug("ranks %s: their process is %s, in the phase '%s'", listed(ranks), state, phase)
 
     def stacks(self) -> dict[int, list[Frame]]:
         """Get the stacks of all ranks whose launcher answers in time."""
