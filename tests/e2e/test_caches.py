@@ -105,7 +105,7 @@ def test_a_build_on_another_node_is_awaited_until_it_dies(site):
     pid = until(lambda: re.search(r"building (\d+)\n", builder.text))[1]
     site.write("go", "")
     until(lambda: f"waiting for process {pid} on n1 to build an extension" in waiter.text)
-    assert "no sign of life" not in waiter.text
+    assert "has no heartbeat" not in waiter.text
     site.run(f"kill -9 {pid}", host="n1")
     result = waiter.wait()
     assert re.search(f"loaded 42 shared/{SPARE}/shared.so", result.text)

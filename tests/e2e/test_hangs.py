@@ -133,7 +133,7 @@ def test_ranks_that_disagree_on_a_save(local):
 def test_ranks_that_disagree_on_a_save_are_an_error_without_a_timeout(local):
     line = f"{JOB} --max_restarts 1 $S/deadlocks.py slow_steps last_rank_saves"
     text = re.sub(r" \([^)]*\)", "", local.run(line, code=1).text)
-    named = re.findall(r"rank (.) began to save checkpoint-2, and rank (.) went on without", text)
+    named = re.findall(r"rank (.) began to save checkpoint-2, and rank (.) continued without", text)
     assert named == [("0", "1"), ("1", "0")]
 
 
