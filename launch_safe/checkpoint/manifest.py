@@ -129,7 +129,8 @@ def among_elsewhere(record: Manifest, names: Iterable[str]) -> list[str]:
             return record.files[name].elsewhere
         if layouts.has_role(name, Role.SHARD):
             return bool(record.unlisted_shards) and name.partition("/")[0] in folders
-        return bool(record.unlisted_random_states) and layouts.has_role(name, Role.RNG)
+        is_of_rank = layouts.has_role(name, Role.RNG | Role.POSITION)
+        return is_of_rank and bool(record.unlisted_random_states)
 
     return list(filter(is_elsewhere, names))
 

@@ -36,15 +36,16 @@ class Planner:
     def plan(self, held: Mapping[int, Sizes]) -> dict[int, NodePlan]:
         """Plan each node's part in giving each storage group what its ranks will read.
 
-        A shard goes to its rank's group alone. An RNG state also goes to the first few groups, so
-        that it outlasts its node. Any rank may read any other file.
+        A shard goes to its rank's group alone. An RNG state or a data position also goes to the
+        first few groups, so that it outlasts its node. Any rank may read any other file.
         """
         after = {writer: dict(sizes) for writer, sizes in held.items()}
         every = {name: size for sizes in held.values() for name, size in sizes.items()}
         ranks = len(self.node_of)
         readers = {n: r for each in layouts.ALL for n, r in each.sole_readers(every, ranks).items()}
-        rng = layouts.writers(layouts.with_role(every, Role.RNG))
-        transfers = plan_transfers(after, self._writers(readers), self._writers(rng), FEW)
+        rng = set(layouts.with_role(every, Role.RNG))
+        of_ranks = layouts.writers(layouts.with_role(every, Role.RNG | Role.POSITION))
+        transfers = plan_transfers(after, self._writers(readers), self._writers(of_ranks), FEW)
 
         plans = {}
         for place, writer in enumerate(sorted(after)):

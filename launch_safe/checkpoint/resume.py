@@ -16,6 +16,7 @@ from typing import Optional
 from launch_safe.checkpoint import files, layouts, manifest, staging, transfer, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import LoadRequirements, Role
+from launch_safe.checkpoint.layouts.records import position_file
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.group import Group
@@ -53,10 +54,11 @@ def check_fit(
     losses = [text for each in layouts.ALL if (text := each.lost_state(names, job))]
     seeded = len(set(layouts.writers(layouts.with_role(names, Role.RNG)).values()))
     if saved_by not in (None, job.ranks):
-        losses.append(
-            f"was saved by {counted(saved_by or 0, 'rank')} and is resumed on {job.ranks}, so "
-            "batches and random numbers differ from an unbroken run's"
-        )
+        if not (job.resizes and position_file(0) in names):
+            losses.append(
+                f"was saved by {counted(saved_by or 0, 'rank')} and is resumed on {job.ranks}, so "
+                "batches and random numbers differ from an unbroken run's"
+            )
     elif 0 < seeded < job.ranks:
         losses.append(
             f"has the RNG state of {seeded} of {job.ranks} ranks, so random numbers may "

@@ -209,7 +209,8 @@ def _lacking(folder: Path, saved: Manifest) -> list[str]:
 
 def _is_outdated(name: str, record: PrepareRecord) -> bool:
     """Return whether a file that only the old folder has would mix an earlier save into this."""
-    return layouts.has_role(name, Role.ESSENTIAL | Role.INCOMPLETE) and name not in record.kept
+    is_of_save = layouts.has_role(name, Role.ESSENTIAL | Role.INCOMPLETE | Role.RECORD)
+    return is_of_save and name not in record.kept
 
 
 def _carry_over(replaced: Path, target: Path, record: PrepareRecord) -> None:

@@ -145,7 +145,14 @@ def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
     totals = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
     totals.append(counted(sum(attempt.checkpoints for attempt in attempts), "checkpoint"))
     totals.append(counted(sum(attempt.steps_redone for attempt in attempts), "step") + " redone")
-    return "\n".join([title, *table([heads, *map(_row, attempts)]), "in all: " + ", ".join(totals)])
+    checks = [_checks(attempt) for attempt in attempts if attempt.verified or attempt.differs]
+    rows = table([heads, *map(_row, attempts)])
+    return "\n".join([title, *rows, *checks, "in all: " + ", ".join(totals)])
+
+
+def _checks(attempt: AttemptSummary) -> str:
+    differs = f"; not as saved: {listed(attempt.differs)}" if attempt.differs else ""
+    return f"attempt {attempt.number} verified {listed(attempt.verified) or 'nothing'}{differs}"
 
 
 def run_report(argv: list[str]) -> int:

@@ -14,8 +14,9 @@ class Guard:
 
 
 # The order counts: where two patches wrap one function, the later one is entered first. For
-# `Trainer.train` that gives stop, save_on_each_node, resume, progress, checkpoint. So the flag is
-# settled before a resume reads it, and a resume numbers the call before anything is saved.
+# `Trainer.train` that gives stop, save_on_each_node, finished, resume, data, verify, progress,
+# checkpoint. So the flag is settled before a resume reads it, a finished training looks for no
+# checkpoint, and a resume has chosen one and numbered the call before the others need that.
 GUARDS = {
     "caches": Guard(
         {
@@ -90,6 +91,25 @@ GUARDS = {
         },
         {"torch": "a job that hangs says nothing until a collective times out"},
     ),
+    "verify": Guard(
+        {"trainer.verify.verify_resume": "transformers.trainer"},
+        {"transformers": "a resume that has lost weights or optimizer state says nothing"},
+    ),
+    "data": Guard(
+        {
+            "loader.follow_loaders": "accelerate.data_loader",
+            "loader.follow_prepared": "accelerate.accelerator",
+            "trainer.data.follow_data": "transformers.trainer",
+        },
+        {
+            "transformers": "a resume sees other batches, and reads a stream again from its start",
+            "accelerate": "load_state puts each loader back at epoch 0",
+        },
+    ),
+    "resize": Guard(
+        {"trainer.zero_resize.convert_on_load": "transformers.trainer"},
+        {"transformers": "a resume on another number of ranks skips or repeats data"},
+    ),
     "resume": Guard(
         {
             "accelerate_state.agree_on_state": "accelerate.accelerator",
@@ -107,6 +127,10 @@ GUARDS = {
             "accelerate": "load_state takes the highest folder, whole or not",
             "deepspeed": "ZeRO cannot resume from private disks",
         },
+    ),
+    "finished": Guard(
+        {"trainer.finished.keep_results": "transformers.trainer"},
+        {"transformers": "a later attempt trains a finished stage again, over its result"},
     ),
     "save_on_each_node": Guard(
         {
@@ -136,6 +160,7 @@ GUARDS = {
 # The modules that every supported release of their library has.
 ALWAYS_THERE = (
     "accelerate.accelerator",
+    "accelerate.data_loader",
     "accelerate.state",
     "deepspeed.runtime.engine",
     "transformers.trainer",

@@ -22,9 +22,10 @@ from launch_safe.checkpoint.staging import Mode
 from launch_safe.checkpoint.storage_groups import locate, measure
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import say_once
-from launch_safe.guards import save_on_each_node, sharding
+from launch_safe.guards import loader, save_on_each_node, sharding
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import checkpoint as steps
+from launch_safe.protocol import variables
 from launch_safe.runtime import context, optional_barrier, session
 from launch_safe.util.paths import absolute
 
@@ -83,6 +84,7 @@ def commit_states(module: Any) -> None:
             with session.staged(save) as staged, by_name:
                 call["output_dir"] = str(staged)
                 result = call()
+                loader.record(accelerator, staged)
         except BaseException:
             config.iteration = iteration
             raise
@@ -179,6 +181,9 @@ def agree_on_state(module: Any) -> None:
         result = call()
         if path:
             _continue_numbering(group, config, path)
+        # Later in a job, a load goes back to other weights, and the data go on.
+        if path and resumes and group.size == ranks and variables.guard_is_on("data"):
+            loader.restore(group, accelerator, path)
         return result
 
 

@@ -147,6 +147,14 @@ def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
             own.pop(name, None)
 
 
+def intercepted(
+    instance: Any, **wrappers: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Wrap methods of one instance for a while. Each wrapper gets the method, and its arguments."""
+    bound = {n: functools.partial(each, getattr(instance, n)) for n, each in wrappers.items()}
+    return shadowed(instance, **bound)
+
+
 def requires(*names: str) -> Callable[[Patch], Patch]:
     """Have a patch check first for the names that its wrappers use only when they run.
 

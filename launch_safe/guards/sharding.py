@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from launch_safe.checkpoint import layouts
 from launch_safe.checkpoint.layouts.base import Layout, LoadRequirements
+from launch_safe.protocol import variables
 from launch_safe.runtime import context
 
 
@@ -78,8 +80,10 @@ def load_requirements(
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     config = plugin.deepspeed_config if plugin else {}
     zero = config.get("zero_optimization", {})
-    resizes = config.get("checkpoint", {}).get("load_universal") or zero.get("elastic_checkpoint")
+    is_universal = config.get("checkpoint", {}).get("load_universal")
     split_model = config.get("tensor_parallel", {}).get("autotp_size", 0) > 1
-    fixed = bool(zero.get("stage") and with_optimizer and not resizes and not split_model)
+    fixed = bool(zero.get("stage") and with_optimizer and not is_universal and not split_model)
     run, verify = context.run_id(), context.checksums()
-    return LoadRequirements(layout, ranks, run, fixed, bool(plugin), verify)
+    by_trainer = layout is layouts.TRAINER
+    converts, resizes = (by_trainer and variables.guard_is_on(name) for name in ("resize", "data"))
+    return LoadRequirements(layout, ranks, run, fixed, bool(plugin), verify, converts, resizes)

@@ -183,6 +183,9 @@ class _Attempts:
     def run(self) -> int:
         rendezvous, env, restart = self._rendezvous, self._env, 0
         run = broadcast(rendezvous, RUN, self._identity) if rendezvous else self._identity()
+        if run.is_finished:
+            self._reaper.close()
+            return 0
         worker_spec.add_guards(env, self._options, self._scratch, run.run)
         worker_spec.name_tracker_run(env, self._options, self._max_restarts)
         self._start_threads()

@@ -34,9 +34,11 @@ from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.protocol.shm import Phase
 from launch_safe.runs import identity
+from launch_safe.runs.finished import is_finished
 from launch_safe.runs.status_channel import StatusServer
 from launch_safe.util.log import debug
 from launch_safe.util.messages import listed, say, warn
+from launch_safe.util.paths import absolute
 from launch_safe.util.threads import repeat, start_thread
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0  # between two questions for the job's end time
@@ -62,8 +64,12 @@ class Coordinator:
             self.record = record = identity.RunRecord(secrets.token_hex(8), None)
         else:
             self.record = record = identity.open_run(launch, options.state_dir)
-        self.identity = RunIdentity(record.run, record.attempt, identity.describe(launch, record))
         hosts = list(dict.fromkeys(assignment.host for assignment in plan.shares))
+        is_over = "finished" in options.guards and is_finished(launch, record.history, hosts)
+        described = identity.describe(launch, record)
+        self.identity = RunIdentity(record.run, record.attempt, described, is_over)
+        if is_over:  # Its record stays as it is, and no other method is called.
+            return
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
         record.write(event, signals.STARTED)
         if options.stop_after and ranks.shared.stops:
@@ -131,8 +137,9 @@ class Coordinator:
 
     def add_history(self, config: RankConfig) -> RankConfig:
         history, certain = self.record.history, self.record.certain
-        calls = history.call_histories()
-        return replace(config, longest_save=history.longest_save, calls=calls, certain=certain)
+        folder = absolute(self.record.folder) if self.record.folder else None
+        config = replace(config, record_folder=folder, calls=history.call_histories())
+        return replace(config, longest_save=history.longest_save, certain=certain)
 
     def begin_attempt(self, restart: int, control: LocalControl) -> None:
         first = self.identity.first_attempt

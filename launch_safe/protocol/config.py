@@ -60,6 +60,7 @@ class RankConfig:
     under_torchrun: bool = False
     launch: Launch = field(default_factory=Launch)
     # The rest comes from earlier attempts, and only the lead's ranks get it.
+    record_folder: Optional[str] = None
     longest_save: float = 0.0
     calls: dict[int, CallHistory] = field(default_factory=dict)
     certain: bool = True  # that those attempts were this command's, and not a similar one's

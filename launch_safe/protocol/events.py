@@ -51,6 +51,32 @@ class Trained(Event, name="trained"):
 
 
 @dataclass(frozen=True)
+class Verified(Event, name="verified"):
+    path: str
+    call: int
+    step: int
+    same: list[str]
+    differs: list[str]
+
+
+@dataclass(frozen=True)
+class Short(Event, name="short"):
+    """A resumed training has ended before its last step, and nothing has stopped it."""
+
+    call: int
+    step: int
+    steps: float
+
+
+@dataclass(frozen=True)
+class Result(Event, name="result"):
+    """The model files that the script leaves."""
+
+    files: dict[str, int]  # their sizes
+    on_each_node: bool
+
+
+@dataclass(frozen=True)
 class Commit(Event, name="commit"):
     path: str
     step: Optional[int]

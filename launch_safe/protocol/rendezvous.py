@@ -64,6 +64,7 @@ class RunIdentity:
     run: str
     first_attempt: int  # of this launch
     launch: Launch
+    is_finished: bool = False  # in an earlier attempt, so no rank is started
 
 
 # Followers write these.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from launch_safe.protocol import events
 from launch_safe.protocol.config import CallHistory
@@ -21,6 +21,8 @@ class History:
         self.from_start = False  # whether it begins with the job's first start
         self.attempts = 0
         self.finished = False
+        self.result: events.Result | None = None  # of the latest attempt
+        self._is_short = False
         self.resumable = True  # false after a stop whose save no later attempt can resume
         self.longest_save = 0.0
         self.last_commit: events.Commit | None = None
@@ -44,6 +46,12 @@ class History:
             self.from_start = self.from_start or event.requeues == 0
             self.plan, self.finished, self.resumable = event, False, True
             self.idle_launches += 1
+        elif isinstance(event, events.Attempt):
+            self.result, self._is_short = None, False
+        elif isinstance(event, events.Result):
+            self.result = event
+        elif isinstance(event, events.Short):
+            self._is_short = True
         elif isinstance(event, events.Train):
             self._add_train(event, entry.time)
         elif isinstance(event, events.Trained):
@@ -57,7 +65,7 @@ class History:
             if not event.call or (self.plan and "checkpoint" not in self.plan.guards):
                 self._count_save(event.call, event.step)
         elif isinstance(event, events.End):
-            self.finished = event.code == 0
+            self.finished = event.code == 0 and not self._is_short
         if len(self._calls) > _MOST_CALLS:
             del self._calls[min(self._calls)]
 
@@ -105,6 +113,8 @@ class AttemptSummary:
     steps_redone: int = 0
     checkpoints: int = 0
     ending: str | None = None  # None while it runs, and if it was killed outright
+    verified: list[str] = field(default_factory=list)  # of the last checkpoint that it resumed
+    differs: list[str] = field(default_factory=list)
 
 
 def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
@@ -129,6 +139,8 @@ def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
             attempt.first_step = step if attempt.first_step is None else attempt.first_step
         elif isinstance(event, events.Trained):
             is_training = False
+        elif isinstance(event, events.Verified):
+            attempt.verified, attempt.differs = event.same, event.differs
         now = None if isinstance(event, events.Resume) else getattr(event, "step", None)
         if call and now is not None:
             attempt.steps_redone += max(min(now, reached.get(call, 0)) - step, 0)
@@ -154,6 +166,8 @@ def _add_time(attempt: AttemptSummary, event: events.Event, passed: float, train
 def _ending(event: events.Event, earlier: str | None) -> str | None:
     if type(event) is events.Stop:
         return f"stopped by {event.reason}"
+    if isinstance(event, events.Short):
+        return f"ended short, at step {event.step} of {event.steps:.0f}"
     if isinstance(event, events.Failure):
         return event.reason or earlier
     if isinstance(event, events.End) and not earlier:

@@ -18,6 +18,7 @@ from typing import Any
 from launch_safe.checkpoint import dir_lock
 from launch_safe.checkpoint.layouts.base import Layout
 from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.distributed.group import Group
 from launch_safe.protocol import events, reports, shm
 from launch_safe.protocol.checkpoint import Training
 from launch_safe.runtime import context
@@ -49,6 +50,8 @@ class TrainingSession:
     continuation: Continuation | None = None
     training: Training | None = None  # for its manifests
     progress: Callable[[], str] | None = None  # says whether it ends with the current save
+    checks: dict[str, bool] = field(default_factory=dict)  # whether each part is as it was saved
+    outcome: object = None  # of an earlier attempt, which makes this loop needless
 
     # Saves
     earlier: set[str] = field(default_factory=set)  # what its folder held at its start
@@ -56,6 +59,9 @@ class TrainingSession:
     saving: tuple[Path, str] | None = None  # during a save: the staging, and its real path
     last_save: Save | None = None
     awaits_callbacks: bool = False  # which may still change `last_save`
+    # Every rank calls these in each save, after upstream has written, to add files to the staging.
+    on_save: list[Callable[[Group, Path], None]] = field(default_factory=list)
+    unstepped: int = 0  # batches whose gradients no optimizer step has used yet
 
     # Stop
     stop: StopController | None = None
@@ -91,6 +97,7 @@ def begin(owner: object) -> Iterator[TrainingSession]:
     finally:
         # The callbacks refer to the owner, which must be free to go.
         session.progress = session.stop = None
+        session.on_save.clear()
         session.is_running = session.awaits_callbacks = False
         for folder in session.locked:
             dir_lock.release(folder)

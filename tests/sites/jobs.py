@@ -72,9 +72,9 @@ def measure(fs, path):
         groups = storage_groups.measure(job, path)
         if number == 0:
             result.write_text(json.dumps([groups and groups.kind, time.monotonic() - start]))
-        job.root.arrive("end", NODES)
+        job.root.arrive(end := Key[bool]("end"), NODES)
         if number == 0:
-            job.root.fetch("end")
+            job.root.fetch(end)
 
     with listener:
         pids = [fork(lambda n=number: node(n)) for number in range(NODES)]

@@ -10,11 +10,12 @@ from launch_safe.checkpoint.layouts.accelerate import AccelerateLayout
 from launch_safe.checkpoint.layouts.base import Layout, Role
 from launch_safe.checkpoint.layouts.dcp import DcpLayout
 from launch_safe.checkpoint.layouts.deepspeed import DeepSpeedLayout
+from launch_safe.checkpoint.layouts.records import RecordsLayout
 from launch_safe.checkpoint.layouts.trainer import TrainerLayout
 
 TRAINER: Layout = TrainerLayout()
 STATE: Layout = AccelerateLayout()
-ALL = (TRAINER, STATE, DcpLayout(), DeepSpeedLayout())
+ALL = (TRAINER, STATE, DcpLayout(), DeepSpeedLayout(), RecordsLayout())
 
 
 @functools.lru_cache(1 << 16)

@@ -24,6 +24,8 @@ class Role(enum.Flag):
     TRAINING_STATE = enum.auto()  # scripts delete it on purpose, and keep the model
     EDITABLE = enum.auto()  # its size may change
     INCOMPLETE = enum.auto()  # upstream's mark of a save that has not finished
+    RECORD = enum.auto()  # launch-safe's description of this very save
+    POSITION = enum.auto()  # one rank's place in the data, which is kept where its RNG state is
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class LoadRequirements:
     zero: bool = False  # it loads ZeRO shards as they are, so their count must be its own
     deepspeed: bool = False
     verify: bool = False
+    converts: bool = False  # it converts the ZeRO shards of another number of ranks
+    resizes: bool = False  # it says itself what another number of ranks changes
 
 
 class Layout:

@@ -21,7 +21,7 @@ def _shards(names: Iterable[str]) -> dict[str, int] | None:
     return {match[0]: int(match["rank"]) for match in matches}
 
 
-def _partitions(names: Iterable[str]) -> int:
+def partitions(names: Iterable[str]) -> int:
     return 1 + max((_shards(names) or {}).values(), default=-1)
 
 
@@ -36,7 +36,7 @@ class DeepSpeedLayout(Layout):
 
     def missing(self, names: Collection[str]) -> list[str]:
         present = set((_shards(names) or {}).values())
-        expected = range(min(_partitions(names), len(names) + 1))
+        expected = range(min(partitions(names), len(names) + 1))
         return [f"the ZeRO shard of rank {rank}" for rank in expected if rank not in present]
 
     def ignores_shards(self, names: Collection[str]) -> bool:
@@ -46,11 +46,12 @@ class DeepSpeedLayout(Layout):
         return filter(_SHARD.fullmatch, names) if _shards(names) is None else ()
 
     def sole_readers(self, names: Collection[str], ranks: int) -> dict[str, int]:
-        return (_partitions(names) == ranks and _shards(names)) or {}
+        return (partitions(names) == ranks and _shards(names)) or {}
 
     def fixed_ranks(self, names: Collection[str], job: LoadRequirements) -> tuple[int, str] | None:
         fix = "convert it with DeepSpeed's ds_to_universal.py and set checkpoint.load_universal"
-        return (count, fix) if job.zero and (count := _partitions(names)) else None
+        is_fixed = job.zero and not job.converts
+        return (count, fix) if is_fixed and (count := partitions(names)) else None
 
     def cannot_move(self, names: Collection[str], moved: Iterable[str], ranks: int) -> str | None:
         """Refuse node-local offload files: they are named by local rank, alike on every node."""

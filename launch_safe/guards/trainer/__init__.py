@@ -12,7 +12,8 @@ from launch_safe.guards.patching import Call, UnknownParameter, failure_reporter
 from launch_safe.runtime import session
 from launch_safe.util.paths import absolute
 
-# A generator that yields once, where upstream's `train` runs. It may change the call's arguments.
+# A generator that yields once, where upstream's `train` runs. It may change the call's arguments,
+# or set the session's `outcome`: then neither `train` nor the hooks within it run.
 Hook = Callable[[Call, session.TrainingSession], Iterator[None]]
 _HOOKS = "_launch_safe_train_hooks"
 
@@ -35,6 +36,8 @@ def around_train(module: Any, hook: Hook) -> None:
                         stack.enter_context(contextlib.contextmanager(each)(call, own))
                     except UnknownParameter as error:  # The other guards' hooks still run.
                         give_up(TypeError(f"train has no argument {error.args[1]!r}"))
+                    if own.outcome:
+                        return own.outcome
                 return call()
 
 

@@ -100,6 +100,8 @@ def _save(call: Call, stages_itself: bool) -> Any:
             result = call()
         if stages_itself:
             marker.unlink()
+        for add_files in own.on_save:
+            add_files(group, folder)
     own.last_save, own.awaits_callbacks = save, True
     if pushes:
         trainer._push_from_checkpoint(real)

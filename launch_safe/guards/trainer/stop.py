@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from launch_safe.checkpoint import layouts, manifest, validate
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.step_consensus import StepConsensus
 from launch_safe.guards import sharding
-from launch_safe.guards.patching import Call, requires, shadowed, wraps
+from launch_safe.guards.patching import Call, intercepted, requires, shadowed, wraps
 from launch_safe.guards.trainer import around_train, sessions_with
 from launch_safe.protocol import config, events, ranks, reports, shm
 from launch_safe.protocol.shm import Phase, StopReason
@@ -63,10 +62,9 @@ def _control(call: Call, own: session.TrainingSession) -> Iterator[None]:
         yield
         return
     own.stop = controller = _TrainerStop(trainer, own, group)
-    step_end = partial(controller.step_end, trainer._maybe_log_save_evaluate)
-    timed_save = partial(controller.timed_save, trainer._save_checkpoint)
+    step_end, timed_save = controller.step_end, controller.timed_save
     try:
-        with shadowed(trainer, _maybe_log_save_evaluate=step_end, _save_checkpoint=timed_save):
+        with intercepted(trainer, _maybe_log_save_evaluate=step_end, _save_checkpoint=timed_save):
             yield
     finally:
         if not stop.has_stopped():
@@ -109,7 +107,8 @@ class _TrainerStop(stop.StopController):
         control = self._trainer.control
         # A resume would skip what upstream does at the end of an epoch, so that comes first.
         epoch_ends = is_new and (control.should_epoch_stop or (state.epoch or 0) % 1 == 0)
-        if not control.should_training_stop and not epoch_ends:
+        # Before 5.0, an epoch may end with gradients that only the next one's first step uses.
+        if not (control.should_training_stop or epoch_ends or self._session.unstepped):
             action = self.consensus.step(stop.stop_request(), self._decide, eventful or not is_new)
             if action == stop.SAVE:
                 self._save()

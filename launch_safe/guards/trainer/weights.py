@@ -23,7 +23,7 @@ import torch
 
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.job import say_once
-from launch_safe.guards.patching import Call, requires, shadowed, wraps
+from launch_safe.guards.patching import Call, intercepted, requires, shadowed, wraps
 from launch_safe.guards.trainer import ENGINES, around_train
 from launch_safe.runtime import session
 from launch_safe.util.messages import counted, listed
@@ -60,7 +60,7 @@ def load_all_weights(module: Any) -> None:
             _check_adapter(trainer, folder)
         return result
 
-    def checked(trainer: Any, method: Any, report: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked(trainer: Any, report: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Run `method`, which may be a subclass's that loads more, and report what it missed."""
         # These write to the weights where no parameter shows it.
         if trainer.is_deepspeed_enabled or module.is_sagemaker_mp_enabled():
@@ -75,9 +75,8 @@ def load_all_weights(module: Any) -> None:
         return result
 
     def check_loads(call: Call, _: object) -> Iterator[None]:
-        trainer = call[0]
-        methods = {n: partial(checked, trainer, getattr(trainer, n), _REPORTS[n]) for n in _REPORTS}
-        with shadowed(trainer, **methods):
+        methods = {name: partial(checked, call[0], report) for name, report in _REPORTS.items()}
+        with intercepted(call[0], **methods):
             yield
 
     around_train(module, check_loads)
