@@ -44,7 +44,9 @@ class Generators:
 
     def search(self) -> None:
         """Look again: transformers' collators make their generator at the first batch."""
-        slots = ((path, holder, key, _kind(holder[key])) for path, holder, key in _slots(self._roots))
+        slots = (
+            (path, holder, key, _kind(holder[key])) for path, holder, key in _slots(self._roots)
+        )
         self._found = [slot for slot in slots if slot[-1]]
 
     def capture(self) -> States:

@@ -219,6 +219,7 @@ def make_trainer(
     faults=(),
     until=None,
     evaluates=False,
+    kind=Noting,
     **more,
 ):
     settings = {
@@ -245,7 +246,7 @@ def make_trainer(
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    trainer = Noting(
+    trainer = kind(
         model=model,
         args=args,
         train_dataset=make_data(data, rows),
@@ -279,19 +280,21 @@ def finish(trainer, resume=None):
 
 def train(name, resume=None, again=False, **settings):
     """`again`: then resume from each of its checkpoints, as trainings named NAME@STEP."""
-    if RANK == 0:
-        print(f"== {name}", file=sys.stderr, flush=True)
     finish(make_trainer(name, **settings), resume and os.path.expandvars(resume))
-    for path in (
-        sorted(Path(name).glob("checkpoint-*"), key=lambda p: int(p.name[11:]))[:-1]
-        if again
-        else ()
-    ):
-        quiet = {**settings, "out": f"{name}-again"}
-        train(f"{name}@{path.name[11:]}", str(path), **quiet)
+    steps = sorted(int(path.name.partition("-")[2]) for path in Path(name).glob("checkpoint-*"))
+    for step in steps[:-1] if again else ():
+        if RANK == 0:
+            print(f"\n== {name}@{step}", file=sys.stderr, flush=True)
+        train(f"{name}@{step}", f"{name}/checkpoint-{step}", out=f"{name}-again", **settings)
+
+
+def run_file(run):
+    for name, settings in json.loads(Path(sys.argv[1]).read_text()).items():
+        if not Path(f"{name}.result-{RANK}").exists():
+            if RANK == 0:
+                print(f"\n== {name}", file=sys.stderr, flush=True)
+            run(name, **settings)
 
 
 if __name__ == "__main__":
-    for name, settings in json.loads(Path(sys.argv[1]).read_text()).items():
-        if not Path(f"{name}.result-{RANK}").exists():
-            train(name, **settings)
+    run_file(train)

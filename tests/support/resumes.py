@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+VERSIONS = ("torch-2.1", "4.37", "4.38", "4.39", "4.57")  # that only `make matrix` has
+
 
 def launch(site, command, code=0, script="trainings", timeout=240, **trainings):
     """Return the launch's result, with `.said(name)` for launch-safe's lines in one training."""
