@@ -145,6 +145,21 @@ def save(rounds: int) -> None:
     print(f"save: {ours:.2f} s, {ours / flushed:.2f}x stock with fsync, {ours / plain:.2f}x stock")
 
 
+def check(rounds: int) -> None:
+    """The two ends of the comparison differ by less than their noise, so the job times our part."""
+    ((saving, recording, resuming, checking),) = in_turn(
+        rounds, result, "launch-safe --cpu $JOBS/resume.py check"
+    )
+    print(f"position and fingerprint: {recording / saving:.1%} of a save of {saving:.2f} s")
+    print(f"position and fingerprint: {checking / resuming:.1%} of a resume of {resuming:.2f} s")
+
+
+def stream(rounds: int) -> None:
+    lines = (f"launch-safe --cpu {flag} $JOBS/resume.py stream" for flag in ("--no-guard data", ""))
+    for name, (early, late) in zip(("upstream", "ours"), in_turn(rounds, result, *lines)):
+        print(f"resume of a stream, {name}: {early:.2f} s at step 10, {late:.2f} s at step 1,000")
+
+
 def fetch(rounds: int) -> None:
     sizes = (1, 3)
     figures = in_turn(rounds, result, *(f"{OURS} 2 $JOBS/fetch.py {size}" for size in sizes))
@@ -165,7 +180,8 @@ def memory(rounds: int) -> None:
 
 
 def main() -> None:
-    known = {f.__name__: f for f in (start, commands, step, watch, save, fetch, child, memory)}
+    all_ = (start, commands, step, watch, save, check, stream, fetch, child, memory)
+    known = {each.__name__: each for each in all_}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))

@@ -24,10 +24,8 @@ def run_batch(site, flags=""):
     site.write("job.sh", BATCH_SCRIPT)
     line = f"FLAGS='{flags}' sbatch --parsable --requeue --open-mode append -o log -N1 job.sh"
     job = site.submit(line)
-    site.run(
-        f"while squeue -h -j {job} | grep -q .; do "
-        f"scontrol update job {job} StartTime=now 2>/dev/null; sleep 0.3; done"
-    )
+    site.drain()
+    assert site.jobs()[job] == ("COMPLETED", 1)
     return (site.folder / "log").read_text()
 
 

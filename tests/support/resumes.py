@@ -10,7 +10,9 @@ VERSIONS = ("torch-2.1", "4.37", "4.38", "4.39", "4.57")  # that only `make matr
 
 def launch(site, command, code=0, script="trainings", timeout=240, **trainings):
     """Return the launch's result, with `.said(name)` for launch-safe's lines in one training."""
-    site.write("trainings.json", json.dumps(trainings))
+    # A process that has used FSDP or DeepSpeed cannot go back to an engine before it.
+    ordered = sorted(trainings.items(), key=lambda item: item[1].get("engine", "ddp")[:3])
+    site.write("trainings.json", json.dumps(dict(ordered)))
     result = site.run(f"{command} $S/{script}.py trainings.json", code, timeout=timeout)
 
     def said(name):

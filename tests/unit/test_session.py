@@ -101,7 +101,10 @@ def test_order_of_the_guards_around_train():
         if "around_train(" in inspect.getsource(patch_function(patch))
     ]
     outermost_first = list(dict.fromkeys(reversed(hooking)))
-    assert outermost_first == ["stop", "save_on_each_node", "resume", "progress", "checkpoint"]
+    assert (
+        outermost_first
+        == "stop save_on_each_node finished resume data verify progress checkpoint".split()
+    )
 
 
 def test_a_loop_that_starts_itself_again_keeps_its_number_and_its_session():

@@ -2,12 +2,14 @@
 
 DeepSpeed refuses such a checkpoint. Its `ds_to_universal` converts one, and here each storage
 group's writer runs that into a staging folder, which is deleted after the load. From that format,
-0.20 gives every parameter group of ZeRO-3 the settings of the first, weight decay included.
+0.20 gives every parameter group of ZeRO-3 the settings of the first, weight decay included. It also
+gives them one tensor for Adam's step, which then advances once for each group.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import re
 import subprocess
@@ -160,3 +162,6 @@ def _restore_groups(optimizer: Any, folder: Path) -> None:
     saved = torch.load(str(path), "cpu", weights_only=False, mmap=True)["param_groups"]
     for group, settings in zip(optimizer.param_groups, saved):
         group.update({key: value for key, value in settings.items() if key != "params"})
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] = copy.deepcopy(state["step"])
