@@ -1,7 +1,7 @@
 """Prints seconds, for `resume.py check` and `resume.py stream`.
 
-check: a save of 1 GB, the part of it that records the position and the fingerprint, and the same for
-a resume. stream: from `train()` to the first step of a resume, at step 10 and at step 1,000.
+check: a save of 1 GB, the part of it that records the position and the fingerprint, and the same
+for a resume. stream: from `train()` to the first step of a resume, at step 10 and at step 1,000.
 """
 
 import sys
