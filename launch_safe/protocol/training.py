@@ -13,14 +13,14 @@ States = dict[str, object]
 # The state of a stream is JSON text, None at its start, or this where it cannot be had.
 NO_STATE = ""
 
-# The parts that a resume verifies, as messages and events name them. The first are `Comparison`'s.
+# The parts that a resume verifies, as messages and events name them. `PARTS` has `Comparison`'s.
+WEIGHTS, RANDOM, DATA = "the weights", "the random state", "the data position"
 PARTS = {
-    "weights": "the weights",
-    "frozen": "the weights",
+    "weights": WEIGHTS,
+    "frozen": WEIGHTS,
     "optimizer": "the optimizer",
     "schedule": "the schedule",
 }
-RANDOM, DATA = "the random state", "the data position"
 ALL = (*dict.fromkeys(PARTS.values()), RANDOM, DATA)
 
 
@@ -58,6 +58,7 @@ class LoaderState:
     start: Optional[States] = None  # all generators as it began
     fetched: int = 0  # more than `batches` where the loader reads ahead, or for other ranks
     last_fetch: Optional[FetchState] = None
+    is_left: bool = False  # by a `break`: it goes on only if the script skips to there
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class TrainerPosition:
     data: DataSummary
     figures: Figures
     callbacks: list[tuple[str, dict[str, object]]]  # each one's class and attributes
+    eval_loaders: dict[str, LoaderState]  # those that Trainer keeps, for their persistent workers
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class Ending:
     """A training that has ended, and whose model the script has saved. The run's folder has it."""
 
     folder: str
-    files: dict[str, int]  # their sizes
+    files: dict[str, str]  # a digest of parts of each
     weights: str  # a digest
     settings: str
     state: dict[str, object]  # Trainer's
@@ -172,7 +174,7 @@ class EndedCall:
 # A rank that has no file sends True. If any does, all get rank 0's, where there is one.
 SHARE_POSITION = Exchange[bool, tuple[bool, Optional[Position]]]("read its data position")
 MEAN_LOSS = Exchange[bool, float]("restore its figures")
-HAS_SAME_DATA = Exchange[bool, bool]("end its training")
+HAS_SAME_DATA = Exchange[bool, bool]("compare its data")
 COMPARE_DATA = Exchange[DataSummary, Optional[int]]("describe its dataset")
 COMPARE_ROWS = Exchange[tuple[int, list[str]], bool]("list rows of its dataset")
 SAMPLE_TENSORS = Exchange[RankSamples, bool]("sample its tensors")

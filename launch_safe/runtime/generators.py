@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import random
 import types
 from collections import deque
@@ -32,6 +33,7 @@ _KINDS = {
     "numpy-generator": np.random.Generator,
 }
 _GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+_OWNER = "_generator_pid"  # transformers' collators seed anew in any other process
 _NUMBER = "number"  # the kind of an attribute that decides an order, though it is no generator
 
 
@@ -72,6 +74,8 @@ class Generators:
                     holder[key] = _new(kind, state)
                 if _kind(holder[key]) == kind:
                     set_state(kind, holder[key], state)
+                if _OWNER in holder:
+                    holder[_OWNER] = os.getpid()
         self.search()
 
 

@@ -262,8 +262,8 @@ class Search:
             if known.saved is not None:
                 warn(
                     f"an earlier attempt saved step {known.saved} in {known.folder}, but this one "
-                    "finds no such checkpoint with an optimizer's state. It starts as the first "
-                    "did."
+                    "finds no such checkpoint with an optimizer's state: it was deleted, replaced "
+                    "by another training's, or is on another node's disk. This one starts again."
                 )
         _earlier.append((identity.without_timestamps(self._folder), own))
         if found:

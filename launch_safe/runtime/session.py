@@ -42,6 +42,7 @@ class TrainingSession:
     call: int = 0  # its number among the script's sessions, from 1
     is_running: bool = False
     has_begun: bool = False  # it has loaded its checkpoint, and is in the loop
+    first_step: int = 0  # the one that it has loaded
     points: Counter[str] = field(default_factory=Counter)  # how often it has passed each
 
     # Resume

@@ -16,7 +16,15 @@ EVERYWHERE = {
     "stream": {**SHORT, "data": "stream"},
 }
 CURRENT = {
-    "workers": {**SHORT, "data": "rows", "collator": "own", **PERSISTENT},
+    "workers": {**SHORT, "data": "rows", "collator": "own", "evaluates": True, **PERSISTENT},
+    "mlm": {**SHORT, "collator": "mlm", "max_steps": 3},
+    # Rank 0's passes end after every second step, and rank 1's after every fourth.
+    "uneven": {
+        **SHORT,
+        "data": "uneven",
+        "rows": 8,
+        "accelerator_config": {"dispatch_batches": False},
+    },
     "shards": {**SHORT, "data": "shards", "rows": 18, **WORKERS},
     "shuffled": {**SHORT, "data": "shuffled", "max_steps": 3},
 }
@@ -32,7 +40,13 @@ ENGINES = {name: {**SHORT, "engine": name} for name in ("zero2", "zero3", "fsdp1
 SETS = {
     "current": (None, EVERYWHERE | CURRENT),
     "4.36": ("4.36", EVERYWHERE),
-    "current, more": (None, MORE | ENGINES | {"lora": {**SHORT, "data": "table", "lora": True}}),
+    "current, more": (
+        None,
+        MORE
+        | ENGINES
+        | {"mlm workers": {**SHORT, "collator": "mlm", **PERSISTENT}}
+        | {"lora": {**SHORT, "data": "table", "lora": True}},
+    ),
     "4.36, more": ("4.36", MORE),
     **{version: (version, EVERYWHERE | MORE) for version in VERSIONS},
 }
@@ -57,10 +71,17 @@ def test_each_resume_is_the_same_training(job):
         resumed.assert_same_as(unbroken, figures_within=1e-6 if job.version else 0)
 
 
+# Here the script's own streams have no next batch to compare.
+PASS_ENDS = {("stream", "3"), ("wrong state", "3"), ("stateful", "4"), ("uneven", "4")}
+
+
 def test_each_resume_verifies_every_part(job):
-    parts = "the weights, the optimizer, the schedule, the random state, the data position"
-    for _, resumed in job.pairs:
-        step = resumed.name.partition("@")[2]
+    for unbroken, resumed in job.pairs:
+        step, parts = resumed.name.partition("@")[2], "the weights, the optimizer, the schedule"
+        is_between_passes = (unbroken.name, step) in PASS_ENDS
+        parts += (
+            f", the random state{'; not checked:' if is_between_passes else ','} the data position"
+        )
         assert f"verified against checkpoint-{step}: {parts}" in job.result.said(resumed.name)
 
 
@@ -72,7 +93,12 @@ def test_nothing_warns(job):
 def test_only_streams_that_cannot_seek_are_read_again(job):
     names = {resumed.name for _, resumed in job.pairs}
     replayed = {n.partition("@")[0] for n in names if "batches again" in str(job.result.said(n))}
-    assert replayed == {n.partition("@")[0] for n in names} & {"stream", "shuffled", "wrong state"}
+    assert replayed == {n.partition("@")[0] for n in names} & {
+        "stream",
+        "shuffled",
+        "wrong state",
+        "uneven",
+    }
 
 
 LONG = {"rows": 400, "max_steps": 42, "save_steps": 40, "per_device_train_batch_size": 4}
@@ -121,6 +147,11 @@ def test_load_state_at_an_epochs_end_is_followed_by_the_next_epoch(loops, loader
 def test_load_state_in_mid_epoch_goes_on_with_the_batches_that_are_not_skipped(loops, loader):
     for unbroken, resumed in loops.ranks:
         assert resumed["middle"][loader] == [unbroken[loader][1][2:], unbroken[loader][2]]
+
+
+def test_a_save_after_a_break_goes_on_with_the_rest_of_that_epoch(loops):
+    for unbroken, resumed in loops.ranks:
+        assert resumed["middle"]["break"] == [unbroken["map"][1][2:], unbroken["map"][2]]
 
 
 @pytest.mark.matrix

@@ -9,7 +9,7 @@ from resumes import Training
 # The first start runs both stages, loses the second one's model, and has itself requeued.
 BATCH_SCRIPT = """#!/bin/bash
 for stage in kept lost; do
-    launch-safe --num_processes 1 $FLAGS $S/finishing.py $stage
+    launch-safe --num_processes 1 $FLAGS $S/finishing.py $stage $WORDS
     echo "$stage ended with $?"
 done
 if [ -z "$SLURM_RESTART_COUNT" ]; then
@@ -20,10 +20,10 @@ fi
 """
 
 
-def run_batch(site, flags=""):
+def run_batch(site, flags="", words=""):
     site.write("job.sh", BATCH_SCRIPT)
-    line = f"FLAGS='{flags}' sbatch --parsable --requeue --open-mode append -o log -N1 job.sh"
-    job = site.submit(line)
+    line = "sbatch --parsable --requeue --open-mode append -o log -N1 job.sh"
+    job = site.submit(f"FLAGS='{flags}' WORDS='{words}' {line}")
     site.drain()
     assert site.jobs()[job] == ("COMPLETED", 1)
     return (site.folder / "log").read_text()
@@ -51,6 +51,11 @@ def test_without_the_guard_a_finished_launch_trains_again(site):
     assert len(Training(site.folder, "kept-1").steps()) == 4
 
 
+@pytest.mark.matrix
+def test_a_launch_whose_training_a_callback_has_stopped_is_not_skipped(site):
+    assert "so it is skipped" not in run_batch(site, words="pause")
+
+
 RESTARTING = "launch-safe --preload --num_processes 2 --max_restarts 1 $S/finishing.py out crash"
 
 
@@ -72,12 +77,12 @@ def test_the_script_goes_on_with_what_the_training_had_returned(crashed, key):
     assert crashed.second[key] == crashed.first[key]
 
 
-def test_the_saved_model_is_not_written_again(crashed):
+def test_the_saved_model_is_unchanged(crashed):
     assert len({path.read_text() for path in crashed.folder.glob("out-[01].written")}) == 1
 
 
 @pytest.mark.matrix
-def test_a_training_whose_model_is_gone_runs_again_and_says_why(site):
+def test_a_training_whose_model_is_replaced_runs_again_and_says_why(site):
     (warning,) = site.run(f"{RESTARTING} lose").lines("launch-safe: warning")
     assert "out/model.safetensors is gone or has changed on login" in warning
     assert Training(site.folder, "out-1").steps()

@@ -330,7 +330,7 @@ def test_a_kill_in_save_model_keeps_the_earlier_model(features):
 @shared_job
 def refused(site):
     """One run fills its disk, and one saves into the folder of a job that is running."""
-    mount = "mkdir $PRIVATE; mount -t tmpfs -o size=170k tmpfs $PRIVATE"
+    mount = "mkdir $PRIVATE; mount -t tmpfs -o size=260k tmpfs $PRIVATE"
     site.change("n1", mount, "umount $PRIVATE")
     site.start("exec python $S/claimant.py", host="n2")
     job = "CATCH=1 srun -w n1 launch-safe"

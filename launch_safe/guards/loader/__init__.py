@@ -67,6 +67,8 @@ def follow_loaders(module: Any) -> None:
         copy = call()
         if resume:
             _copies[copy] = loader, count
+        if not count and (tracker := tracker_of(loader)):  # It gives the same batches.
+            trackers[copy] = trackers[torch_loader(copy)] = tracker
         return copy
 
 
@@ -143,6 +145,6 @@ def order_only(saved: LoaderState) -> LoaderState:
 def difference_warning(checkpoint: object, difference: str) -> str:
     return (
         f"warning: after {checkpoint}, the batches differ from an unbroken run's: {difference}. "
-        "The data or the number of loader workers have changed, or the dataset or the collator is "
-        "random by something other than the generators of `random`, numpy and torch."
+        "The data or the number of loader workers may have changed, or the dataset or the collator "
+        "has other state than the generators of `random`, numpy and torch."
     )

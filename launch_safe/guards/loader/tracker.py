@@ -13,7 +13,7 @@ from launch_safe.guards.loader.fetching import Fetcher, PersistentWorkers
 from launch_safe.guards.loader.seeking import Seeker
 from launch_safe.guards.patching import shadowed
 from launch_safe.protocol.training import LoaderState, States
-from launch_safe.runtime import context, digests
+from launch_safe.runtime import context, digests, session
 from launch_safe.runtime.generators import Generators
 
 # By loader. Accelerate's and the torch loader within it have the same one.
@@ -80,6 +80,7 @@ class Tracker:
         self.epochs: list[Epoch] = []  # that are being iterated; a callback may peek at a batch
         self.resume: Resume | None = None
         self._persistent = PersistentWorkers()
+        self._left: LoaderState | None = None  # of the last epoch, if the loop has left it early
         self._open: Callable[[Callable[[], Iterator[object]]], Fetcher] | None = None
 
     @classmethod
@@ -95,6 +96,8 @@ class Tracker:
         base, number = torch_loader(loader), vars(loader).get("iteration", 0)
         own = _generators(loader, False).capture()
         state = LoaderState(digests.length(base.dataset), base.num_workers, number, 0, own)
+        if not epoch and self._left:
+            return replace(self._left, random=own)
         if not epoch:
             workers = self._persistent
         elif epoch.has_ended or is_left:
@@ -125,11 +128,12 @@ class Tracker:
     def iterate(self, loader: Any, upstream: Callable[[], Iterator[object]]) -> Iterator[object]:
         """Stand in for the outermost `__iter__`."""
         resume, self.resume = self.resume, None
-        if resume and resume.saved and not resume.saved.start:  # It has no batch left.
+        saved, self._left = resume and resume.saved, None
+        if resume and saved and (not saved.start or (saved.is_left and not resume.skip)):
             resume.report(None)
-            if resume.skip:
+            if 0 < saved.batches <= resume.skip:  # That epoch has no batch left.
                 return
-            resume = None
+            resume = replace(resume, saved=None) if resume.skip else None
         epoch, batches = self._begin(loader, upstream, resume)
         self.epochs.append(epoch)
         try:
@@ -143,6 +147,9 @@ class Tracker:
             self.epochs[:] = [each for each in self.epochs if each is not epoch]
             self._persistent = epoch.fetcher.persistent_workers()
             epoch.fetcher.close()
+            if not epoch.has_ended and not session.running():
+                with contextlib.suppress(Exception):  # Python may be shutting down.
+                    self._left = replace(self.state(loader, epoch), is_left=True)
 
     def _begin(
         self, loader: Any, upstream: Callable[[], Iterator[object]], resume: Resume | None

@@ -29,7 +29,8 @@ _restorers: list[Restorer | None] = [None]
     "Trainer.create_scheduler(num_training_steps) Trainer.store_flos Trainer.current_flos",
     "Trainer.train(trial) Trainer._inner_training_loop Trainer.accelerator Trainer.control",
     "Trainer.callback_handler CallbackHandler.call_event CallbackHandler.train_dataloader",
-    "speed_metrics(split,start_time) deepspeed_init(num_training_steps)",
+    "Trainer.get_eval_dataloader speed_metrics(split,start_time)",
+    "deepspeed_init(num_training_steps)",
 )
 def follow_data(module: Any) -> None:
     around_train(module, _follow)

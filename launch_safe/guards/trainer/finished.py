@@ -38,6 +38,7 @@ from launch_safe.util.paths import absolute
 
 _MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")
 _MOST_FOLDERS, _MOST_FILES = 64, 256
+_BLOCKS, _BLOCK = 16, 4096
 
 
 @dataclass
@@ -47,10 +48,17 @@ class _Ended:
     trainer: weakref.ref[Any]
     call: int
     ending: Ending
-    is_loaded: bool = False  # from `ending.folder`, in place of a training
+    is_loaded: bool = False  # in place of a training
+
+
+@dataclass(frozen=True)
+class _Call:
+    is_complete: bool  # A script's own callback may also stop a training that is to go on.
+    checkpoint: Path | None  # of its last step
 
 
 _ended: list[_Ended] = []
+_calls: list[_Call] = []  # on rank 0
 _folders: dict[str, bool] = {}  # that may hold a result: whether each node has its own
 
 
@@ -101,52 +109,59 @@ def _skip_or_note(module: Any, call: Call, own: TrainingSession) -> Iterator[Non
         )
     if group.rank == 0:
         _watch(args.output_dir, args.save_on_each_node and group.nodes > 1)
-    if group.rank == 0 and not own.outcome:
-        _note_end(trainer, own)
+        _calls.append(_Call(True, None) if own.outcome else _note_end(trainer, own))
 
 
-def _note_end(trainer: Any, own: TrainingSession) -> None:
+def _note_end(trainer: Any, own: TrainingSession) -> _Call:
     if path := _ending_file(own.call):
         with contextlib.suppress(OSError):
             path.unlink()
     save, step = own.last_save, trainer.state.global_step
-    has_checkpoint = save and save.about.step == step and not trainer.args.save_only_model
-    is_over = own.continuation and own.continuation.is_over
-    if has_checkpoint or is_over or _is_split(trainer):
-        return
-    if weights := _weights_digest(trainer.model):
-        facts = rerun.settings_digest(trainer), dataclasses.asdict(trainer.state)
-        ending = Ending("", {}, weights, *facts, Generators(True).capture())
-        _ended.append(_Ended(weakref.ref(trainer), own.call, ending))
+    if own.continuation and own.continuation.is_over:
+        return _Call(True, Path(absolute(own.continuation.path)))
+    is_complete = (
+        step >= trainer.state.max_steps or rerun.progress(trainer) == own_checkpoints.ENDED
+    )
+    is_kept = save and os.path.isdir(save.target) and not trainer.args.save_only_model
+    if save and is_kept and save.about.step == step:
+        return _Call(is_complete, Path(absolute(save.target)))
+    if is_complete and not _is_split(trainer) and (weights := _weights_digest(trainer.model)):
+        with contextlib.suppress(Exception):  # A script may log what cannot be copied.
+            facts = rerun.settings_digest(trainer), dataclasses.asdict(trainer.state)
+            ending = Ending("", {}, weights, *facts, Generators(True).capture())
+            _ended.append(_Ended(weakref.ref(trainer), own.call, ending))
+    return _Call(is_complete, None)
 
 
 def _save_result(call: Call, model: Any, given: Any) -> Any:
-    """Run a save outside any training, unless it would write a loaded result again."""
-    if session.running() or files.OURS in (folder := absolute(given)):
-        return call()
-    owners = (each for each in _ended if getattr(each.trainer(), "model", None) is model)
-    ended = next((each for each in owners if each.ending.weights == _weights_digest(model)), None)
-    if ended and ended.is_loaded and ended.ending.folder == folder:
-        _watch(folder, False)
-        return None
+    """Run a save, and note it if it comes after a training."""
     result = call()
-    if _folders:  # Only rank 0 has any, once it has trained.
+    if _calls and not session.running() and files.OURS not in (folder := absolute(given)):
         _watch(folder, False)
         for each in _ended:
-            if each is ended or each.ending.folder == folder:
-                _write_ending(each, folder if each is ended else "")
+            is_its_model = getattr(each.trainer(), "model", None) is model
+            if is_its_model and each.ending.weights == _weights_digest(model):
+                _write_ending(each, folder)
     return result
 
 
 def _write_ending(ended: _Ended, folder: str) -> None:
-    """Record where its model is; with no folder, that another model has replaced it."""
     if not (path := _ending_file(ended.call)):
         return
-    sizes = _model_files([folder]) if folder else {}
-    ended.ending = dataclasses.replace(ended.ending, folder=folder, files=sizes)
+    found = {name: _file_digest(name) for name in _model_files([folder])}
+    ending = dataclasses.replace(ended.ending, folder=folder, files=found)
     # The record is a convenience, and a script may log what JSON cannot hold.
     with contextlib.suppress(OSError, TypeError), AtomicWrite(path) as temporary:
-        records.write(Path(temporary), ended.ending)
+        records.write(Path(temporary), ending)
+
+
+def _file_digest(path: str) -> str:
+    """Digest a few blocks: a later training may save a model of the same size under this name."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        blocks = [os.pread(file.fileno(), _BLOCK, size * n // _BLOCKS) for n in range(_BLOCKS)]
+        return digests.digest([size, *blocks]) or ""
+    return ""
 
 
 def _find(group: Group, trainer: Any, counted: int) -> EndedCall | None:
@@ -169,7 +184,7 @@ def _find(group: Group, trainer: Any, counted: int) -> EndedCall | None:
 
     if not (found := group.agree(training.FIND_ENDING, None, look)):
         return None
-    lacking = next((p for p, size in found.ending.files.items() if fs.size(Path(p)) != size), None)
+    lacking = next((p for p, seen in found.ending.files.items() if _file_digest(p) != seen), None)
 
     def explain(given: dict[int, str]) -> bool:
         for rank in sorted(given)[:1]:
@@ -209,7 +224,10 @@ def _load(module: Any, group: Group, trainer: Any, ending: Ending) -> Any:
         group.barrier("load the earlier result")
     own = {k: v for k, v in vars(trainer.state).items() if k.endswith("process_zero")}
     trainer.state = state = module.TrainerState(**{**ending.state, **own})
-    Generators(True).restore(ending.random)
+    generators = Generators(True)
+    # Only rank 0's state is recorded. It is the others' too, unless each has a seed of its own.
+    if group.all_equal(digests.digest(generators.capture()) or "") or group.rank == 0:
+        generators.restore(ending.random)
     if group.rank == 0:
         say(
             f"this training ended at step {state.global_step} in an earlier attempt, so its "
@@ -234,8 +252,12 @@ def _model_files(folders: Iterable[str]) -> dict[str, int]:
 
 
 def _report_result(pid: int) -> None:
-    """Report the model files in those folders and just below, whichever call has written them."""
-    if os.getpid() != pid:
+    """Report the model files in those folders and just below, whichever call has written them.
+
+    A launch whose trainings all have their last checkpoint runs again: it may have more to train.
+    """
+    is_resumable = all(each.checkpoint and os.path.isdir(each.checkpoint) for each in _calls)
+    if os.getpid() != pid or is_resumable or not all(each.is_complete for each in _calls):
         return
     with contextlib.suppress(OSError):
         below = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from launch_safe.checkpoint import records
 from launch_safe.checkpoint.layouts.records import position_file
 from launch_safe.distributed.group import Group
 from launch_safe.guards import loader as loaders
-from launch_safe.guards.loader.tracker import Epoch, Tracker
+from launch_safe.guards.loader.tracker import Epoch, Resume, Tracker
 from launch_safe.guards.patching import intercepted
 from launch_safe.guards.trainer import figures, resize, same_data
-from launch_safe.protocol.training import Batching, Position, States, TrainerPosition
+from launch_safe.protocol.training import Batching, LoaderState, Position, States, TrainerPosition
 from launch_safe.runtime import digests
 from launch_safe.runtime.generators import capture_all
 from launch_safe.runtime.session import TrainingSession
@@ -35,11 +36,12 @@ class Recorder:
         self.epoch = self.batches = 0  # with which a resume would go on
         self.is_stopped = False  # by the script, a callback or the last step
         self.is_rebatched = self._has_run_out = False
+        self.eval_loaders: dict[str, LoaderState] = {}  # saved, and not yet made again
         self._loader_epoch: Epoch | None = None
         self._saved_random: States | None = None
         own.on_save.append(self._record)
         sums = {"_maybe_log_save_evaluate": self.sums.step_end, "store_flos": self.sums.store_flos}
-        stack.enter_context(intercepted(trainer, **sums))
+        stack.enter_context(intercepted(trainer, **sums, get_eval_dataloader=self._eval_loader))
         stack.enter_context(intercepted(trainer.callback_handler, call_event=self._event))
 
     def batching(self, batch: int | None = None) -> Batching:
@@ -70,6 +72,26 @@ class Recorder:
             self.epoch = self.batches = 0
             self.sums.begin(None, takes_steps=True)
         same_data.compare_ranks(self.group, self.trainer.train_dataset, self.data, self.loader)
+
+    def _kept_loaders(self) -> dict[str, Any]:
+        kept = vars(self.trainer).get("_eval_dataloaders", {})
+        return {str(name): each for name, each in kept.items() if loaders.can_follow(each)}
+
+    def _eval_loader(self, upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Follow one that Trainer keeps: its workers draw their seed at the first evaluation."""
+        made = upstream(*args, **kwargs)
+        for name, loader in self._kept_loaders().items():
+            if loader is made:
+                tracker = Tracker.of(loader)
+                if saved := self.eval_loaders.pop(name, None):
+                    tracker.load(loader, Resume(replace(saved, random={}), lambda _: None))
+        return made
+
+    def _eval_states(self) -> dict[str, LoaderState]:
+        kept = (
+            (name, each, loaders.tracker_of(each)) for name, each in self._kept_loaders().items()
+        )
+        return self.eval_loaders | {n: found.state(each, None) for n, each, found in kept if found}
 
     def _count_batch(self, is_step: bool) -> None:
         self.batches += 1
@@ -102,6 +124,7 @@ class Recorder:
             data=self.data,
             figures=self.sums.figures(),
             callbacks=figures.callback_states(trainer),
+            eval_loaders=self._eval_states(),
         )
         self._saved_random = capture_all()
         whole = Position(group.size, self._saved_random, [state], position)

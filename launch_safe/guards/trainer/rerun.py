@@ -65,7 +65,7 @@ def install(module: Any) -> None:
 
 def _on_begin(trainer: Any, own: session.TrainingSession) -> None:
     step = trainer.state.global_step = int(trainer.state.global_step)
-    own.has_begun = True
+    own.has_begun, own.first_step = True, step
     if own.continuation:
         _restore_callbacks(trainer)
     if own.resumed_from is not None:

@@ -18,7 +18,7 @@ from launch_safe.guards.patching import shadowed
 from launch_safe.protocol.training import Batching
 
 # The samplers whose order does not depend on the number of ranks.
-_STEADY = ("SeedableRandomSampler", "SequentialSampler", "LengthGroupedSampler")
+_STEADY = "SeedableRandomSampler SequentialSampler LengthGroupedSampler DistributedSampler".split()
 
 
 def batching_of(trainer: Any, asked: tuple[int, int], batch: int | None = None) -> Batching:
@@ -53,6 +53,14 @@ def accumulating(trainer: Any, steps: int, per_step: int) -> Iterator[None]:
         accelerator.gradient_accumulation_steps = before
 
 
+def has_known_order(loader: Any) -> bool:
+    """Return whether the epoch's number and the generators alone give an epoch's samples."""
+    data = tracker.torch_loader(loader).dataset
+    if isinstance(data, torch.utils.data.IterableDataset):
+        return type(data).__module__.startswith("datasets.")
+    return type(tracker.samplers(loader)[-1]).__name__ in (*_STEADY, "RandomSampler")
+
+
 def keeps_order(loader: Any, saved: Batching, now: Batching) -> bool:
     """Return whether the loader gives an epoch's samples in the same order with both."""
     base = tracker.torch_loader(loader)
@@ -64,4 +72,4 @@ def keeps_order(loader: Any, saved: Batching, now: Batching) -> bool:
     name = type(tracker.samplers(loader)[-1]).__name__
     if name == "RandomSampler":  # Accelerate gives it a generator only on several ranks.
         return (saved.ranks > 1) == (now.ranks > 1)
-    return name in (*_STEADY, "DistributedSampler")
+    return name in _STEADY

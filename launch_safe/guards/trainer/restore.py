@@ -35,8 +35,8 @@ class Restorer:
         self._saved = saved = self._position.trainer if self._position else None
         self._data_change = saved and same_data.change(saved.data, recorder.data)
         # The recorded place counts only in data of the same length.
-        is_placed = saved and saved.data.length == recorder.data.length
-        self._place = saved if is_placed and not trainer.args.ignore_data_skip else None
+        self._is_as_long = self._on_all(bool(saved and saved.data.length == recorder.data.length))
+        self._place = saved if self._is_as_long and not trainer.args.ignore_data_skip else None
         self._resume: Resume | None = None
         stack.callback(self._release)
         self._max_steps = trainer.args.max_steps
@@ -45,6 +45,7 @@ class Restorer:
         self._in_first_epoch = self._has_loaded_rng = self._keeps_rng = False
         if saved:
             self._hold_batch(saved, stack)
+            recorder.eval_loaders = dict(saved.eval_loaders)
             if self._session.continuation:  # It would count for early stopping.
                 stack.enter_context(shadowed(trainer.args, eval_on_start=False))
         methods = {"_load_rng_state": self._load_rng, "create_scheduler": self._create_scheduler}
@@ -62,6 +63,9 @@ class Restorer:
     def has_resumed_at_end(self) -> bool:
         """Whether the epoch that it has resumed has given no further batch."""
         return self._in_first_epoch and self.recorder.batches == self._skipped != 0
+
+    def _on_all(self, holds: bool) -> bool:
+        return self._group.agree(training.HAS_SAME_DATA, holds, lambda given: all(given.values()))
 
     # Before the loop
 
@@ -133,7 +137,7 @@ class Restorer:
         trainer, saved, takes_steps = self._trainer, self._saved, self._skipped is not None
         trainer.state.global_step = int(trainer.state.global_step)
         trainer.state.max_steps = self.last_step(trainer.state.max_steps)
-        is_same = saved and saved.data.length == self.recorder.data.length
+        is_same = self._is_as_long
         self.recorder.sums.begin(self._figures(saved) if saved and is_same else None, takes_steps)
         control = upstream(*args, **kwargs)
         self._in_first_epoch, self._has_loaded_rng, self._keeps_rng = takes_steps, False, False
@@ -166,7 +170,7 @@ class Restorer:
         if self._data_change:
             self._differs(f"since {self._path} was saved, the dataset {self._data_change}")
         elif not self._place:
-            if self._session.continuation and saved.batches:
+            if self._is_as_long and self._session.continuation and saved.batches:
                 self._differs(
                     f"ignore_data_skip is set, so the {counted(saved.batches, 'batch', 'batches')} "
                     f"that {self._path} has trained in its epoch will be trained again."
@@ -233,6 +237,8 @@ class Restorer:
         state, place, now = self._loader_state(), self._place, self.recorder.batching()
         if not state or not place or not self.recorder.tracker:
             return None
+        if not state.start:
+            state = replace(state, batches=self._skipped or 0)
         is_same_batch = now.batch == place.batching.batch
         if self._is_own and is_same_batch:
             return state
@@ -250,9 +256,12 @@ class Restorer:
         if difference and checks.get(DATA, True):
             self._say(loaders.difference_warning(self._path, difference), "batches")
             checks[DATA] = False
-        if self._resume and self._resume.saved and self._resume.skip == self._skipped:
+        if self._resume and (saved := self._resume.saved) and self._resume.skip == self._skipped:
             self._keeps_rng = True
-            checks.setdefault(DATA, True)
+            # Between two epochs there is no next batch to compare.
+            has_digest = saved.last_fetch and saved.last_fetch.digest
+            if has_digest or resize.has_known_order(self.recorder.loader):
+                checks.setdefault(DATA, True)
 
     def _load_rng(self, upstream: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._keeps_rng:  # Upstream loads it after the first batches, which may have used it.
@@ -294,8 +303,7 @@ class Restorer:
             return
         reports.event(events.Short(own.call, state.global_step, state.max_steps))
         text = f"the training has ended at step {state.global_step} of {state.max_steps:.0f}"
-        is_exact = self._group.agree(training.HAS_SAME_DATA, own.checks.get(DATA, False), _all)
-        if is_exact or not own.continuation:
+        if self._on_all(own.checks.get(DATA, True)) or not own.continuation:
             self._say(f"warning: {text}, since its data have run out.", "short")
             return
         with collective_errors(self._group, "cannot finish", Path(self._path)):
@@ -303,7 +311,3 @@ class Restorer:
                 f"{text}: after the resume from {self._path}, its data ran out. Check that the "
                 "dataset is the same as in the earlier attempt, and can be read more than once."
             )
-
-
-def _all(given: dict[int, bool]) -> bool:
-    return all(given.values())

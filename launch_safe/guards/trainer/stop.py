@@ -80,7 +80,7 @@ class _TrainerStop(stop.StopController):
         self._trainer, self._session, self._group = trainer, own, group
         self._step = self._saved_step = -1
         self._last_step_end = self._last_save = time.monotonic()
-        self._may_cut_short = False
+        self._may_cut_short = self._is_due = self._was_eventful = False
 
     def step_end(self, upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run `_maybe_log_save_evaluate`, which follows each step and each epoch, and decide."""
@@ -103,13 +103,18 @@ class _TrainerStop(stop.StopController):
                 took = time.monotonic() - began
                 estimator.longest_evaluation = max(estimator.longest_evaluation, took)
             self._may_cut_short = False
-        self._session.points[session.STEP_END] += 1
         control = self._trainer.control
-        # A resume would skip what upstream does at the end of an epoch, so that comes first.
+        # Without the `data` guard a resume would skip the end of an epoch, so that comes first.
         epoch_ends = is_new and (control.should_epoch_stop or (state.epoch or 0) % 1 == 0)
-        # Before 5.0, an epoch may end with gradients that only the next one's first step uses.
-        if not (control.should_training_stop or epoch_ends or self._session.unstepped):
-            action = self.consensus.step(stop.stop_request(), self._decide, eventful or not is_new)
+        # One turn for each step, since the passes of a stream may end on one rank alone. Before 5.0
+        # an epoch may also end with gradients that only the next one's first step uses.
+        has_stepped = is_new and state.global_step != self._session.first_step
+        self._is_due = (self._is_due or has_stepped or eventful) and not self._session.unstepped
+        self._was_eventful |= bool(eventful)
+        if self._is_due and not control.should_training_stop and not epoch_ends:
+            self._session.points[session.STEP_END] += 1
+            action = self.consensus.step(stop.stop_request(), self._decide, self._was_eventful)
+            self._is_due = self._was_eventful = False
             if action == stop.SAVE:
                 self._save()
             elif action:

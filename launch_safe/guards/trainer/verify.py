@@ -31,7 +31,7 @@ from launch_safe.util.paths import absolute
 
 _SETTINGS = """
     seed data_seed learning_rate lr_scheduler_type warmup_steps warmup_ratio optim weight_decay
-    adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor max_steps
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor
     num_train_epochs dataloader_drop_last
     """.split()
 _MOST_NAMED = 3
@@ -151,6 +151,8 @@ class _Check:
 
     def _report(self, found: Comparison) -> None:
         own, path = self._session, self._path
+        if own.checks.get(training.WEIGHTS) is False:  # The `resume` guard has named them.
+            found = replace(found, weights=[])
         for kind, part in training.PARTS.items():
             if kind in found.compared:
                 own.checks[part] = own.checks.get(part, True) and not getattr(found, kind)

@@ -25,6 +25,7 @@ from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.distributed.job import say_once
 from launch_safe.guards.patching import Call, intercepted, requires, shadowed, wraps
 from launch_safe.guards.trainer import ENGINES, around_train
+from launch_safe.protocol import training
 from launch_safe.runtime import session
 from launch_safe.util.messages import counted, listed
 
@@ -153,6 +154,7 @@ def _report_resume(trainer: Any, missed: str, *args: Any, **kwargs: Any) -> None
     path = next(iter((*args, *kwargs.values())), "the checkpoint")
     if not session.of(trainer).continuation:
         say_once(f"warning: {path} did not load {missed}. Their training starts again.")
+        session.of(trainer).checks[training.WEIGHTS] = False
         return
     raise CheckpointError(
         f"cannot resume from {path}: it did not load {missed}, so their training would be lost. "

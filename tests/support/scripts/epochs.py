@@ -1,5 +1,6 @@
 """Hand-written loops that save in mid-epoch and at each epoch's end: epochs.py [resume]"""
 
+import itertools
 import sys
 
 import torch
@@ -36,6 +37,11 @@ def train(name, start=None, **how):
     for epoch in range(first, EPOCHS):
         seen.append([])
         active = accelerator.skip_first_batches(loader, skipped) if skipped else loader
+        if name == "break" and epoch == 1 and not start:
+            for batch in itertools.islice(accelerator.skip_first_batches(loader, 0), SAVED_BATCH):
+                model(batch)
+            accelerator.save_state(f"{name}/1-{SAVED_BATCH}")
+            break
         for number, batch in enumerate(active, skipped + 1):
             accelerator.backward(model(batch).pow(2).mean())
             optimizer.step()
@@ -50,6 +56,7 @@ def train(name, start=None, **how):
 
 
 LOADERS = {"map": {"shuffle": True}, "workers": {"shuffle": True, "num_workers": 2}, "stream": {}}
+LOADERS["break"] = LOADERS["map"]
 starts = {"end": (1, 0), "middle": (1, SAVED_BATCH)} if sys.argv[1:] else {"unbroken": None}
 record(
     **{key: {n: train(n, at, **how) for n, how in LOADERS.items()} for key, at in starts.items()}

@@ -85,6 +85,8 @@ def make_data(kind, count):
         return [row(number) for number in range(count)]
     if kind in ("rows", "stream", "stateful"):
         return {"rows": Rows, "stream": Stream, "stateful": StatefulStream}[kind](count)
+    if kind == "uneven":
+        return Stream(count * (RANK + 1))
     if kind == "lagging":
         return StatefulStream(count, lag=1)
     import datasets
@@ -207,6 +209,17 @@ def whole_weights(trainer):
     return torch.cat([whole(weight).flatten() for weight in trained]).tolist()
 
 
+def make_collator(source):
+    if source != "mlm":
+        return Collator(source)
+    from tokenizers import Tokenizer, models
+
+    words = models.WordLevel({str(number): number for number in range(MASK + 1)}, "0")
+    special = {"pad_token": "0", "mask_token": str(MASK)}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special)
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.8, seed=3)
+
+
 def make_trainer(
     name,
     out=None,
@@ -251,7 +264,7 @@ def make_trainer(
         args=args,
         train_dataset=make_data(data, rows),
         eval_dataset=make_data("list", 4),
-        data_collator=Collator(collator),
+        data_collator=make_collator(collator),
         callbacks=[Counts(), Faults(name, faults, until)],
     )
     trainer.remove_callback(transformers.PrinterCallback)
