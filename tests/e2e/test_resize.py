@@ -133,15 +133,15 @@ def test_changed_batch_settings_are_kept_and_the_last_step_stays(rebatched):
     assert "The batch settings have changed" in rebatched.result.said("b")[0]
 
 
-ZERO = {**BASE, "engine": "zero3", "gradient_accumulation_steps": 2, "save_steps": 2}
+ZERO = {**BASE, "engine": "zero3", "gradient_accumulation_steps": 3, "save_steps": 2}
 
 
 @pytest.mark.matrix
 def test_zero_is_converted_on_private_disks_also_after_a_kill_in_the_conversion(site):
     stopped = {**ZERO, "out": "$PRIVATE/out"}
-    launch(site, "srun -N3 launch-safe", unbroken=ZERO, first={**stopped, "until": 2})
+    launch(site, "srun -N2 -w n[1-2] launch-safe", unbroken=ZERO, first={**stopped, "until": 2})
     site.write("trainings.json", json.dumps({"second": stopped}))
-    line = "srun -N2 -w n[1-2] launch-safe --resume $S/trainings.py trainings.json"
+    line = "srun -N3 launch-safe --resume $S/trainings.py trainings.json"
     killed = site.start(line)
     until(lambda: list(site.private("n2").glob("out/_launch-safe-staging-*/universal")))
     site.run("scancel --signal=KILL --user=root")
@@ -150,7 +150,7 @@ def test_zero_is_converted_on_private_disks_also_after_a_kill_in_the_conversion(
 
     result = site.run(line)
 
-    assert result.lines("from 3 ranks to 2 with DeepSpeed's ds_to_universal")
+    assert result.lines("from 2 ranks to 3 with DeepSpeed's ds_to_universal")
     expected = Training(site.folder, "unbroken")["weights"]
     assert Training(site.folder, "second")["weights"] == pytest.approx(expected, abs=2e-5)
 

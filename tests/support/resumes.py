@@ -60,7 +60,10 @@ class Training:
     def assert_same_as(self, unbroken, figures_within=0):
         expected = {(rank, step): batches for rank, step, batches in unbroken.steps()}
         for rank, step, batches in self.steps():
-            assert batches == expected[rank, step], f"{self.name}: step {step} of rank {rank}"
+            # A crash may have cut the step short.
+            assert batches == expected[rank, step][: len(batches)], (
+                f"{self.name}: step {step}, rank {rank}"
+            )
         assert len(self.results) == len(unbroken.results) > 0
         for rank, result in enumerate(self.results):
             assert result["weights"] == unbroken.results[rank]["weights"], self.name

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from launch_safe.checkpoint import records
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.records import position_file
@@ -39,6 +41,7 @@ class Restorer:
         self._place = saved if self._is_as_long and not trainer.args.ignore_data_skip else None
         self._resume: Resume | None = None
         stack.callback(self._release)
+        self._until_first_epoch = stack.enter_context(contextlib.ExitStack())
         self._max_steps = trainer.args.max_steps
         self._last_step = max(self._max_steps, 0)
         self._skipped: int | None = None  # batches; None if the training takes no further step
@@ -145,6 +148,9 @@ class Restorer:
             figures.restore_callbacks(trainer, saved.callbacks)
         if saved and takes_steps:
             self._say_what_differs(saved)
+        if self._place and takes_steps and isinstance(trainer.train_dataset, IterableDataset):
+            # Early 4.x would now open the stream once for each earlier pass.
+            self._until_first_epoch.enter_context(shadowed(trainer.args, ignore_data_skip=True))
         return control
 
     def _figures(self, saved: TrainerPosition) -> training.Figures:
@@ -219,6 +225,7 @@ class Restorer:
 
     def _begin_epoch(self, callbacks: Callable[[], Any]) -> Any:
         """Load the RNG state on the side of the callbacks on which it was saved."""
+        self._until_first_epoch.close()
         recorder, state = self.recorder, self._state_for_loader()
         if recorder.tracker:
             self._resume = Resume(

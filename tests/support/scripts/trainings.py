@@ -277,6 +277,8 @@ def finish(trainer, resume=None):
     Path(f"reads-{RANK}").write_text("")
     output = trainer.train(resume_from_checkpoint=resume)
     logs = [{k: v for k, v in each.items() if k in FIGURES} for each in trainer.state.log_history]
+    if trainer.is_deepspeed_enabled and trainer.model_wrapped.zero_optimization_stage() == 3:
+        logs[-1].pop("total_flos")  # It counts the weights that happen to be gathered.
     counts = next(each for each in trainer.callback_handler.callbacks if type(each) is Counts)
     result = {
         "weights": whole_weights(trainer),
