@@ -147,11 +147,14 @@ def save(rounds: int) -> None:
 
 def check(rounds: int) -> None:
     """The two ends of the comparison differ by less than their noise, so the job times our part."""
-    ((saving, recording, resuming, checking),) = in_turn(
+    ((saving, recording, *resumes, checking),) = in_turn(
         rounds, result, "launch-safe --cpu $JOBS/resume.py check"
     )
     print(f"position and fingerprint: {recording / saving:.1%} of a save of {saving:.2f} s")
-    print(f"position and fingerprint: {checking / resuming:.1%} of a resume of {resuming:.2f} s")
+    for source, seconds in zip(("disk", "page cache"), resumes):
+        print(
+            f"their check: {checking / seconds:.1%} of a resume of {seconds:.2f} s, from {source}"
+        )
 
 
 def stream(rounds: int) -> None:

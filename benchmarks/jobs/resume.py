@@ -1,12 +1,14 @@
 """Prints seconds, for `resume.py check` and `resume.py stream`.
 
 check: a save of 1 GB, the part of it that records the position and the fingerprint, and the same
-for a resume. stream: from `train()` to the first step of a resume, at step 10 and at step 1,000.
+for a resume from the disk and from the page cache.
+stream: from `train()` to the first step of a resume, at step 10 and at step 1,000.
 """
 
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -15,6 +17,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from launch_safe.guards.patching import Call, wraps
 from launch_safe.guards.trainer import position, restore, verify
+from launch_safe.util import fs
 
 CHECKS = sys.argv[1] == "check"
 TENSORS = 300  # as in a model of 7 billion parameters
@@ -73,7 +76,10 @@ if CHECKS:
     time_as("check", restore.Restorer, "__init__", "_begin_epoch")
     train(2, 1)
     save, record = seconds["save"] / 2, seconds["record"] / 2
-    print("result", save, record, train(2, 1, resumed=1), seconds["check"])
+    cached = train(2, 1, resumed=1)
+    for path in Path("out/checkpoint-1").iterdir():  # as after a requeue
+        fs.drop_cache(path)
+    print("result", save, record, train(2, 1, resumed=1), cached, seconds["check"] / 2)
 else:
     train(1001, 10)
     print("result", train(11, 10, resumed=10), train(1001, 10, resumed=1000))

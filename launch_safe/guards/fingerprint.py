@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Iterable
@@ -22,7 +23,16 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def _places(size: int) -> list[int]:
     if size <= _COUNT:
         return list(range(size))
-    return [int(size * ((n + 0.5) * _GOLDEN % 1)) for n in range(_COUNT)]
+    return sorted(int(size * ((n + 0.5) * _GOLDEN % 1)) for n in range(_COUNT))
+
+
+@functools.lru_cache(1024)
+def _held(size: int, start: int, length: int, device: object) -> tuple[int, Any, int]:
+    """Return the places within a part as its index, and how many lie before and after it."""
+    places = _places(size)
+    first, last = bisect.bisect_left(places, start), bisect.bisect_left(places, start + length)
+    index = torch.tensor([p - start for p in places[first:last]], device=device)
+    return first, index if last > first else None, len(places) - last
 
 
 def _sample(part: Part, key: str, value: Any) -> Sample | None:
@@ -39,18 +49,18 @@ def _sample(part: Part, key: str, value: Any) -> Sample | None:
         if part.is_split:
             return None
         size = length = value.numel()
-    held = [place - start for place in _places(size) if start <= place < start + length]
-    index = torch.tensor(held, dtype=torch.long, device=value.device)
-    found = dict(zip(held, value.detach().take(index).tolist())) if held else {}
-    return Sample(size, str(value.dtype), [found.get(place - start) for place in _places(size)])
+    before, index, after = _held(size, start, length, value.device)
+    found = [] if index is None else value.take(index).tolist()
+    return Sample(size, str(value.dtype), [None] * before + found + [None] * after)
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def samples(parts: Iterable[Part]) -> Samples:
     found: Samples = {}
     for part in parts:
         for key, value in part.values.items() if part.length else ():
             sample = _sample(part, key, value)
-            if sample and any(each is not None for each in sample.values):
+            if sample and sample.values.count(None) < len(sample.values):
                 found.setdefault(part.name, {})[str(key)] = sample
     return found
 
@@ -62,7 +72,8 @@ def merged(shares: Iterable[Samples]) -> Samples:
     for share in shares:
         for name, by_key in share.items():
             for key, new in by_key.items():
-                old = whole.setdefault(name, {}).setdefault(key, new)
+                if (old := whole.setdefault(name, {}).setdefault(key, new)) is new:
+                    continue
                 if old.size != new.size or not all(_equal(*pair) for pair in _pairs(old, new)):
                     unclear.add(name)
                 values = [b if a is None else a for a, b in zip(old.values, new.values)]
@@ -70,6 +81,7 @@ def merged(shares: Iterable[Samples]) -> Samples:
     return {name: by_key for name, by_key in whole.items() if name not in unclear}
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def compare(saved: Samples, parts: Iterable[Part]) -> Comparison:
     """Name the parameters whose weight or optimizer state is not the saved one."""
     found = Comparison()
@@ -103,7 +115,7 @@ def _equal(old: float, new: float) -> bool:
 
 def _matches(old: Sample, new: Sample, is_loose: bool) -> bool:
     """Allow a cast, and no other change: a fine-tuning moves weights by less than bf16 shows."""
-    if all(_equal(*pair) for pair in _pairs(old, new)):
+    if old.values == new.values or all(_equal(*pair) for pair in _pairs(old, new)):
         return True
     before, after = torch.tensor(_pairs(old, new), dtype=torch.float64).unbind(1)
     if is_loose:

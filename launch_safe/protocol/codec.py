@@ -8,7 +8,7 @@ import enum
 import functools
 import json
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
@@ -42,9 +42,14 @@ def decode(kind: type[T], data: object) -> T:
 
 
 def _fields(message: object) -> dict[str, object]:
-    if not dataclasses.is_dataclass(message):
-        raise TypeError(f"{type(message).__name__} is not a message")
-    return {field.name: getattr(message, field.name) for field in dataclasses.fields(message)}
+    return {name: getattr(message, name) for name in _names(cast(Hashable, type(message)))}
+
+
+@functools.cache
+def _names(kind: type) -> list[str]:
+    if not dataclasses.is_dataclass(kind):
+        raise TypeError(f"{kind.__name__} is not a message")
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def _expect(kind: type[T], data: object) -> T:

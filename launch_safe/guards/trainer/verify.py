@@ -88,7 +88,8 @@ def _record(trainer: Any, group: Group, folder: Path) -> None:
         whole = fingerprint.samples(part for part in parts if not part.is_split)
         split = fingerprint.samples(part for part in parts if part.is_split)
         schedule = _schedule(trainer) if has_optimizer else None
-        own = RankSamples(split, digests.digest(codec.dumps(whole).encode()) or "")
+        digest = digests.digest(codec.dumps(whole).encode()) if group.size > 1 else None
+        own = RankSamples(split, digest or "")
     except Exception as error:  # A model can be anything, and the save matters more.
         text = (
             f"warning: the checkpoints get no fingerprint, so a resume is not verified: {error!r}"
