@@ -4,7 +4,7 @@ docs/resuming.md names the files. A later release must still read them.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Optional
 
 from launch_safe.protocol.codec import Exchange
 
@@ -121,7 +121,7 @@ class Sample:
 
     size: int
     dtype: str
-    values: Any  # numbers, with None for another rank's; checking each would slow a resume
+    values: list[Optional[float]]  # None where another rank has the value
 
 
 Samples = dict[str, dict[str, Sample]]  # by parameter, and then "weight" or the optimizer's key

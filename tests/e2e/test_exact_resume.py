@@ -126,6 +126,14 @@ def test_a_random_collator_resumes_exactly_only_with_the_guard(skipping):
     assert (resumed["weights"] == unbroken["weights"]) == skipping.is_guarded
 
 
+@pytest.mark.matrix
+def test_workers_that_are_spawned_resume_exactly(site):
+    spawned = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
+    training = {**SHORT, **spawned, "max_steps": 3, "save_steps": 2, "again": True}
+    launch(site, "launch-safe --num_processes 1", a=training)
+    Training(site.folder, "a@2").assert_same_as(Training(site.folder, "a"))
+
+
 @shared_job(params=[None, in_matrix("4.36")])
 def loops(site, version):
     if version:

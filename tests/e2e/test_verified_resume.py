@@ -67,6 +67,7 @@ def job(site):
         said=result.said,
         warnings=lambda name: [line for line in result.said(name) if line.startswith("warning")],
         verified=lambda name: "".join(x for x in result.said(name) if x.startswith("verified")),
+        report_text=site.run("launch-safe report").text,
         report=json.loads(site.run("launch-safe report --json").text)["runs"][0]["attempts"][0],
     )
 
@@ -110,6 +111,11 @@ def test_ranks_with_different_datasets_get_a_warning_with_the_likely_cause(job):
 
 def test_data_that_the_script_shards_by_rank_get_no_warning(job):
     assert not job.warnings("shard")
+
+
+def test_report_shows_what_the_last_resume_has_verified(job):
+    assert "attempt 0 verified the weights, the optimizer, the schedule" in job.report_text
+    assert job.report["differs"] == ["the data position"]
 
 
 def test_a_training_that_ends_short_is_not_reported_as_finished(job):
