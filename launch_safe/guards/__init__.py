@@ -13,9 +13,8 @@ class Guard:
         self.patches, self.faults = patches, faults
 
 
-# The order counts: where two patches wrap one function, the later one is entered first. For
-# `Trainer.train` that gives stop, save_on_each_node, finished, resume, data, verify, progress,
-# checkpoint. So the flag is settled before a resume reads it, a finished training looks for no
+# The order counts: where two patches wrap one function, the later one is entered first. So in
+# `Trainer.train` the flag is settled before a resume reads it, a finished training looks for no
 # checkpoint, and a resume has chosen one and numbered the call before the others need that.
 GUARDS = {
     "caches": Guard(
