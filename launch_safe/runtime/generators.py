@@ -52,10 +52,14 @@ class Generators:
         self._found = [slot for slot in slots if slot[-1]]
 
     def capture(self) -> States:
-        states = {kind: state_of(kind, each) for kind, each in self._global.items()}
+        return encoded(self.copy_states())
+
+    def copy_states(self) -> States:
+        """Return them as their libraries give them, which is cheap enough for every batch."""
+        states = {kind: _copy_state(kind, each) for kind, each in self._global.items()}
         for path, holder, key, kind in self._found:
             if kind and _kind(value := holder.get(key)) == kind:
-                states[f"{kind} {path}"] = state_of(kind, value)
+                states[f"{kind} {path}"] = _copy_state(kind, value)
         return states
 
     def restore(self, states: States) -> None:
@@ -83,19 +87,27 @@ def capture_all() -> States:
     """Return the global generators' states, and that of this rank's GPU."""
     states = Generators(True).capture()
     if torch.cuda.is_initialized():
-        states["cuda"] = base64.b64encode(torch.cuda.get_rng_state().numpy()).decode()
+        states["cuda"] = _plain(torch.cuda.get_rng_state())
     return states
 
 
+def encoded(states: States) -> States:
+    """Return states that `==` compares and JSON holds."""
+    return {name: _plain(state) for name, state in states.items()}
+
+
 def state_of(kind: str, generator: Any) -> object:
-    """Return a state that `==` compares and JSON holds."""
+    return _plain(_copy_state(kind, generator))
+
+
+def _copy_state(kind: str, generator: Any) -> object:
     if kind == "torch":
-        return base64.b64encode(generator.get_state().numpy()).decode()
+        return generator.get_state()
     if kind == "python":
         return generator.getstate()
     if kind == "numpy":
-        return _plain(generator.get_state(legacy=False))
-    return generator if kind == _NUMBER else _plain(generator.bit_generator.state)
+        return generator.get_state(legacy=False)
+    return generator if kind == _NUMBER else generator.bit_generator.state
 
 
 def set_state(kind: str, generator: Any, state: Any) -> None:
@@ -111,7 +123,9 @@ def set_state(kind: str, generator: Any, state: Any) -> None:
 
 def _plain(state: object) -> object:
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
+        return encoded(state)
+    if isinstance(state, torch.Tensor):
+        return base64.b64encode(state.numpy()).decode()
     return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 

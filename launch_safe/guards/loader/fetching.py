@@ -18,7 +18,7 @@ from launch_safe.guards.loader.workers import Fetched, WorkerInit
 from launch_safe.guards.patching import shadowed
 from launch_safe.protocol.training import FetchState, WorkerState
 from launch_safe.runtime import digests
-from launch_safe.runtime.generators import Generators, set_state, state_of
+from launch_safe.runtime.generators import Generators, encoded, set_state, state_of
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Fetcher:
         if is_noted:
             stream = None if self.loader.num_workers or not self.fetched else self.stream.state()
             workers = dict(self._workers), self._next_worker
-            before = FetchState(self.fetched, self.generators.capture(), stream, *workers)
+            before = FetchState(self.fetched, self.generators.copy_states(), stream, *workers)
         batch = self._receive()
         if not self._before_last:
             self.generators.search()
@@ -113,10 +113,10 @@ class Fetcher:
         return batch
 
     def last_fetch(self) -> FetchState | None:
-        before = self._before_last
-        if before and self._reads_ahead:
-            return replace(before, digest=digests.digest(self._last))
-        return before
+        if not (before := self._before_last):
+            return None
+        digest = digests.digest(self._last) if self._reads_ahead else before.digest
+        return replace(before, random=encoded(before.random), digest=digest)
 
     def persistent_workers(self) -> PersistentWorkers:
         """Return what the next epoch begins with."""
