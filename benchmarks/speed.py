@@ -61,6 +61,11 @@ def result(line: str) -> Figures:
     return figures(shell(line))
 
 
+def on_two_nodes(script: str) -> str:
+    launcher = f"{OURS} 2 --num_machines 2 --main_process_ip 127.0.0.1 --main_process_port 29500"
+    return f"{launcher} --machine_rank 0 {script} & {launcher} --machine_rank 1 {script} && wait $!"
+
+
 def send(job: subprocess.Popen[bytes], number: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         shell = psutil.Process(job.pid)  # bash becomes the launcher, where dash starts it.
@@ -147,14 +152,14 @@ def save(rounds: int) -> None:
 
 def check(rounds: int) -> None:
     """The two ends of the comparison differ by less than their noise, so the job times our part."""
-    ((saving, recording, *resumes, checking),) = in_turn(
-        rounds, result, "launch-safe --cpu $JOBS/resume.py check"
+    counts = (76, 300)  # of DistilGPT2, which has this size, and of a model of 7 billion parameters
+    times = in_turn(
+        rounds, result, *(f"launch-safe --cpu $JOBS/resume.py check {n}" for n in counts)
     )
-    print(f"position and fingerprint: {recording / saving:.1%} of a save of {saving:.2f} s")
-    for source, seconds in zip(("disk", "page cache"), resumes):
-        print(
-            f"their check: {checking / seconds:.1%} of a resume of {seconds:.2f} s, from {source}"
-        )
+    for count, (saving, recording, *resumes, checking) in zip(counts, times):
+        print(f"fingerprint, {count} tensors: {recording / saving:.1%} of a save of {saving:.2f} s")
+        for source, seconds in zip(("disk", "page cache"), resumes):
+            print(f"  its check: {checking / seconds:.1%} of {seconds:.2f} s from {source}")
 
 
 def stream(rounds: int) -> None:
@@ -165,7 +170,7 @@ def stream(rounds: int) -> None:
 
 def fetch(rounds: int) -> None:
     sizes = (1, 3)
-    figures = in_turn(rounds, result, *(f"{OURS} 2 $JOBS/fetch.py {size}" for size in sizes))
+    figures = in_turn(rounds, result, *(on_two_nodes(f"$JOBS/fetch.py {size}") for size in sizes))
     for size, (seconds, memory, disk, link) in zip(sizes, figures):
         share = max(disk, link) / seconds
         print(f"fetch {size} GB: {share:.2f}x the slower of disk and link, {memory:.0f} MB more")

@@ -1,4 +1,4 @@
-"""`fetch.py GB`: rank 1 fetches a file from rank 0, as a resume on private disks does.
+"""`fetch.py GB`: node 1 fetches a file from node 0, as a resume on private disks does.
 
 It prints the seconds, the extra memory in MB, and the seconds that the disk and the link need
 for the same bytes on their own.
@@ -50,7 +50,7 @@ def peak_memory() -> float:
 
 
 ours = current_job()
-assert ours
+assert ours and ours.config.nodes == 2, "run it on two nodes, with one rank on each"
 group, home = StoreGroup(ours, "fetch"), Path(f"disk-{ours.rank}")
 home.mkdir()
 if group.rank == 0:

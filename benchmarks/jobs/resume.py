@@ -1,4 +1,4 @@
-"""Prints seconds, for `resume.py check` and `resume.py stream`.
+"""Prints seconds, for `resume.py check TENSORS` and `resume.py stream`.
 
 check: a save of 1 GB, the part of it that records the position and the fingerprint, and the same
 for a resume from the disk and from the page cache.
@@ -20,7 +20,7 @@ from launch_safe.guards.trainer import position, restore, verify
 from launch_safe.util import fs
 
 CHECKS = sys.argv[1] == "check"
-TENSORS = 300  # as in a model of 7 billion parameters
+TENSORS = int(sys.argv[2]) if CHECKS else 1
 seconds: Counter[str] = Counter()
 
 
