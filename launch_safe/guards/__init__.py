@@ -152,7 +152,7 @@ GUARDS = {
     ),
     "teardown": Guard(
         {"teardown.await_gloo_threads": "torch.distributed.distributed_c10d"},
-        {"torch": "a gloo job that has finished can abort at exit"},
+        {"torch": "a gloo job that has finished can abort or hang at exit"},
     ),
 }
 

@@ -1,9 +1,10 @@
-"""The `teardown` guard: lets gloo's threads finish before the interpreter shuts down.
+"""The `teardown` guard: lets gloo's threads finish before their group or the interpreter ends.
 
 A gloo worker thread lets go of a collective's tensors after it has woken the caller, and takes
 the GIL to free them. If Python has begun to finalize by then, it ends the thread in the middle of
 a C++ destructor, and the process aborts with `terminate called without an active exception`.
 torch 2.1 to 2.13 have this. Python 3.13.16 parks the thread instead, and the exit hangs.
+In an older torch, such as 2.1, a group's destructor also holds the GIL while it joins that thread.
 
 The guard only waits. Destroying the group would not stop the threads while DDP still refers to
 it, and could wait for a peer that never comes.
@@ -17,6 +18,8 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+
+from launch_safe.guards.patching import Call, wraps
 
 _WORKER = "pt_gloo_runloop"
 _TIMEOUT = 5.0
@@ -57,6 +60,11 @@ def _await_sleep(threads: list[int]) -> None:
         time.sleep(min(3 * sys.getswitchinterval(), 0.1))
 
 
+def _await_workers(c10d: Any) -> None:
+    with contextlib.suppress(OSError):  # There is no /proc.
+        _await_sleep(_workers(c10d))
+
+
 class _AfterExitHandlers:
     """atexit drops its handlers' arguments once all have run, and just before Python finalizes.
 
@@ -67,9 +75,13 @@ class _AfterExitHandlers:
         self._c10d = c10d
 
     def __del__(self) -> None:
-        with contextlib.suppress(OSError):  # There is no /proc.
-            _await_sleep(_workers(self._c10d))
+        _await_workers(self._c10d)
 
 
 def await_gloo_threads(module: Any) -> None:
     atexit.register(lambda _: None, _AfterExitHandlers(module))
+
+    @wraps(module, "destroy_process_group")
+    def _destroy(call: Call) -> Any:
+        _await_workers(module)
+        return call()

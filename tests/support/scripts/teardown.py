@@ -48,6 +48,12 @@ def failed(store):
     sys.exit(3)
 
 
+def destroyed(store):
+    last_collective(store)
+    signal.alarm(10)  # A deadlock then shows in the exit code.
+    dist.destroy_process_group()
+
+
 def in_exit_handler(store):
     handlers.append(lambda: last_collective(store))
 
@@ -72,7 +78,7 @@ def start(case, rank):
 
 
 codes = {}
-for case in (finished, failed, in_exit_handler, peer_never_comes):
+for case in (finished, failed, destroyed, in_exit_handler, peer_never_comes):
     subject, peer = start(case, 0), start(case, 1)
     codes[case.__name__] = os.waitstatus_to_exitcode(os.waitpid(subject, 0)[1])
     os.kill(peer, signal.SIGKILL)
