@@ -53,6 +53,7 @@ def test_two_nodes_write_the_same_triton_cache(local):
     assert result.lines("cache/short.pickle, so its kernels will be tuned again")
 
 
+@pytest.mark.matrix
 def test_without_the_guard_they_break_each_others_triton_files(local):
     off = write_triton_cache(local, OFF).json()
     assert off["kernel_being_read"] == "lost"

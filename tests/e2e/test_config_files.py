@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
 from samples import DEEPSPEED, SAVED_AS, ZERO
 
 
+@pytest.mark.matrix
 def test_stock_accelerate_gets_clean_copies(local):
     (local.folder / "zero.json").write_bytes(SAVED_AS["comments"](ZERO))
     (local.folder / "c.yaml").write_bytes(SAVED_AS["tabs"](DEEPSPEED))

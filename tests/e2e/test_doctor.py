@@ -104,6 +104,7 @@ def test_drill_passes_on_a_healthy_cluster_and_leaves_all_as_it_was(site):
     assert files(site.folder) == before
 
 
+@pytest.mark.matrix
 def test_drill_fails_without_the_guards(local, tmp_path_factory):
     """On one rank, in an environment that has neither transformers nor DeepSpeed."""
     bare = tmp_path_factory.mktemp("bare")

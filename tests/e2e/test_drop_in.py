@@ -6,7 +6,7 @@ import select
 import subprocess
 
 import pytest
-from harness import SCRIPTS, by_hand, until
+from harness import SCRIPTS, by_hand, in_matrix, until
 from rank_view import view
 
 ARGUMENTS = """--lr 1e-3 'a b' '' '$HOME' '${local_rank}' -- --dry-run --num_processes 9 é"""
@@ -38,8 +38,10 @@ def compare(site, line):
         "--cpu --mixed-precision bf16",
         "--multi_gpu --num_processes 2 --gpu_ids 1,0 --main_process_port 29612 --role x "
         "--rdzv_backend static --rdzv_conf timeout=60 --max_restarts 2 --dynamo_backend eager",
-        "--use_deepspeed --zero_stage 2 --num_processes 2 --gradient_accumulation_steps 4",
-        "--config_file fsdp.yaml --fsdp_offload_params true",
+        in_matrix(
+            "--use_deepspeed --zero_stage 2 --num_processes 2 --gradient_accumulation_steps 4"
+        ),
+        in_matrix("--config_file fsdp.yaml --fsdp_offload_params true"),
     ],
     ids=["plain", "multi-gpu", "deepspeed", "fsdp"],
 )
@@ -58,6 +60,7 @@ def test_same_with_accelerate_0_25(local, old_stack):
     )
 
 
+@pytest.mark.matrix
 def test_same_with_default_config_and_module(local):
     local.write(
         "hf/accelerate/default_config.yaml", "distributed_type: MULTI_GPU\nnum_processes: 2"
@@ -90,7 +93,9 @@ def test_no_python_and_old_accelerate_take_dashes(local, old_stack):
     ]
 
 
-@pytest.mark.parametrize("flags", ["", "--cpu", "--no-guard all", "--cpu --via accelerate"])
+@pytest.mark.parametrize(
+    "flags", ["", "--cpu", in_matrix("--no-guard all"), in_matrix("--cpu --via accelerate")]
+)
 def test_count_gives_one_job_on_cpu(local, flags):
     local.write(
         "job.py",

@@ -105,7 +105,7 @@ LONG = {"rows": 400, "max_steps": 42, "save_steps": 40, "per_device_train_batch_
 SKIPPING = {kind: {**LONG, "data": kind, "again": True} for kind in ("shards", "rows")}
 
 
-@shared_job(params=["", "--no-guard data"])
+@shared_job(params=["", in_matrix("--no-guard data")])
 def skipping(site, flags):
     masked = {**SHORT, "again": True}
     launch(site, f"launch-safe --num_processes 1 {flags}", masked=masked, **SKIPPING)

@@ -38,7 +38,7 @@ def deepspeed(site):
         "srun": f"srun -N2 bash -c 'launch-safe {HOSTFILE} {wired} {train} srun'",
         "mpi": f"launch-safe {HOSTFILE} {train} mpi --save_on_each_node true",
     }
-    return {name: site.run(line, timeout=200) for name, line in lines.items()}
+    return {name: site.run(line) for name, line in lines.items()}
 
 
 @pytest.mark.parametrize("starter", ["srun", "mpi"])

@@ -4,14 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from harness import need, shared_job, until
+import pytest
+from harness import in_matrix, need, shared_job, until
 from logs import attempts
 from runs import json_lines
 
 FAULTS = "$S/faults.py"
 
 
-@shared_job(params=["srun -N2 --kill-on-bad-exit", "$MPIRUN -H n1,n2"])
+@shared_job(params=["srun -N2 --kill-on-bad-exit", in_matrix("$MPIRUN -H n1,n2")])
 def raised(site, starter):
     """The job's log, and its event file."""
     result = site.run(f"{starter} launch-safe --num_processes 4 {FAULTS} exception", code=1)
@@ -42,6 +43,7 @@ def test_the_event_file_has_the_exceptions_type_and_not_its_text(raised):
     assert "secret" not in events.read_text()
 
 
+@pytest.mark.matrix
 def test_without_the_guard_each_rank_prints_its_own(local):
     line = f"launch-safe --no-guard progress --num_processes 2 {FAULTS} exception"
     assert local.run(line, code=1).text.count("Traceback") == 2

@@ -120,6 +120,7 @@ def test_rank_that_works_on_after_the_others_have_left(local):
     assert not result.lines("no progress")
 
 
+@pytest.mark.matrix
 def test_ranks_that_disagree_on_a_save(local):
     (report,) = attempts_without_hosts(
         local.run(f"{JOB} --hang-timeout 3 $S/deadlocks.py save", code=124)
@@ -164,6 +165,6 @@ def test_deadlocks_before_and_after_the_training(local):
 @pytest.mark.matrix
 def test_zero3_model_saved_by_one_rank_without_the_guard(local):
     line = f"{JOB} --no-guard checkpoint --hang-timeout 15 $S/deadlocks.py zero3"
-    (report,) = attempts_without_hosts(local.run(line, code=124, timeout=200))
+    (report,) = attempts_without_hosts(local.run(line, code=124))
     assert re.search(r"rank 0 waits .* while saving", report)
     assert "rank 1 waits in `barrier`" in report and "in save_model" in report

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from harness import in_matrix, shared_job, stack
 
-MORE = [in_matrix(version) for version in ("torch-2.1", "4.37", "4.38", "4.39", "4.57")]
+MORE = ["torch-2.1", "4.37", "4.38", "4.39", "4.57", None]
 
 
-@shared_job(params=["4.36", *MORE, None])
+@shared_job(params=["4.36", *map(in_matrix, MORE)])
 def job(site, version):
     """A training on private disks that crashes, restarts, is stopped, and is resumed."""
     if version:

@@ -11,7 +11,7 @@ def column(site, name):
     return [record[name] for record in site.records()]
 
 
-@shared_job(params=["accelerate", "transformers", in_matrix("transformers-4.36")])
+@shared_job(params=[in_matrix("accelerate"), "transformers", in_matrix("transformers-4.36")])
 def job(site, api):
     if api.endswith("4.36"):
         site.use(stack("4.36"))
@@ -61,6 +61,7 @@ def test_a_collective_in_the_block_does_not_deadlock(results):
     assert results("barrier") == [4] * 4
 
 
+@pytest.mark.matrix
 def test_without_the_guard_caches_are_built_twice(site):
     site.run(f"{JOB} --no-guard main_process_first $S/blocks.py accelerate shared private")
     assert sum(column(site, "shared local")) == 2
@@ -95,7 +96,7 @@ def test_without_the_guard_a_slow_leader_times_the_others_out(site):
     ("scenario", "culprit", "ran", "message"),
     [
         ("raises", 0, [], "rank 0 (n1) failed with exit code 1"),
-        ("dies", 2, ["ran-0"], "rank 2 (n2) was killed by SIGKILL"),
+        in_matrix("dies", 2, ["ran-0"], "rank 2 (n2) was killed by SIGKILL"),
     ],
 )
 def test_no_follower_runs_after_a_leader_fails(site, scenario, culprit, ran, message):
@@ -105,13 +106,14 @@ def test_no_follower_runs_after_a_leader_fails(site, scenario, culprit, ran, mes
     assert result.lines("3 then lost the connection to it")
 
 
+@pytest.mark.matrix
 def test_without_the_guard_followers_run_after_a_failure(site):
     off = "launch-safe --no-guard main_process_first"
     site.run(f"CULPRIT=0 srun -N2 {off} $S/blocks.py transformers raises", "fails")
     assert (site.folder / "ran-1").exists()
 
 
-@pytest.mark.parametrize("launcher", ["accelerate launch", "launch-safe"])
+@pytest.mark.parametrize("launcher", [in_matrix("accelerate launch"), "launch-safe"])
 def test_what_works_upstream_still_works(site, launcher):
     scenarios = "barrier reduce_among_leaders caught all_catch exits"
     result = site.run(by_hand(2, launcher) + f"$S/blocks.py transformers {scenarios}'")

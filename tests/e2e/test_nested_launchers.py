@@ -33,6 +33,7 @@ def test_helpers_run_outside_the_job(job):
     assert not [record for record in helpers if "_LAUNCH_SAFE_JOB" in record["env"]]
 
 
+@pytest.mark.matrix
 def test_without_the_guard_the_job_is_multiplied(local):
     local.run(f"{JOB} --no-guard nested_launcher $S/nesting.py torchrun")
     assert [record["env"]["RANK"] for record in started(local, "a b")] == ["0", "0", "1", "1"]

@@ -84,6 +84,7 @@ def test_shell_of_srun_pty_starts_its_own_step(site):
     assert site.layout() == PAIR
 
 
+@pytest.mark.matrix
 def test_job_submitted_by_a_rank_is_a_job_of_its_own(site):
     site.write("next.sh", "#!/bin/sh\nlaunch-safe --num_machines 2 $S/report.py\n")
     site.run("srun -N2 launch-safe --no_python sh -c '[ $RANK = 1 ] || sbatch -N2 next.sh'")

@@ -93,7 +93,7 @@ def test_the_checkpoint_is_untouched_and_no_conversion_is_left(job):
 EPOCH = {"rows": 48, "per_device_train_batch_size": 1, "num_train_epochs": 1, "save_steps": 6}
 
 
-@shared_job(params=[None, in_matrix("4.36")])
+@shared_job(params=[in_matrix(None), in_matrix("4.36")])
 def rebatched(site, version):
     """One rank saves with an accumulation of 3, which two ranks cannot keep."""
     if version:

@@ -1,7 +1,7 @@
 """`save_on_each_node` is set to suit the disk that the output folder is on."""
 
 import pytest
-from harness import shared_job, stack
+from harness import in_matrix, shared_job, stack
 
 
 def values(site):
@@ -12,7 +12,7 @@ def values(site):
     return [seen.pop() for seen in found.values()]
 
 
-@shared_job(params=[None, "4.36"])
+@shared_job(params=[None, in_matrix("4.36")])
 def job(site, version):
     if version:
         site.use(stack(version))
@@ -50,7 +50,10 @@ def test_partly_shared_disk_gets_one_writer(site):
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [("--save-on-each-node true", [True, True]), ("--no-guard save_on_each_node", [False, True])],
+    [
+        ("--save-on-each-node true", [True, True]),
+        in_matrix("--no-guard save_on_each_node", [False, True]),
+    ],
 )
 def test_user_may_force_or_keep_the_value(site, flags, expected):
     site.run(f"srun -N2 launch-safe {flags} $S/flag.py out")

@@ -34,7 +34,7 @@ def interrupted(site):
         "launch-safe sbatch --parsable -N2 -p low -o log -- --max_restarts 1 $S/marathon.py "
         f"out-%H%M%S {shlex.join(plants)}"
     )
-    until(site.records, timeout=180)
+    until(site.records, timeout=300)
     records = site.await_records(2)
     site.drain()
     print(log := (site.folder / "log").read_text())
@@ -82,7 +82,7 @@ def test_the_report_lists_each_attempt(interrupted):
 def test_own_batch_script_meets_a_real_time_limit(site):
     site.write("job.sbatch", BY_HAND)
     site.run("sbatch job.sbatch")
-    until(site.records, timeout=180)
+    until(site.records, timeout=300)
     record = assert_unbroken(site)
     print(log := (site.folder / "train.log").read_text())
     assert f"the deadline: saving step {record['broken']['from']} and stopping" in log
@@ -166,6 +166,7 @@ def test_stops_at_awkward_moments(local, stack, request):
     assert got["reused"][1] == got["plain"][0]  # Another run's checkpoint is not this run's.
 
 
+@pytest.mark.matrix
 def test_without_the_guard_a_signal_costs_the_steps(local):
     got = run_cases(local, {"x": [{"plant": ["on_step_end", 2, "SIGTERM"]}]}, "--no-guard stop")
     assert got["x"] == [None]

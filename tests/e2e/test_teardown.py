@@ -25,6 +25,7 @@ def test_exit_codes_are_the_scripts_own(local, version):
     assert not result.lines("Traceback")
 
 
+@pytest.mark.matrix
 def test_without_the_guard_the_script_aborts(local):
     local.use_plain_python()
     result = local.run(f"{RUN} --no-guard teardown $S/teardown.py")

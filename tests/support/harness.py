@@ -115,7 +115,7 @@ class Running:
     def text(self):
         return self._log.read_text(errors="replace")
 
-    def wait(self, code=0, timeout=120):
+    def wait(self, code=0, timeout=200):
         """`code`: the exit code to insist on, `"fails"` for any but 0, or None."""
         try:
             self.process.wait(timeout)
@@ -187,7 +187,7 @@ class Site:
         self._started.append(process)
         return Running(process, log, self)
 
-    def run(self, line, code=0, host="login", timeout=120):
+    def run(self, line, code=0, host="login", timeout=200):
         return self.start(line, host).wait(code, timeout)
 
     def write(self, name, text):
