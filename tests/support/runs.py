@@ -17,7 +17,7 @@ class Runs:
         self.site = site
         site.records(clear=True)
         words = " ".join(shlex.quote(f"{name}={json.dumps(how)}") for name, how in runs.items())
-        self.result = site.run(f"{starter} $S/{script}.py {words}", code, timeout=200)
+        self.result = site.run(f"{starter} $S/{script}.py {words}", code)
         self._records = site.records()
 
     def of_ranks(self, name, key):
