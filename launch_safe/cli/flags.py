@@ -45,6 +45,11 @@ def _auto_or_switch(text: str) -> str:
     return _one_of(known, "auto", "true", "false")
 
 
+def _auto_on_off(text: str) -> str:
+    known = ("on" if _switch(text) else "off") if text.lower() in _TRUE + _FALSE else text
+    return _one_of(known, "auto", "on", "off")
+
+
 def above_zero(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -89,7 +94,7 @@ class Flag:
 # The value's name in the help, by the function that reads it. A switch has none.
 METAVARS: dict[object, str] = {
     **{above_zero: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
-    **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false"},
+    **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false", _auto_on_off: "auto|on|off"},
 }
 FLAGS = (
     Flag("dry_run", _switch, "print the plan and start no rank"),
@@ -112,6 +117,16 @@ FLAGS = (
     ),
     Flag(
         "checksums", _switch, "record a SHA-256 of each checkpoint file, and check it at a resume"
+    ),
+    Flag(
+        "background_saves",
+        _auto_on_off,
+        "train on while a checkpoint is written; auto (default) does so where no code can notice",
+    ),
+    Flag(
+        "shard_copies",
+        _count,
+        f"on private disks, keep each ZeRO shard on N other nodes (default {Options.shard_copies})",
     ),
     Flag("stop_after", _duration, "save and stop within this time, such as 3h50m"),
     Flag(

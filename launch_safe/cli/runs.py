@@ -47,12 +47,13 @@ class _Status:
         live = asdict(self.live or JobStatus())
         if live["stacks"] is None:
             del live["stacks"]
+        times = {"time": when, "pause": commit.paused, "seconds": commit.seconds} if commit else {}
         return {
             "run": self._run,
             "running": self.live is not None,
             "attempt": self._attempt,
             "ending": self._ending,
-            "checkpoint": commit and {"path": commit.path, "step": commit.step, "time": when},
+            "checkpoint": commit and {"path": commit.path, "step": commit.step, **times},
             **live,
         }
 
@@ -71,7 +72,13 @@ class _Status:
         commit = self._history.last_commit
         age = duration(max(time.time() - self._history.last_commit_time, 0))
         lines.append("last checkpoint: " + (f"{commit.path}, {age} ago" if commit else "none"))
+        if commit:
+            lines.append(f"its save: {_save_times(commit.paused, commit.seconds)}")
         return "\n".join(lines + ([live.stacks] if live and live.stacks else []))
+
+
+def _save_times(pause: float, to_commit: float) -> str:
+    return f"a pause of {pause:.2f} s, and {to_commit:.2f} s to the commit"
 
 
 def _rows(ranks: tuple[StatusRow, ...]) -> list[str]:
@@ -146,6 +153,9 @@ def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
     totals.append(counted(sum(attempt.checkpoints for attempt in attempts), "checkpoint"))
     totals.append(counted(sum(attempt.steps_redone for attempt in attempts), "step") + " redone")
     checks = [_checks(attempt) for attempt in attempts if attempt.verified or attempt.differs]
+    if count := sum(attempt.checkpoints for attempt in attempts):
+        means = (sum(getattr(a, n) for a in attempts) / count for n in ("saving", "committing"))
+        checks.append(f"a mean save: {_save_times(*means)}")
     rows = table([heads, *map(_row, attempts)])
     return "\n".join([title, *rows, *checks, "in all: " + ", ".join(totals)])
 

@@ -34,6 +34,8 @@ class Options:
     no_guard: tuple[str, ...] = ()
     save_on_each_node: str = "auto"
     checksums: bool = False
+    background_saves: str = "auto"
+    shard_copies: int = 1
     stop_after: float | None = None
     save_before: float | None = None
     save_every: float | None = None

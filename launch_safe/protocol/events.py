@@ -81,7 +81,12 @@ class Commit(Event, name="commit"):
     path: str
     step: Optional[int]
     call: int
-    seconds: float
+    seconds: float  # from the start of the save to its commit
+    pause: Optional[float] = None  # of the training, if that went on before the commit
+
+    @property
+    def paused(self) -> float:
+        return self.seconds if self.pause is None else self.pause
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,8 @@ class AttemptSummary:
     cause: str = "start"
     starting: float = 0.0  # seconds outside `train()`: imports, data, loading a checkpoint
     training: float = 0.0
-    saving: float = 0.0
+    saving: float = 0.0  # the pauses for saves
+    committing: float = 0.0  # from the start of each save to its commit
     first_step: int | None = None
     last_step: int | None = None
     steps_redone: int = 0
@@ -156,9 +157,10 @@ def _add_time(attempt: AttemptSummary, event: events.Event, passed: float, train
         return  # It has stopped or failed, and is winding down.
     if isinstance(event, events.Commit):
         attempt.checkpoints += 1
-        attempt.saving += event.seconds
+        attempt.saving += event.paused
+        attempt.committing += event.seconds
     if trains:
-        attempt.training += max(passed - (event.seconds if type(event) is events.Commit else 0), 0)
+        attempt.training += max(passed - (event.paused if type(event) is events.Commit else 0), 0)
     elif not is_end or attempt.first_step is None:
         attempt.starting += passed
 
