@@ -19,7 +19,7 @@ import scale_meter
 from launch_safe.checkpoint import dir_lock, layouts, storage_groups
 from launch_safe.checkpoint.layouts.base import LoadRequirements
 from launch_safe.checkpoint.resume import Resume
-from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.save import Save
 from launch_safe.distributed import step_consensus
 from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import Job
@@ -32,6 +32,7 @@ from launch_safe.launcher.rendezvous import RendezvousParams
 from launch_safe.launcher.rendezvous.join import join
 from launch_safe.protocol import attempt
 from launch_safe.protocol.attempt import AttemptResult, ProcessState, RankStatus, RestartDecision
+from launch_safe.protocol.checkpoint import SaveMetadata
 from launch_safe.protocol.codec import Key
 from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import DistributedFlags, Placement, Request, Starter, Task
@@ -219,7 +220,7 @@ class Rank:
     def commit(self, kind: str, step: int = 1, own_name: str = "") -> None:
         """The files of a ZeRO-2 Trainer: two for each rank, and a few from rank 0."""
         team, rank = StoreGroup(self.job, "save"), self.rank
-        label = SaveMetadata(layouts.TRAINER, step, team.size, "run")
+        label = SaveMetadata(layouts.TRAINER.kind, step, team.size, "run")
         files = [f"rng_state_{rank}.pth", f"step/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"]
         files += [] if rank else ["pytorch_model.bin", "scheduler.pt", "trainer_state.json"]
         files += [own_name.format(rank)] if own_name else []

@@ -154,7 +154,6 @@ def alive(folders: Iterable[Path], watch: float = 0) -> dict[Path, Owner]:
 
 def acquire(folder: Path, run: str) -> None:
     """Lock it, unless another run is provably writing there. Call it again before each save."""
-    global _beating
     file = folder / FILE
     fs.refresh(folder)
     for _ in range(3):
@@ -174,14 +173,31 @@ def acquire(folder: Path, run: str) -> None:
             file.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError), file.open("xb") as stream:
             stream.write(_content(file, run))
-            if not _beating:
-                _beating = True
-                start_thread("dir_lock.heartbeat", _beat)
-            _held[file] = run
+            _hold(file, run)
             return
         # It exists, but does not show yet.
         fs.wait_for(file, lambda: fs.has_size(file, _SIZE))
     raise CheckpointError(f"cannot lock {folder}. Remove {file} if no job is using that folder.")
+
+
+def _hold(file: Path, run: str) -> None:
+    global _beating
+    with _lock:
+        if not _beating:
+            _beating = True
+            start_thread("dir_lock.heartbeat", _beat)
+        _held[file] = run
+
+
+def hand_over(folder: Path) -> None:
+    """Leave the lock in place, for another process of this run to `take_over`."""
+    with _lock:
+        _held.pop(folder / FILE, None)
+
+
+def take_over(folder: Path, run: str) -> None:
+    _rewrite(folder / FILE, _content(folder / FILE, run))
+    _hold(folder / FILE, run)
 
 
 def _beat() -> None:

@@ -9,6 +9,9 @@
 
 An error before step 5 leaves nothing under a real name. `staging.py` covers a crash within it.
 
+Step 1 is the save's *begin*, and steps 3 to 6 *finalize* it. In a background save, the ranks hand
+it over during step 2, and their writer processes carry on from there.
+
 A mount that deletes nothing could never be rid of a staging. There, upstream writes in place.
 """
 
@@ -18,44 +21,46 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from launch_safe.checkpoint import dir_lock, files, layouts, manifest, staging, transfer, validate
+import psutil
+
+from launch_safe.checkpoint import (
+    dir_lock,
+    files,
+    layouts,
+    manifest,
+    retention,
+    staging,
+    transfer,
+    validate,
+)
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
-from launch_safe.checkpoint.layouts.base import Layout, Role
+from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.group import Group
 from launch_safe.protocol import checkpoint as steps
+from launch_safe.protocol import events
 from launch_safe.protocol.checkpoint import (
+    Cleanup,
     CommitPlan,
     Entry,
     Manifest,
+    PendingSave,
+    SaveMetadata,
     SaveStart,
     Sizes,
     StagingFolder,
-    Training,
 )
 from launch_safe.util import fs
 from launch_safe.util.atomic import AtomicWrite
+from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
 
 _last_time: dict[Path, float] = {}  # of the latest commit in each folder
-
-
-@dataclass(frozen=True)
-class SaveMetadata:
-    """What the manifest says of a save, beyond its files."""
-
-    layout: Layout
-    step: int | None
-    ranks: int
-    run: str
-    call: int = 0
-    checksums: bool = False
-    training: Training | None = None
 
 
 class Save:
@@ -75,7 +80,12 @@ class Save:
         self.group, self.location, self.about, self._mode = group, location, about, mode
         self.target, self._name = location.folder / name, name
         self._staged_name = os.path.basename(absolute(self.target)) or "root"
-        self._id = ""
+        self._layout, self._script_start = (
+            layouts.OF_KIND[about.kind],
+            psutil.Process().create_time(),
+        )
+        self._start: SaveStart | None = None
+        self._id, self._time, self._is_handed_over = "", 0.0, False
         self._staging: Staging | None = None  # on a writer, until the commit
 
     @contextlib.contextmanager
@@ -85,9 +95,11 @@ class Save:
         lead_out = " Nothing was committed, and older checkpoints are untouched."
         try:
             with collective_errors(group, f"cannot save {self.target}", folder, lead_out):
-                start, staged = self._begin()
-                yield staged
+                start = self._start = self._start or self._begin()
+                yield (staged := self._staged(start))
                 group.barrier("write")
+                if self._is_handed_over:
+                    return
                 synced = self._sync(start, staged)
                 plan = group.gather_scatter(steps.SYNC_FILES, synced, self._plan, leaders_only=True)
                 if plan and self.location.writes:
@@ -100,7 +112,40 @@ class Save:
                 self._staging.abandon()
             raise
 
-    def _begin(self) -> tuple[SaveStart, Path]:
+    def hand_over(self) -> PendingSave:
+        """Leave the rest to a writer process. All ranks call it, as the last thing in `staged`."""
+        assert self._start
+        at, when = self.location, self._next_time() if self.group.rank == 0 else 0.0
+        if self._staging:
+            dir_lock.hand_over(self._staging.root)
+        self._staging, self._is_handed_over = None, True
+        place = absolute(at.folder), at.writers, at.writes, at.writer_of, self._name
+        return PendingSave(*place, self.about, self._mode, self._start, when, self._script_start)
+
+    @classmethod
+    def take_over(cls, pending: PendingSave, group: Callable[[], Group]) -> Save:
+        """Return the save, for its `staged` to continue. Called in a writer process."""
+        location = Location(
+            Path(pending.folder), pending.writers, pending.writes, pending.writer_of
+        )
+        save, start = (
+            cls(Group(), location, pending.name, pending.about, Mode(pending.mode)),
+            pending.start,
+        )
+        save._start, save._id, save._time = start, start.id, pending.time
+        save._script_start = pending.script_start
+        if location.writes:
+            save._staging = Staging(save._staged(start).parent)
+            with contextlib.suppress(OSError):  # `prepare` fails if the staging has been removed.
+                dir_lock.take_over(save._staging.root, pending.about.run)
+        save.group = group()  # After the lock, since the store's client takes seconds to import.
+        return save
+
+    def event(self, seconds: float, pause: float | None = None) -> events.Commit:
+        about, times = self.about, (round(seconds, 3), pause and round(pause, 3))
+        return events.Commit(absolute(self.target), about.step, about.call, *times)
+
+    def _begin(self) -> SaveStart:
         group, location = self.group, self.location
 
         def decide(given: dict[int, StagingFolder]) -> dict[int, SaveStart]:
@@ -114,20 +159,25 @@ class Save:
         own = self._make_staging() if location.writes else None
         start = group.gather_scatter(steps.BEGIN_SAVE, own, decide)
         assert start
-        self._id = start.id
+        self._id, staged = start.id, self._staged(start)
         if start.staging.name is None:
-            self.target.mkdir(parents=True, exist_ok=True)
-            return start, self.target
-        root = self._home(start.staging.inside) / manifest.checked_name(start.staging.name)
-        if not location.writes:
+            staged.mkdir(parents=True, exist_ok=True)
+        elif not location.writes:
+            root = staged.parent
             # An object store shows no empty folder to other nodes, but this one has the lock file.
             if not root.is_dir() and not fs.wait_for(root, root.is_dir, refreshed=[root]):
                 raise CheckpointError(
                     f"{group.name} does not see {root}, which another rank made on the "
                     "file system that they share. Check that this folder is the same on both."
                 )
-            (root / self._staged_name).mkdir(exist_ok=True)
-        return start, root / self._staged_name
+            staged.mkdir(exist_ok=True)
+        return start
+
+    def _staged(self, start: SaveStart) -> Path:
+        if start.staging.name is None:
+            return self.target
+        root = self._home(start.staging.inside) / manifest.checked_name(start.staging.name)
+        return root / self._staged_name
 
     def _home(self, inside: bool) -> Path:
         """Return the folder that holds the staging."""
@@ -178,15 +228,19 @@ class Save:
         fs.fsync_all(staged, names)
         return {name: fs.size(staged / name) or 0 for name in names}
 
-    def _plan(self, reports: dict[int, Sizes]) -> dict[int, CommitPlan]:
-        """Plan the copies, and choose a time after every commit in the folder. Called on rank 0."""
+    def _next_time(self) -> float:
+        """Choose a time after every commit in the folder. Called on rank 0."""
         folder = self.target if self._name == "." else self.target.parent
         if folder not in _last_time:
-            others = validate.candidates(folder, self.about.layout)
+            others = validate.candidates(folder, self._layout)
             records = [manifest.peek(self.target), *(manifest.peek(folder / n) for n in others)]
             _last_time[folder] = max((record.time for record in records if record), default=0)
-        now = _last_time[folder] = round(max(time.time(), _last_time[folder] + 0.001), 3)
-        planner = self.location.planner(self.group)
+        _last_time[folder] = round(max(time.time(), _last_time[folder] + 0.001), 3)
+        return _last_time[folder]
+
+    def _plan(self, reports: dict[int, Sizes]) -> dict[int, CommitPlan]:
+        """Plan the copies. Called on rank 0."""
+        now, planner = self._time or self._next_time(), self.location.planner(self.group)
         return {n: CommitPlan(p, now) for n, p in planner.plan(planner.by_writer(reports)).items()}
 
     def _complete(self, staged: Path, plan: CommitPlan, synced: Sizes) -> None:
@@ -206,7 +260,7 @@ class Save:
         transfer.carry_out(self.group, node.transfers, staged, staged)
         fs.fsync_all(staged, node.files.keys() - synced)
         entries = {name: self._entry(staged / name, size) for name, size in node.files.items()}
-        facts = about.layout.kind, about.step, about.ranks, plan.time, about.run, about.call
+        facts = about.kind, about.step, about.ranks, plan.time, about.run, about.call
         record = Manifest(self._id, *facts, {}, training=about.training)
         manifest.write(staged / files.MANIFEST, manifest.for_writer(record, node, entries))
         fs.fsync(staged)
@@ -219,7 +273,8 @@ class Save:
         record = None
         if self._staging:
             mode = Mode.SWAP if self._mode is Mode.ASIDE and not self._is_broken() else self._mode
-            kept = staging.written_for_this_save(self.target) if mode is Mode.SWAP else []
+            swaps = mode is Mode.SWAP
+            kept = staging.written_for_this_save(self.target, self._script_start) if swaps else []
             target = self._name if start.staging.inside else self._staged_name
             record = PrepareRecord(self._id, self._staged_name, target, mode, kept)
             self._staging.prepare(record)
@@ -230,7 +285,7 @@ class Save:
     def _is_broken(self) -> bool:
         """Return whether a torn checkpoint has the target's name."""
         holds_files = any(not layouts.has_role(n, Role.INCOMPLETE) for n in fs.listing(self.target))
-        found = validate.validate_folder(self.target, self.about.layout)
+        found = validate.validate_folder(self.target, self._layout)
         return holds_files and found.is_torn and not found.stub
 
     def _commit(self, record: PrepareRecord | None, expected: Sizes) -> None:
@@ -244,6 +299,21 @@ class Save:
             if group.leads_node and not self.location.writes:
                 manifest.await_visible(self.target, self._id, expected)
             group.barrier("see the commit")
+
+    def clean_up(self, cleanup: Cleanup) -> None:
+        """Refresh the manifest and rotate. Called after the commit, on all ranks."""
+        if not self.location.writes:
+            return
+        try:
+            if cleanup.refresh:
+                self.refresh()
+        except OSError as error:
+            warn(f"cannot update the manifest of {self.target}: {error}")
+            return
+        keep = self.target.name, *cleanup.keep
+        retention.rotate(
+            self.target.parent, self._layout, cleanup.limit, keep, self.location.folder
+        )
 
     def refresh(self) -> None:
         """Update the manifest to what callbacks have added, changed or removed. For writers."""

@@ -25,8 +25,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from launch_safe.checkpoint import dir_lock, files, layouts, manifest
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import STATE_FILE
@@ -186,13 +184,13 @@ class Staging:
         dir_lock.release(self.root)
 
 
-def written_for_this_save(target: Path) -> list[str]:
+def written_for_this_save(target: Path, script_start: float) -> list[str]:
     """List the files in `target` that a resume reads, and that are not an earlier save's."""
     found = layouts.with_role(files.walk(target, True), Role.ESSENTIAL)
     marks = [target / files.MANIFEST, target / STATE_FILE]  # Each is written last.
     if not (mark := next(filter(Path.exists, marks), None)):
         return found
-    since = max(mark.stat().st_mtime, psutil.Process().create_time())
+    since = max(mark.stat().st_mtime, script_start)
     return [name for name in found if (target / name).lstat().st_mtime > since]
 
 

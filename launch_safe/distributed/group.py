@@ -38,6 +38,7 @@ class Group:
     job: Job | None = None
     rank, size, node, nodes, leads_node = 0, 1, 0, 1, True
     timeout: float | None = None  # the seconds that each step may take
+    path: str | None = None  # of its keys in the store
 
     @property
     def name(self) -> str:
@@ -76,6 +77,9 @@ class Group:
     def failure(self) -> str | None:
         return None
 
+    def hand_over(self) -> None:
+        """Announce that this rank's writer process has all that it needs for the further steps."""
+
     def say_once(self, text: str, topic: str | None = None) -> None:
         self.job.say_once(text, topic) if self.job else say_once(text, topic)
 
@@ -106,6 +110,7 @@ class StoreGroup(Group):
         self.rank, self.size, self.leads_node = job.rank, job.world_size, job.leads_node
         self.node, self.nodes = job.config.node, job.config.nodes
         self._keys = keys or job.next_round(ranks.GROUP)
+        self._positions, self.path = job.store, self._keys.prefix
         self._number, self._step_began = 0, 0.0
 
     def fail(self, reason: str) -> str:
@@ -113,6 +118,9 @@ class StoreGroup(Group):
 
     def failure(self) -> str | None:
         return self._keys.get(ranks.GROUP_FAILED)
+
+    def hand_over(self) -> None:
+        self._keys.arrive(ranks.HANDED_OVER, self.size)
 
     def barrier(self, step: str) -> None:
         self._arrive(None)
@@ -148,7 +156,7 @@ class StoreGroup(Group):
         if value is not None:
             index = keys.add(ranks.VALUE_COUNT.of(number))
             keys.set(ranks.VALUE.of(number, index), (self.rank, value))
-        self.job.store.set(ranks.POSITION.of(self.rank), keys.path(ranks.ARRIVED.of(number)))
+        self._positions.set(ranks.POSITION.of(self.rank), keys.path(ranks.ARRIVED.of(number)))
         keys.arrive(ranks.ARRIVED.of(number), self.size)
 
     def _decide_on_rank_0(
@@ -171,20 +179,24 @@ class StoreGroup(Group):
 
     def _missing(self) -> str:
         """Name the ranks that have not come to this step, or else rank 0, which decides."""
-        store, here = self.job.store, self._keys.path(ranks.ARRIVED.of(self._number))
+        store, here = self._positions, self._keys.path(ranks.ARRIVED.of(self._number))
         behind = [r for r in range(self.size) if store.get(ranks.POSITION.of(r)) != here]
         return self.job.describe(behind or [0])
+
+    def _check_members(self) -> None:
+        """Raise if one will never come."""
+        self.job.check_alive(self.title)
+        if (gone := self.job.store.get(ranks.ANY_EXITED)) is not None:
+            whom = self.job.describe([gone])
+            raise RuntimeError(
+                f"{whom} has exited without its part in this: all ranks must call it"
+            )
 
     def _wait(self, step: str, done: Callable[[], bool]) -> None:
         def check() -> None:
             if reason := self.failure():
                 raise GroupFailed(reason)
-            self.job.check_alive(self.title)
-            if (gone := self.job.store.get(ranks.ANY_EXITED)) is not None:
-                whom = self.job.describe([gone])
-                raise RuntimeError(
-                    f"{whom} has exited without its part in this: all ranks must call it"
-                )
+            self._check_members()
             if self.timeout and time.monotonic() - self._step_began > self.timeout:
                 raise BarrierTimeout(f"{self._missing()} did not {step} in time")
 
@@ -211,3 +223,26 @@ class StoreGroup(Group):
             self._keys.set(key, ranks.Endpoint(address, port, token))
             self._wait("copy files", connected)
         return connections.FileChannel(clients[0][0])
+
+
+class WriterGroup(StoreGroup):
+    """Takes a group's remaining steps in the ranks' writer processes, with a member for each rank.
+
+    Once all ranks have handed over, it no longer matters whether they live.
+    """
+
+    def __init__(self, job: Job, title: str, path: str) -> None:
+        self._of_ranks = job.root.at(path)
+        super().__init__(job, title, self._of_ranks.under(ranks.WRITERS))
+        self._positions = job.store.under(ranks.WRITERS)
+
+    def _check_members(self) -> None:
+        store, of_ranks, reason = self.job.store, self._of_ranks, None
+        if host := store.get(ranks.WRITER_DIED):
+            reason = f"the writer process on {host} was killed, perhaps for memory."
+        elif (
+            store.has(ranks.DIED) or store.has(ranks.ANY_EXITED) or of_ranks.has(ranks.GROUP_FAILED)
+        ):
+            reason = None if of_ranks.has(ranks.HANDED_OVER) else "a rank has failed during it."
+        if reason:
+            raise GroupFailed(self.fail(f"cannot {self.title}: {reason}"))

@@ -43,7 +43,7 @@ def _call(request: Callable[..., T], *args: object, **kwargs: object) -> T:
 
 class Store:
     def __init__(self, client: Any, prefix: str = "launch-safe/") -> None:
-        self._client, self._prefix = client, prefix
+        self._client, self.prefix = client, prefix
 
     @classmethod
     def host(cls, listener: socket.socket) -> Store:
@@ -82,6 +82,10 @@ class Store:
     def under(self, prefix: Name) -> Store:
         return Store(self._client, f"{self.path(prefix)}/")
 
+    def at(self, prefix: str) -> Store:
+        """Return the keys that another process has under that `prefix`."""
+        return Store(self._client, prefix)
+
     def next_round(self, prefix: Name, rank: int) -> Store:
         """Return fresh keys for a step that all ranks take in the same order.
 
@@ -90,7 +94,7 @@ class Store:
         return self.under(prefix.of(self.add(ranks.ROUND_COUNT.of(prefix.name, rank))))
 
     def path(self, key: Name) -> str:
-        return self._prefix + key.name
+        return self.prefix + key.name
 
     def for_torch(self, prefix: Name) -> Any:
         """Return a torch store under that prefix, for a process group's rendezvous."""

@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import dir_lock, files, layouts, manifest, retention, validate
+from launch_safe.checkpoint import dir_lock, files, layouts, manifest, validate
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.resume import Resume
@@ -26,7 +26,7 @@ from launch_safe.guards import loader, save_on_each_node, sharding
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import checkpoint as steps
 from launch_safe.protocol import variables
-from launch_safe.runtime import context, optional_barrier, session
+from launch_safe.runtime import background, context, optional_barrier, session
 from launch_safe.util.paths import absolute
 
 _FOLDER = "checkpoints"
@@ -74,24 +74,35 @@ def commit_states(module: Any) -> None:
         is_megatron = accelerator.distributed_type == "MEGATRON_LM"
         if folder is None or session.current_save() or is_megatron:
             return call()
+        background.finish()
         timeout = _MAIN_TIMEOUT if accelerator.is_main_process else _TIMEOUT
         group = _group(accelerator, "save_state", automatic, timeout)
         if not group or not (save := _plan_save(group, accelerator, folder)):
             return call()
-        _move_lock(home := save.location.folder)
+        _move_lock(save.location.folder)
         by_name = shadowed(config, automatic_checkpoint_naming=False)
         try:
-            with session.staged(save) as staged, by_name:
+            with session.staged(save, _offer()) as staged, by_name:
                 call["output_dir"] = str(staged)
                 result = call()
                 loader.record(accelerator, staged)
         except BaseException:
             config.iteration = iteration
             raise
-        if save.location.writes and automatic and config.total_limit is not None:
-            limit = max(config.total_limit, 1)
-            retention.rotate(home / _FOLDER, layouts.STATE, limit, (save.target.name,), home)
+        rotates = automatic and config.total_limit is not None
+        background.clean_up(
+            save, steps.Cleanup(limit=max(config.total_limit, 1) if rotates else None)
+        )
         return save.target if isinstance(result, Path) else str(save.target)
+
+
+def _offer() -> background.Offer | None:
+    """Save in the background only if the user says so: the next line may read the folder."""
+    if not background.is_wanted(by_default=False):
+        return None
+    from launch_safe.guards import deferred_writes
+
+    return deferred_writes.offer()
 
 
 def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
@@ -150,6 +161,7 @@ def agree_on_state(module: Any) -> None:
     @wraps(module.Accelerator, "load_state")
     def _load_state(call: Call) -> Any:
         accelerator, config, given = call[0], call[0].project_configuration, call["input_dir"]
+        background.finish()
         known = given is not None or (config.automatic_checkpoint_naming and config.project_dir)
         resumes = bool(accelerator._optimizers) and not _locked
         timeout = _RESUME_TIMEOUT if resumes else _TIMEOUT

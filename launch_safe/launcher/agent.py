@@ -23,6 +23,7 @@ from launch_safe.launcher.processes import Processes, Spec
 from launch_safe.launcher.reaper import Reaper
 from launch_safe.launcher.rendezvous import SHUTDOWN_GRACE, RendezvousParams, RendezvousResult
 from launch_safe.launcher.rendezvous.join import join
+from launch_safe.launcher.save_writer import SaveWriter
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.worker_spec import WorkerSpecs
 from launch_safe.protocol import variables
@@ -218,7 +219,9 @@ class _Attempts:
     def _attempt(self, run: RunIdentity, restart: int) -> RestartDecision:
         rendezvous, ranks = self._rendezvous, self._ranks
         debug("start attempt %d of run %s", run.first_attempt + restart, run.run)
-        specs = self._make_specs(run, restart)
+        writer = SaveWriter(self._options.background_saves != "off")
+        specs = self._make_specs(run, restart, writer)
+        writer.env = specs[0].env
         control = ControlClient(rendezvous, restart, signals.wake) if rendezvous else LocalControl()
         on_terminal = self._local.world_size == 1 and os.isatty(0)
         supervisor = Supervisor(
@@ -228,6 +231,7 @@ class _Attempts:
             ranks if self._options.guards else None,
             self._coordinator.record.write if self._coordinator else lambda *_: None,
             self._relay.stderr_tail,
+            writer,
         )
         ranks.begin_attempt()
         if self._coordinator:
@@ -251,12 +255,15 @@ class _Attempts:
         control.close()
         return decision
 
-    def _make_specs(self, run: RunIdentity, restart: int) -> list[Spec]:
+    def _make_specs(self, run: RunIdentity, restart: int, writer: SaveWriter) -> list[Spec]:
         config = RankConfig(
             started=signals.STARTED,
             resume=self._options.resume,
             save_before=self._options.save_before,
             save_every=self._options.save_every,
+            background_saves=self._options.background_saves,
+            writer=writer.address,
+            shard_copies=self._options.shard_copies,
             under_torchrun=self._specs.via_accelerate,
             launch=run.launch,
         )

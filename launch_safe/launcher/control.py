@@ -87,6 +87,9 @@ class LocalControl:
     def rank_died(self) -> None:
         """Announce that a rank has ended in any other way, also of a signal that we sent."""
 
+    def writer_died(self, host: str) -> None:
+        """Announce that our writer process is gone, so that no other waits for it."""
+
     def finished(self, stop: StopReason | None) -> None:
         """Announce that all our ranks have ended well. `stop`: why they did so early."""
         self.propose(AttemptResult.of_stop(stop))
@@ -135,6 +138,9 @@ class ControlClient(LocalControl):
 
     def rank_died(self) -> None:
         self._requests.put(lambda: self._store.set(ranks.DIED, True))
+
+    def writer_died(self, host: str) -> None:
+        self._requests.put(lambda: self._store.set(ranks.WRITER_DIED, host))
 
     def finished(self, stop: StopReason | None) -> None:
         def count() -> None:

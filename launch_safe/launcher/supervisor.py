@@ -13,6 +13,7 @@ from launch_safe.launcher.graceful_stop import Action, GracefulStop, signal_grac
 from launch_safe.launcher.monitor import failure_report
 from launch_safe.launcher.monitor.heartbeat import LocalRanks, Recorder
 from launch_safe.launcher.processes import Processes, Spec
+from launch_safe.launcher.save_writer import SaveWriter
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import AttemptResult, Failure, NodeReport, StackDump
 from launch_safe.protocol.shm import Phase
@@ -28,7 +29,7 @@ _EXIT_TIMEOUT = 3.0
 _TERM_AFTER, _KILL_AFTER = 1.0, 6.0
 _UNKILLABLE_AFTER = 10.0
 _STUB_TIMEOUT = 60.0
-_FIRST_REMINDER = 300.0
+_FIRST_REMINDER, _FIRST_WRITER_REMINDER = 300.0, 5.0
 
 
 class Supervisor:
@@ -40,10 +41,12 @@ class Supervisor:
         ranks: LocalRanks | None = None,
         record: Recorder = lambda *_: None,
         stderr_tail: Callable[[Spec], str] = lambda _: "",
+        writer: SaveWriter | None = None,
     ) -> None:
         """`ranks` is None if the processes are no ranks, or run without guards."""
         self._processes, self._control = processes, control
         self._host, self._ranks, self._record, self._stderr_tail = host, ranks, record, stderr_tail
+        self._writer, self._writer_died = writer or SaveWriter(False), False
         self._stop = GracefulStop(ranks.shared) if ranks else None
         self._start, self._oom_kills = time.monotonic(), failure_report.oom_kills()
         self._stub_unseen: dict[int, str] = {}  # the names of ranks, by their numbers
@@ -78,6 +81,7 @@ class Supervisor:
                 statuses, dump = tuple(ranks.statuses()), StackDump.of(ranks.stacks())
                 self.report = replace(self.report, statuses=statuses, dump=dump)
         self._end_processes(result)
+        self._await_writer()
         left_early = self.report.left_early if first and first.error.collateral else ()
         failures = tuple(self._failures.values())
         self.report = replace(self.report, failures=failures, left_early=left_early)
@@ -100,7 +104,7 @@ class Supervisor:
                 self._collateral = None
             if self._stop and self._processes.running:
                 self._act_on_stop(self._stop.next_action())
-            if not self._processes.running and not self._failed:
+            if not self._processes.running and not self._failed and self._last_save_is_committed():
                 if idle_since is None:
                     idle_since = time.monotonic()
                     control.finished(self._stop.reason if self._stop else None)
@@ -109,6 +113,30 @@ class Supervisor:
                     control.say(text, f"idle {reminder}")
                     reminder *= 2
         return result
+
+    def _last_save_is_committed(self) -> bool:
+        """Fail the attempt for a background save whose error came too late for the script."""
+        self._await_writer()
+        if self._ranks and any(state.uncommitted for state in self._ranks.states):
+            self._failed = True
+            text = f"the last save on {self._host} was not committed"
+            self._control.propose(AttemptResult(1, text, restartable=True))
+        return not self._failed
+
+    def _await_writer(self) -> None:
+        """Let a background save end, unless it no longer can. Called when no rank runs."""
+        writer, control, began = self._writer, self._control, time.monotonic()
+        writer.finish()
+        reminder = _FIRST_WRITER_REMINDER
+        while writer.is_running and not (control.lost or control.decision):
+            self._tick()
+            if time.monotonic() - began > reminder:
+                text = f"waiting for the last save to be committed, after {reminder:.0f} s"
+                control.say(text, f"writer {reminder}")
+                reminder *= 4
+        writer.kill()
+        if self._ranks:
+            self._read_reports(self._ranks)
 
     def _act_on_stop(self, action: Action) -> None:
         if action == Action.PASS_ON_SIGTERM:
@@ -129,6 +157,10 @@ class Supervisor:
         for number in signals.sleep(0.02 if idle and not self._control.lost else _TICK):
             self._on_signal(number)
         self._control.check_liveness()
+        self._writer.start_if_asked()
+        if self._writer.has_died and not self._writer_died:
+            self._writer_died = True
+            self._control.writer_died(self._host)
         ended = self._processes.ended(keep_children=not self._result)
         if self._ranks:
             self._read_reports(self._ranks)
@@ -205,6 +237,7 @@ class Supervisor:
             self._interrupt(number)
         elif number == signal.SIGINT and self.interrupted.signal == signal.SIGINT:
             self._processes.kill()  # The second Ctrl-C.
+            self._writer.kill()
 
     def _interrupt(self, number: int) -> None:
         text = f"the launcher on {self._host} received {signals.name(number)}"

@@ -157,6 +157,45 @@ class CommitPlan:
     time: float
 
 
+@dataclass(frozen=True)
+class SaveMetadata:
+    """What the manifest says of a save, beyond its files, and the settings for its commit."""
+
+    kind: str  # its layout's
+    step: Optional[int]
+    ranks: int
+    run: str
+    call: int = 0
+    checksums: bool = False
+    training: Optional[Training] = None
+    shard_copies: int = 0
+
+
+@dataclass(frozen=True)
+class PendingSave:
+    """A save that has begun, for the process that finalizes it. See `Save` and `Location`."""
+
+    folder: str
+    writers: int
+    writes: bool
+    writer_of: tuple[int, ...]
+    name: str
+    about: SaveMetadata
+    mode: str
+    start: SaveStart
+    time: float  # for the manifest; on rank 0 alone
+    script_start: float
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    """What follows a commit. By default, nothing."""
+
+    refresh: bool = False  # update the manifest to what callbacks have changed
+    limit: Optional[int] = None  # how many checkpoints the target's folder keeps
+    keep: tuple[str, ...] = ()  # names that stay in any case, beside the target's
+
+
 class State(TextEnum):
     WHOLE = "whole"  # as it was committed
     UNVERIFIED = "unverified"  # sound, but edited or without a manifest

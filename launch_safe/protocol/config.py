@@ -51,12 +51,23 @@ class CallHistory:
 
 
 @dataclass(frozen=True)
+class WriterAddress:
+    """Where a rank finds the process that writes its background saves."""
+
+    address: str  # of an abstract Unix socket
+    identity: str  # see `background.identity`
+
+
+@dataclass(frozen=True)
 class RankConfig:
     job: Optional[JobConfig] = None  # None in a job of one rank
     started: float = 0.0  # when the launcher did, in seconds since 1970
     resume: bool = False
     save_before: Optional[float] = None
     save_every: Optional[float] = None
+    background_saves: str = "off"
+    writer: Optional[WriterAddress] = None
+    shard_copies: int = 0
     under_torchrun: bool = False
     launch: Launch = field(default_factory=Launch)
     # The rest comes from earlier attempts, and only the lead's ranks get it.

@@ -37,11 +37,12 @@ HOST = Key[str]("host-of")  # of a rank
 EXITED = Key[bool]("exited")  # of a rank that has exited with 0
 ANY_EXITED = Key[int]("any-exited")  # one of those ranks
 DIED = Key[bool]("died")  # a rank has failed or a launcher is lost, before or after the result
+WRITER_DIED = Key[str]("writer-died")  # the host of a writer process that has died
 
 # `Job.once`, each of the action's name.
 ONCE_BEGUN, ONCE_DONE = Key[int]("once-begun"), Key[bool]("once-done")
 
-# `StoreGroup`. All but the first three are of the number of the group's step.
+# `StoreGroup`. ARRIVED to NODE_RESULT are of the number of the group's step.
 GROUP = Name("group")
 POSITION = Key[str]("at", logged=False)  # of a rank, in the attempt: the step that it has come to
 GROUP_FAILED = Key[str]("failed")
@@ -50,6 +51,8 @@ VALUE_COUNT = Key[int]("values", logged=False)
 VALUE = Key[tuple[int, object]]("value")  # and of its number: a rank, and what it sends
 RESULT = Key[object]("result")
 NODE_RESULT = Key[object]("node-result")  # and of a node
+HANDED_OVER = Key[bool]("handed-over")  # by all ranks, to their writer processes
+WRITERS = Name("writers")  # the prefix under which those take the group's further steps
 SAME_TEXT = Exchange[str, bool]("begin")
 
 

@@ -73,6 +73,7 @@ class RankState(ctypes.Structure):
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # a `StopReason`, once the ranks have agreed to stop
         ("saved", ctypes.c_bool),  # and the checkpoint of that stop is committed
+        ("uncommitted", ctypes.c_bool),  # a background save is neither committed nor raised
         ("holds_sigterm", ctypes.c_bool),  # it answers SIGTERM with a save
         ("got_sigterm", ctypes.c_bool),
     )
@@ -134,9 +135,9 @@ class NodeState:
 _own: RankState | None = None
 
 
-def of_rank() -> RankState:
-    """Map the state of the rank that this process is, or is a worker of."""
-    name = _STATE_FILE + os.environ.get("RANK", "0")
+def of_rank(rank: int | None = None) -> RankState:
+    """Map a rank's state: by default of the one that this process is, or is a worker of."""
+    name = _STATE_FILE + (os.environ.get("RANK", "0") if rank is None else str(rank))
     return _map(RankState, os.environ.get(variables.REPORTS), name)
 
 

@@ -17,13 +17,12 @@ from typing import Any
 
 from launch_safe.checkpoint import dir_lock
 from launch_safe.checkpoint.layouts.base import Layout
-from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.save import Save
 from launch_safe.distributed.group import Group
-from launch_safe.protocol import events, reports, shm
-from launch_safe.protocol.checkpoint import Training
-from launch_safe.runtime import context
+from launch_safe.protocol import config, reports, shm
+from launch_safe.protocol.checkpoint import SaveMetadata, Training
+from launch_safe.runtime import background, context
 from launch_safe.runtime.stop import StopController, exit_stopped, has_stopped, note_save
-from launch_safe.util.paths import absolute
 
 # Points of the loop after which a guard makes a rank wait for the others.
 STEP_END, SAVE_BEGIN, SAVE_END = _POINTS = "step end", "save begin", "save end"
@@ -72,8 +71,8 @@ class TrainingSession:
         training = None
         if self.training and self.progress:
             training = replace(self.training, progress=self.progress())
-        run, checksums = context.run_id(), context.checksums()
-        return SaveMetadata(layout, step, ranks, run, self.call, checksums, training)
+        facts = layout.kind, step, ranks, context.run_id(), self.call
+        return SaveMetadata(*facts, context.checksums(), training, config.current().shard_copies)
 
 
 # Those that run, and each other owner's last, in order. An owner need not be hashable.
@@ -88,6 +87,7 @@ def begin(owner: object) -> Iterator[TrainingSession]:
     """Run a session. Every rank calls this as its training loop begins."""
     if has_stopped():
         exit_stopped()
+    background.finish()  # The loop may begin with a load.
     before, state = of(owner), shm.own()  # Shared memory, since a rank may run several scripts.
     if not before.is_running:  # A loop that starts itself again keeps its number.
         state.call, state.step = state.call + 1, 0
@@ -130,18 +130,31 @@ def position() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def staged(save: Save) -> Iterator[Path]:
-    """Run `save`, and record it. Yield the folder to write into."""
-    began = time.monotonic()
-    with shm.phase(shm.Phase.SAVING), save.staged() as folder:
-        _thread.save = save
-        try:
-            yield folder
-        finally:
-            _thread.save = None
-    seconds, about = time.monotonic() - began, save.about
-    note_save(seconds)
-    reports.event(events.Commit(absolute(save.target), about.step, about.call, round(seconds, 3)))
+def staged(save: Save, offer: background.Offer | None = None) -> Iterator[Path]:
+    """Run `save`, and record it. Yield the folder to write into.
+
+    With an `offer` on every rank, the commit follows in the background.
+    """
+    background.finish()
+    began, deferred = time.monotonic(), None
+    try:
+        with shm.phase(shm.Phase.SAVING), save.staged() as folder:
+            deferred = background.begin(save, folder, offer)
+            _thread.save = save
+            with offer.deferring(deferred) if offer and deferred else contextlib.nullcontext():
+                yield folder
+            if deferred:
+                deferred.hand_over(began)
+    except BaseException:
+        background.abandon()
+        raise
+    finally:
+        _thread.save = None
+    if not deferred:
+        note_save(seconds := time.monotonic() - began)
+        reports.event(save.event(seconds))
+    elif deferred.shortage:
+        background.finish()
 
 
 def current_save() -> Save | None:

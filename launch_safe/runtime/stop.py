@@ -25,7 +25,8 @@ from launch_safe.protocol.shm import StopReason
 from launch_safe.runtime import context
 from launch_safe.util.polling import poll
 
-SAVE = -1  # The action that is no `StopReason`: save, and continue.
+# The actions that are no `StopReason`: save and continue; raise the error of a background save.
+SAVE, RAISE = -1, -2
 _REASONS = {signal.SIGUSR1: StopReason.ASKED, signal.SIGTERM: StopReason.TERMINATED}
 # Until a save has been timed: weights and Adam's state, written to a busy network file system.
 _BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6
@@ -34,6 +35,7 @@ _replaced: dict[
     signal.Signals, signal._HANDLER
 ] = {}  # the handlers that we have taken the place of
 _holding, _has_stopped, _received, _longest_save = False, False, 0, 0.0
+_in_background = False
 
 
 class Stopped(SystemExit):
@@ -45,7 +47,8 @@ class DeadlineEstimator:
     """Decides when to stop, by how long steps, evaluations and saves take. It reads no clock."""
 
     save_before: float | None = None  # the user's margin
-    longest_save: float = 0.0
+    longest_save: float = 0.0  # to the commit
+    in_background: bool = False  # so the last save may have to wait for the one before it
     longest_evaluation: float = 0.0
     parameters: int = 0
     span: float = 0.0  # the seconds from the launch to the deadline
@@ -55,8 +58,8 @@ class DeadlineEstimator:
     def margin(self) -> float:
         """The time to keep for a save, and for the job to end and requeue itself."""
         guess = min(self.parameters * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND, self.span / 4)
-        save = self.longest_save or guess
-        return self.save_before or 1.5 * save + min(max(self.span / 50, 10), 60)
+        save = (self.longest_save or guess) * (1.5 + self.in_background)
+        return self.save_before or save + min(max(self.span / 50, 10), 60)
 
     def decide(
         self,
@@ -75,7 +78,7 @@ class DeadlineEstimator:
         mean = sum(self.steps) / len(self.steps) if self.steps else 0.0
         evaluation = self.longest_evaluation if evaluates else 0.0
         if to_go is not None and self.steps:
-            to_the_end = to_go * mean + evaluation + self.longest_save
+            to_the_end = to_go * mean + evaluation + self.longest_save * (1 + self.in_background)
             if 1.05 * to_the_end < left:
                 return 0
         until_next = ahead * mean + max(self.steps, default=0.0) + evaluation
@@ -92,6 +95,9 @@ class StopController:
         self.estimator = DeadlineEstimator(told.save_before, told.longest_save)
 
     def time_left(self) -> float:
+        """Return the seconds to the deadline, and bring the estimator up to date."""
+        self.estimator.longest_save = max(self.estimator.longest_save, _longest_save)
+        self.estimator.in_background = _in_background
         deadline = shm.control().deadline or math.inf
         self.estimator.span = deadline - config.current().started
         return deadline - time.time()
@@ -126,9 +132,9 @@ def has_stopped() -> bool:
     return _has_stopped
 
 
-def note_save(seconds: float) -> None:
-    global _longest_save
-    _longest_save = max(_longest_save, seconds)
+def note_save(seconds: float, in_background: bool = False) -> None:
+    global _longest_save, _in_background
+    _longest_save, _in_background = max(_longest_save, seconds), _in_background or in_background
 
 
 def hold_signals() -> None:
@@ -212,7 +218,6 @@ class _OwnLoop(StopController):
         return bool(self._reason)
 
     def _decide(self, request: int, ahead: int) -> int:
-        self.estimator.longest_save = max(self.estimator.longest_save, _longest_save)
         return self.estimator.decide(request, self.time_left(), ahead)
 
 

@@ -6,9 +6,10 @@ import zipfile
 from launch_safe.checkpoint import dir_lock, layouts, storage_groups
 from launch_safe.checkpoint.layouts.base import LoadRequirements
 from launch_safe.checkpoint.resume import Resume
-from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.save import Save
 from launch_safe.checkpoint.staging import Mode
 from launch_safe.distributed.group import Group
+from launch_safe.protocol.checkpoint import SaveMetadata
 
 # The smallest files that are complete in their formats.
 HEADER = b'{"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}'
@@ -27,7 +28,7 @@ def fill(folder):
 
 
 def begin(out, step, checksums=False, name=None, mode=Mode.ASIDE, ranks=1):
-    label = SaveMetadata(layouts.TRAINER, step, ranks, "run", checksums=checksums)
+    label = SaveMetadata(layouts.TRAINER.kind, step, ranks, "run", checksums=checksums)
     return Save(
         Group(), storage_groups.locate(Group(), out), name or f"checkpoint-{step}", label, mode
     )

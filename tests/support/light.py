@@ -21,7 +21,7 @@ import torch.distributed  # noqa: F401  Once here, and not in every fork.
 from launch_safe.checkpoint import dir_lock, layouts, retention
 from launch_safe.checkpoint.layouts.base import LoadRequirements
 from launch_safe.checkpoint.resume import Resume
-from launch_safe.checkpoint.save import Save, SaveMetadata
+from launch_safe.checkpoint.save import Save
 from launch_safe.checkpoint.staging import Mode
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.connections import FileChannel
@@ -29,6 +29,7 @@ from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import Job, attempt_store, publish_layout
 from launch_safe.distributed.store import Store
 from launch_safe.protocol.attempt import RESULT, AttemptResult
+from launch_safe.protocol.checkpoint import SaveMetadata
 from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import TaskAssignment
 
@@ -172,7 +173,7 @@ class LightJob:
             self.note(resumed=sorted(texts), rank=rank)
         for step in self.steps:
             name, text = f"checkpoint-{step}", f"{step} {self.tag}"
-            label = SaveMetadata(layouts.TRAINER, step, self.size, self.tag)
+            label = SaveMetadata(layouts.TRAINER.kind, step, self.size, self.tag)
             save = Save(StoreGroup(job, "save"), location, name, label, self.mode)
             with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from launch_safe.checkpoint.layouts.trainer import TrainerLayout
 TRAINER: Layout = TrainerLayout()
 STATE: Layout = AccelerateLayout()
 ALL = (TRAINER, STATE, DcpLayout(), DeepSpeedLayout(), RecordsLayout())
+OF_KIND = {layout.kind: layout for layout in ALL if layout.kind}
 
 
 @functools.lru_cache(1 << 16)

@@ -8,6 +8,7 @@ rename or delete the staging folder.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -23,10 +24,11 @@ from launch_safe.distributed.group import Group
 from launch_safe.guards import save_on_each_node, sharding
 from launch_safe.guards.patching import Call, replace, requires, shadowed, wraps
 from launch_safe.guards.trainer import FLAG, around_train, as_given, sessions_with
-from launch_safe.runtime import context, optional_barrier, session
+from launch_safe.guards.trainer.background import offer, wait_where_needed
+from launch_safe.protocol.checkpoint import Cleanup
+from launch_safe.runtime import background, context, optional_barrier, session
 from launch_safe.runtime.session import TrainingSession
 from launch_safe.util import fs
-from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
 
 _KEEP_IN_PLACE = files.OURS + "staged"
@@ -40,6 +42,7 @@ _ALL_MUST_SAVE = (
     f"{FLAG} TrainingArguments.save_total_limit Trainer._save_checkpoint(trial)",
     "Trainer._get_output_dir(trial) Trainer._push_from_checkpoint Trainer.hp_search_backend",
     "Trainer.callback_handler Trainer.control TrainerState.best_model_checkpoint",
+    "Trainer.is_fsdp_enabled TrainingArguments.save_only_model",
 )
 def commit_checkpoints(module: Any) -> None:
     stages_itself = "staging_output_dir" in module.Trainer._save_checkpoint.__code__.co_varnames
@@ -47,6 +50,7 @@ def commit_checkpoints(module: Any) -> None:
     wraps(module.Trainer, "_save_checkpoint")(lambda call: _save(call, stages_itself))
     around_train(module, _finish_last_save)
     _guard_final_clean_up(module)
+    wait_where_needed(module)
 
     @wraps(module.TrainerState, "save_to_json")
     def _save_state(call: Call) -> Any:
@@ -64,13 +68,18 @@ def commit_checkpoints(module: Any) -> None:
 
 def _finish_last_save(call: Call, own: TrainingSession) -> Iterator[None]:
     own.earlier = set(fs.listing(Path(call[0].args.output_dir)))
-    yield
-    _finish(call[0], own)
+    try:
+        yield
+        _finish(call[0], own)
+        background.finish()
+    finally:
+        background.free_buffer()
 
 
 def _save(call: Call, stages_itself: bool) -> Any:
     trainer, trial, own = call[0], call["trial"], session.of(call[0])
     _finish(trainer, own)
+    background.finish()
     step, args = trainer.state.global_step, trainer.args
     name = f"checkpoint-{step}"
     group: Group | None
@@ -92,7 +101,8 @@ def _save(call: Call, stages_itself: bool) -> Any:
     save = Save(group, location, name, own.metadata(layouts.TRAINER, step, group.size), mode)
     own.locked.add(location.folder)
     real, pushes = as_given(save.target, run_dir), list[str]()
-    with session.staged(save) as folder, _redirected(trainer, own, folder, real):
+    staged = session.staged(save, offer(trainer, own))
+    with staged as folder, _redirected(trainer, own, folder, real):
         marker = folder / f"{_KEEP_IN_PLACE}-{args.process_index}"
         if stages_itself:  # Finding its folder not empty, upstream skips its own rename.
             marker.touch()
@@ -104,10 +114,15 @@ def _save(call: Call, stages_itself: bool) -> Any:
             add_files(group, folder)
     own.last_save, own.awaits_callbacks = save, True
     if pushes:
-        trainer._push_from_checkpoint(real)
+        background.after_commit(functools.partial(_push, trainer, real, step, trainer.state.epoch))
     if not (own.is_running and trainer.control.should_save):  # No `on_save` will follow.
         _finish(trainer, own)
     return result
+
+
+def _push(trainer: Any, folder: str, step: int, epoch: float) -> None:
+    with shadowed(trainer.state, global_step=step, epoch=epoch):  # They name the Hub's commit.
+        trainer._push_from_checkpoint(folder)
 
 
 @contextlib.contextmanager
@@ -146,9 +161,10 @@ def _best_name(trainer: Any) -> str:
     return Path(trainer.state.best_model_checkpoint or "").name
 
 
-def _rotate(folder: Path, limit: int | None, *keep: str) -> None:
+def _kept(trainer: Any, folder: Path) -> tuple[str, ...]:
+    """Name the checkpoints that no rotation may delete."""
     spared = [p.name for p in map(Path, session.spared) if str(p.parent) == absolute(folder)]
-    retention.rotate(folder, layouts.TRAINER, limit, (*keep, *spared), folder)
+    return _best_name(trainer), *spared
 
 
 def _finish(trainer: Any, own: TrainingSession) -> None:
@@ -158,14 +174,8 @@ def _finish(trainer: Any, own: TrainingSession) -> None:
     own.awaits_callbacks = False
     own.points[session.SAVE_END] += 1
     save.group.barrier("finish on_save")
-    if save.location.writes:
-        try:
-            save.refresh()
-        except OSError as error:
-            warn(f"cannot update the manifest of {save.target}: {error}")
-            return
-        limit = trainer.args.save_total_limit
-        _rotate(save.location.folder, limit, save.target.name, _best_name(trainer))
+    keep = _kept(trainer, save.location.folder)
+    background.clean_up(save, Cleanup(True, trainer.args.save_total_limit, keep))
 
 
 def _guard_final_clean_up(module: Any) -> None:
@@ -181,10 +191,12 @@ def _guard_final_clean_up(module: Any) -> None:
         keeps_best = best and trainer.args.save_total_limit == 1
         if not (own.last_save and over and keeps_best) or session.current_save():
             return False
+        background.finish()
         location = own.last_save.location
         deletes = location.writes and not own.interrupted
         if deletes and validate.validate_folder(location.folder / best, layouts.TRAINER).loadable:
-            _rotate(location.folder, 1, best)
+            folder = location.folder
+            retention.rotate(folder, layouts.TRAINER, 1, _kept(trainer, folder), folder)
         return True
 
     if hasattr(module, "sort_checkpoints"):

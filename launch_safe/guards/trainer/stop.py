@@ -23,7 +23,7 @@ from launch_safe.guards.patching import Call, intercepted, requires, shadowed, w
 from launch_safe.guards.trainer import around_train, sessions_with
 from launch_safe.protocol import config, events, ranks, reports, shm
 from launch_safe.protocol.shm import Phase, StopReason
-from launch_safe.runtime import context, session, stop
+from launch_safe.runtime import background, context, session, stop
 from launch_safe.util.messages import say, warn
 
 
@@ -117,12 +117,16 @@ class _TrainerStop(stop.StopController):
             self._is_due = self._was_eventful = False
             if action == stop.SAVE:
                 self._save()
+            elif action == stop.RAISE:
+                background.finish()
             elif action:
                 self._stop(action)
         self._last_step_end = time.monotonic()
         return result
 
     def _decide(self, request: int, ahead: int) -> int:
+        if background.has_failed():
+            return stop.RAISE
         state, estimator, left = self._trainer.state, self.estimator, self.time_left()
         if not request and left < math.inf:
             if not estimator.parameters:
@@ -159,10 +163,12 @@ class _TrainerStop(stop.StopController):
             raise _CutShort(reason)
 
     def timed_save(self, upstream: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        background.finish()
         began, trainer = time.monotonic(), self._trainer
         with shm.phase(Phase.SAVING):
             result = upstream(*args, **kwargs)
-        self.estimator.longest_save = max(self.estimator.longest_save, time.monotonic() - began)
+        if not background.is_in_flight():
+            stop.note_save(time.monotonic() - began)
         if not trainer.args.save_only_model:  # No training resumes from the weights alone.
             self._saved_step, self._last_save = trainer.state.global_step, time.monotonic()
         return result
@@ -185,6 +191,7 @@ class _TrainerStop(stop.StopController):
             say(f"{shm.REASONS[reason]}: saving step {step} and stopping{remark}")
         self._session.interrupted = True
         with shadowed(trainer.args, hub_always_push=True):
+            background.finish()
             self._save()
         group.barrier("save")
         if group.rank == 0 and (obstacle := _obstacle_to_resume(trainer)):

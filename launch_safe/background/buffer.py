@@ -1,0 +1,150 @@
+"""The memory into which a rank copies its tensors, and from which the writer process reads them.
+
+It is a `memfd`: it has no name, so it goes with the last of the two processes, and the size of
+/dev/shm does not limit it. It is kept between saves, since new pages take longer than the copy.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from launch_safe.util import cgroup, procfs
+from launch_safe.util.log import debug
+from launch_safe.util.messages import byte_size
+
+_ALIGNMENT = 64
+_GROWTH = 128 << 20  # Between two such steps, a rank sees what its neighbours have taken.
+_KEPT_FREE = 0.2  # of each limit
+_PER_THREAD = 16 << 20
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class MemoryShort(Exception):
+    """The buffer cannot grow. The text says why."""
+
+
+class Source(NamedTuple):
+    """Bytes to copy: a stretch of a storage on the CPU or a GPU, or a `bytes`."""
+
+    data: Any
+    offset: int
+    size: int
+
+
+class Buffer:
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("launch-safe-save")
+        self.used = 0
+        self._memory: mmap.mmap | None = None
+        self._address = self._size = 0
+        self._has_gpu_data = self._is_pinned = False
+
+    def add(self, sources: Sequence[Source]) -> list[int]:
+        """Copy the sources behind what it holds, and return their offsets."""
+        offsets, end = [], self.used
+        for source in sources:
+            offsets.append(end)
+            end += -(-source.size // _ALIGNMENT) * _ALIGNMENT
+        if end > self._size or not self._memory:
+            self._grow(-(-max(end, 1) // mmap.PAGESIZE) * mmap.PAGESIZE)
+        moves, devices = [], set()
+        for offset, (data, start, size) in zip(offsets, sources):
+            if isinstance(data, bytes):
+                ctypes.memmove(self._address + offset, data, size)
+            elif data.device.type == "cpu":
+                moves.append((self._address + offset, data.data_ptr() + start, size))
+            elif size:
+                devices.add(data.device)
+                whole = torch.empty(0, dtype=torch.uint8, device=data.device).set_(data)
+                self._tensor(offset, size).copy_(whole[start : start + size], non_blocking=True)
+        _move_all(moves)
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
+        self.used, self._has_gpu_data = end, self._has_gpu_data or bool(devices)
+        return offsets
+
+    def view(self) -> Any:
+        """Return its bytes. The view is valid until the next `add`."""
+        return (ctypes.c_char * self._size).from_address(self._address)
+
+    def pin(self) -> None:
+        """Let the GPU copy straight into it. torch's own pinned memory comes in powers of two."""
+        if self._has_gpu_data and not self._is_pinned:
+            error = int(torch.cuda.cudart().cudaHostRegister(self._address, self._size, _PORTABLE))
+            debug("pinning %d bytes gives %d", self._size, error)
+            self._is_pinned, self._has_gpu_data = not error, not error
+            if error:
+                _clear_cuda_error()
+
+    def close(self) -> None:
+        self._unpin()
+        if self._memory:
+            self._memory.close()
+        os.close(self.descriptor)
+
+    def _tensor(self, offset: int, size: int) -> torch.Tensor:
+        return torch.frombuffer(self.view(), dtype=torch.uint8, count=size, offset=offset)
+
+    def _unpin(self) -> None:
+        if self._is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._address)
+            self._is_pinned = False
+
+    def _grow(self, size: int) -> None:
+        self._unpin()
+        try:
+            for start in range(self._size, size, _GROWTH):
+                _check_room(size - start)
+                os.posix_fallocate(self.descriptor, start, min(_GROWTH, size - start))
+            if self._memory:
+                self._memory.resize(size)
+            else:
+                self._memory = mmap.mmap(self.descriptor, size)
+                self._memory.madvise(mmap.MADV_DONTFORK)
+        except (OSError, MemoryShort) as error:
+            os.ftruncate(self.descriptor, self._size)
+            raise MemoryShort(f"memory is short ({error})") from None
+        self._address, self._size = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)), size
+
+
+def _check_room(needed: int) -> None:
+    """Leave a share of each limit free, and room for this rank to return to its peak."""
+    peak, now = (int(procfs.field(os.getpid(), "status", n).split()[0]) for n in ("VmHWM", "VmRSS"))
+    for limit, free in cgroup.memory():
+        if free - needed < _KEPT_FREE * limit + 1024 * (peak - now):
+            wanted, left, whole = (byte_size(max(count, 0)) for count in (needed, free, limit))
+            raise MemoryShort(f"the copy needs {wanted} more, and {left} of {whole} are free")
+
+
+def _move_all(moves: list[tuple[int, int, int]]) -> None:
+    """Copy (target, source, size) by address, on as many threads as torch uses."""
+    total = sum(size for _, _, size in moves)
+    threads = max(min(torch.get_num_threads(), total // _PER_THREAD), 1)
+
+    def move_share(number: int) -> None:
+        first, last = total * number // threads, total * (number + 1) // threads
+        for target, source, size in moves:
+            if (start := max(first, 0)) < (end := min(last, size)):
+                ctypes.memmove(target + start, source + start, end - start)
+            first, last = first - size, last - size
+
+    if threads == 1:
+        move_share(0)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(move_share, range(threads)))
+
+
+def _clear_cuda_error() -> None:
+    """CUDA keeps a failed call's error, and torch would raise it at the script's next kernel."""
+    try:
+        torch.zeros(1, device="cuda").add_(1)
+    except RuntimeError:
+        debug("CUDA's error is cleared")
