@@ -50,6 +50,11 @@ def send(pids: list[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def ignore_forwarded_sigterm() -> None:
+    """Call it before mpirun starts. As it starts and as it exits, it has no handler of its own."""
+    signal.signal(FORWARDED_SIGTERM, signal.SIG_IGN)
+
+
 def _run_daemon(argv: list[str]) -> int:
     if os.path.basename(argv[0]) == "prted":  # Otherwise it forks, and its tasks are not its own.
         argv.insert(1, "--leave-session-attached")
@@ -88,6 +93,7 @@ def _become_mpirun(argv: list[str]) -> None:
             _watch(mpirun)
             os._exit(0)
         signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, signal.SIGTERM})
+    ignore_forwarded_sigterm()
     os.execvp(argv[0], argv)
 
 

@@ -68,6 +68,8 @@ def supervise(argv: list[str], env: Environment, program: Program) -> int:
     # mpirun must not see even the scheduler's SIGTERM. srun ignores it in a job that is ending.
     blocked = [] if program == Program.SRUN else [signal.SIGTERM]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    if program == Program.OPEN_MPI:
+        block_sigterm.ignore_forwarded_sigterm()
     # A group of its own keeps it from `scancel --full --signal`, which is for us to pass on.
     child = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=os.setpgrp)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -48,6 +48,14 @@ def test_sigterm_to_mpirun_outside_a_batch_job_saves(site, line):
     assert len(site.records()) == 2
 
 
+def test_a_repeat_of_that_signal_does_not_change_mpiruns_exit_code(site):
+    """It may come at any moment, and mpirun removes its handlers before it exits."""
+    job = site.start("echo $$ >pid; exec launch-safe mpirun -H n1,n2 -- $S/loop.py")
+    until(lambda: job.text.count("looping") == 2)
+    site.run("python $S/late_alarm.py $(cat pid)")
+    job.wait(143)
+
+
 def test_sigterm_to_the_task_of_open_mpis_daemon_reaches_its_launcher(site):
     """With proctrack/cgroup, Slurm signals a step's tasks and not their children."""
     line = "exec launch-safe mpirun --prefix 'python $S/stand_in.py' -- 2"
