@@ -21,6 +21,7 @@ from launch_safe.protocol import codec, config, shm
 from launch_safe.protocol.background import READY, Block, Handover, Outcome, Part, identity
 from launch_safe.protocol.checkpoint import Cleanup
 from launch_safe.util import fs, procfs
+from launch_safe.util.log import debug
 from launch_safe.util.messages import say
 
 _START_TIMEOUT = 30.0
@@ -61,7 +62,7 @@ class BackgroundSave:
         self._folder, self._target = os.path.realpath(folder), os.path.realpath(save.target)
         self._files: dict[str, list[Part]] = {}
         self._saver: object = threading.current_thread()  # until the handover
-        self._awaited = select.POLLIN
+        self._awaited, self._is_writing = select.POLLIN, False
         self._watch = Watch(self._before_use, natives)
         buffer.used = 0
 
@@ -71,7 +72,7 @@ class BackgroundSave:
 
     def takes(self, path: Any) -> str | None:
         """Return the real path of a file that this thread may leave to the writer process."""
-        if self._saver is not threading.current_thread() or self.shortage:
+        if self._saver is not threading.current_thread() or self.shortage or self._is_writing:
             return None
         real = os.path.realpath(os.fsdecode(path)) if isinstance(path, (str, os.PathLike)) else ""
         return real if real.startswith(f"{self._folder}/") else None
@@ -92,8 +93,13 @@ class BackgroundSave:
         self._watch.paths.add(path)
 
     def write_now(self, path: str) -> None:
+        debug("write %s in the foreground", os.path.basename(path))
         self._watch.paths.remove(path)
-        formats.write_file(path, self._files.pop(path), self._buffer.view())
+        self._is_writing = True
+        try:
+            formats.write_file(path, self._files.pop(path), self._buffer.view())
+        finally:
+            self._is_writing = False
 
     def _before_use(self, path: str) -> None:
         if self.is_handed_over:

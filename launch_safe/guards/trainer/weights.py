@@ -88,7 +88,11 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
     model = getattr(trainer.model, _COMPILED, trainer.model)
     path = Path(folder or "", "adapter_model.safetensors")
     adapters = getattr(model, "peft_config", ())
-    if not adapters or trainer.is_fsdp_enabled or not path.is_file():
+    if not adapters or trainer.is_fsdp_enabled:
+        return
+    # An adapter's own weights have its name in theirs, and are always saved.
+    others = [name for name in _fingerprints(model) if set(adapters).isdisjoint(name.split("."))]
+    if not others or not path.is_file():  # A file that is looked at is written in the foreground.
         return
     from safetensors import SafetensorError, safe_open
 
@@ -97,8 +101,6 @@ def _check_adapter(trainer: Any, folder: str | None) -> None:
             saved = set(file.keys())
     except (OSError, SafetensorError):  # The commit reports a damaged file.
         return
-    # An adapter's own weights have its name in theirs, and are always saved.
-    others = (name for name in _fingerprints(model) if set(adapters).isdisjoint(name.split(".")))
     if lost := [name for name in others if name not in saved]:
         say_once(
             f"warning: the checkpoints lack {counted(len(lost), 'trainable weight')} "

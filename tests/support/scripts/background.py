@@ -1,0 +1,169 @@
+"""Trainer runs for the tests of background saves: background.py NAME=JSON...
+
+Each runs `run` with those keywords. Nothing here holds a save in the foreground unless it is asked.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+# isort: split
+from common import RANK, record
+from trainer import digest, evaluating, model_and_data
+
+
+def writer():
+    """The process that writes this launcher's saves."""
+    import psutil
+
+    children = psutil.Process(os.getppid()).children()
+    return next(each for each in children if "background.writer" in " ".join(each.cmdline()))
+
+
+def buffers():
+    links = (os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+    return sum("memfd:launch-safe" in link for link in links)
+
+
+def first_tensor(folder):
+    from safetensors.torch import load_file
+
+    return len(load_file(f"{folder}/model.safetensors"))
+
+
+# Ways to use a checkpoint. Each is true if it has found it whole.
+USES = {
+    "open": lambda f: json.loads(Path(f, "trainer_state.json").read_text()),
+    "isdir": os.path.isdir,
+    "exists": lambda f: Path(f, "launch-safe.json").exists(),
+    "listdir": lambda f: os.path.basename(f) in os.listdir(os.path.dirname(f)),
+    "glob": lambda f: Path(f) in Path(f).parent.glob("checkpoint-*"),
+    "torch": lambda f: torch.load(f"{f}/optimizer.pt")["state"],
+    "safetensors": first_tensor,
+    "program": lambda f: not subprocess.call(["test", "-s", f"{f}/optimizer.pt"]),
+}
+
+
+class Plan(TrainerCallback):
+    """Does things as steps begin. The writer process is suspended from step `hold` on."""
+
+    def __init__(self, trainer, uses, hold, then, kill_step):
+        self.trainer, self.uses, self.hold, self.then = trainer, uses, hold, then
+        self.kill_step, self.first, self.found, self.step = kill_step, None, {}, 0
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.first = state.global_step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.step = step = state.global_step
+        if self.uses and 0 < step <= len(self.uses):
+            name = self.uses[step - 1]
+            self.found[name] = bool(USES[name](f"{args.output_dir}/checkpoint-{step}"))
+        if self.first:
+            return
+        if step == self.kill_step and RANK == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == self.hold and RANK == 0:
+            held = writer()
+            held.suspend()
+            if self.then == "resume":
+                threading.Timer(2, held.resume).start()
+            elif self.then == "kill":
+                held.kill()
+        if self.hold and step > self.hold:
+            time.sleep(0.05)
+
+
+class Reads(TrainerCallback):
+    def on_save(self, args, state, control, **kwargs):
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if state.is_world_process_zero:
+            (folder / "size.txt").write_text(str((folder / "optimizer.pt").stat().st_size))
+
+
+class Rereads(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        assert first_tensor(output_dir)
+
+
+class Scored(Trainer):
+    def evaluate(self, *args, **kwargs):
+        return {"eval_loss": float(abs(self.state.global_step - 4))}
+
+
+def run(
+    out,
+    large=False,
+    lora=False,
+    zero=None,
+    fsdp=None,
+    state="SHARDED",
+    reader=None,
+    best=False,
+    pushes=False,
+    uses=(),
+    hold=None,
+    then=None,
+    kill_step=None,
+    resume=None,
+    **more,
+):
+    out = os.path.expandvars(out)
+    settings = {"max_steps": 6, "save_steps": 2, "learning_rate": 1e-2}
+    settings |= evaluating() if best else {}
+    if fsdp:
+        import cpu_fsdp  # noqa: F401
+
+        config = {"version": fsdp, "state_dict_type": f"{state}_STATE_DICT"}
+        settings |= {"fsdp": True, "fsdp_config": {**config, "sync_module_states": False}}
+    if zero:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__.clear()  # It would build one, for minutes.
+        stage = {"stage": zero, "stage3_gather_16bit_weights_on_model_save": True}
+        batch = {"train_micro_batch_size_per_gpu": "auto"}
+        settings["deepspeed"] = {"zero_optimization": stage, **batch}
+    args = TrainingArguments(out, use_cpu=True, report_to=[], disable_tqdm=True, **settings | more)
+    model, data = model_and_data()
+    if large:  # With Adam's state, just over 100 MB.
+        model.transformer.wpe = torch.nn.Embedding(540_000, 16)
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    kind = Rereads if reader == "subclass" else Scored if best else Trainer
+    trainer = kind(model=model, args=args, train_dataset=data, eval_dataset=data)
+    trainer.add_callback(plan := Plan(trainer, uses, hold, then, kill_step))
+    if reader == "callback":
+        trainer.add_callback(Reads())
+    pushed = []
+    if pushes:
+        args.push_to_hub = True
+        trainer.init_hf_repo = trainer.push_to_hub = lambda *_, **__: None
+        trainer._push_from_checkpoint = lambda folder: pushed.append(
+            [trainer.state.global_step, folder, os.path.exists(f"{folder}/launch-safe.json")]
+        )
+    try:
+        trainer.train(resume_from_checkpoint=resume)
+    except OSError as error:
+        return {"error": str(error), "step": plan.step}
+    seen = {"from": plan.first, "found": plan.found, "pushed": pushed, "buffers": buffers()}
+    return {"weights": digest(trainer.model), **seen}
+
+
+if __name__ == "__main__":
+    words = (word.partition("=") for word in sys.argv[1:])
+    record(**{name: run(**json.loads(text)) for name, _, text in words})
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
