@@ -7,7 +7,7 @@ the square of the job. So a few do, and the others deal with their own ranks' fi
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,11 +33,12 @@ class Planner:
                 merged[name] = max(size, merged.get(name, 0))  # A stale view shows too little.
         return held
 
-    def plan(self, held: Mapping[int, Sizes]) -> dict[int, NodePlan]:
+    def plan(self, held: Mapping[int, Sizes], copies: int = 0) -> dict[int, NodePlan]:
         """Plan each node's part in giving each storage group what its ranks will read.
 
-        A shard goes to its rank's group alone. An RNG state or a data position also goes to the
-        first few groups, so that it outlasts its node. Any rank may read any other file.
+        A shard goes to its rank's group, which then offers it to `copies` others. An RNG state or
+        a data position also goes to the first few groups, so that it outlasts its node. Any rank
+        may read any other file.
         """
         after = {writer: dict(sizes) for writer, sizes in held.items()}
         every = {name: size for sizes in held.values() for name, size in sizes.items()}
@@ -45,15 +46,24 @@ class Planner:
         readers = {n: r for each in layouts.ALL for n, r in each.sole_readers(every, ranks).items()}
         rng = set(layouts.with_role(every, Role.RNG))
         of_ranks = layouts.writers(layouts.with_role(every, Role.RNG | Role.POSITION))
-        transfers = plan_transfers(after, self._writers(readers), self._writers(of_ranks), FEW)
+        homes = self._writers(readers)
+        transfers = plan_transfers(after, homes, self._writers(of_ranks), FEW)
+        uncopied = None
+        if copies and len(after) > 1:
+            obstacles = (each.cannot_move(every, readers, ranks) for each in layouts.ALL)
+            uncopied = next(filter(None, obstacles), None)
+        first = 1 + max((each[-1].number for each in transfers.values() if each), default=-1)
+        offers = plan_copies(after, homes, 0 if uncopied else copies, first)
 
         plans = {}
         for place, writer in enumerate(sorted(after)):
             own = after[writer]
             named = {n: every[n] for n in readers if n not in own} if place < FEW else {}
+            named.update(i for t in offers[writer] if t.target == writer for i in t.files.items())
             unlisted_shards = len(readers) - sum(n in readers for n in own) - len(named)
             unlisted_rng = len(rng) - sum(n in rng for n in own)
-            plans[writer] = NodePlan(own, transfers[writer], named, unlisted_shards, unlisted_rng)
+            lacking = named, unlisted_shards, unlisted_rng
+            plans[writer] = NodePlan(own, transfers[writer], *lacking, offers[writer], uncopied)
         most = None if len(self.writer_of) <= FEW else _MOST_UNOWNED
         for node, own, unowned in self._other_nodes(after):
             plans[node] = NodePlan({**dict(itertools.islice(unowned.items(), most)), **own})
@@ -153,6 +163,47 @@ def plan_transfers(
     for name, writer in sorted(only_for.items()):
         if name in holder and name not in held[writer]:
             direct.setdefault((holder[name], writer), []).append(name)
-    for (source, target), names in direct.items():
-        send(source, target, names)
+    for source, target in _in_rounds(direct):
+        send(source, target, direct[source, target])
     return transfers
+
+
+def plan_copies(
+    held: Mapping[int, Sizes], homes: Mapping[str, int], copies: int, first_number: int = 0
+) -> dict[int, list[Transfer]]:
+    """Return each writer's transfers that put each shard of `homes` in `copies` more groups.
+
+    The groups that hold one shard are spread evenly over the job, since nodes with near numbers
+    tend to share a rack. Each group gets as many others' shards as it gives copies of its own.
+    """
+    writers = sorted(held)
+    holders = min(copies + 1, len(writers))
+    shards: dict[int, list[str]] = {writer: [] for writer in writers}
+    for name, writer in sorted(homes.items()):
+        shards[writer].append(name)
+    wanted: dict[tuple[int, int], Sizes] = {}
+    for offset in (number * len(writers) // holders for number in range(1, holders)):
+        for source, target in zip(writers, writers[offset:] + writers[:offset]):
+            if sizes := {n: held[source][n] for n in shards[source] if n not in held[target]}:
+                wanted[source, target] = sizes
+    transfers: dict[int, list[Transfer]] = {writer: [] for writer in writers}
+    for number, pair in enumerate(_in_rounds(wanted), first_number):
+        for writer in pair:
+            transfers[writer].append(Transfer(number, *pair, wanted[pair]))
+    return transfers
+
+
+def _in_rounds(pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Order pairs of writers by rounds, in each of which a writer has at most one transfer.
+
+    A writer takes its transfers one by one. In the order 0 to 1, 1 to 2 and so on, each would wait
+    for the one before it. In rounds, such a ring takes the time of two or three at any length.
+    """
+    busy: dict[int, set[int]] = defaultdict(set)
+    rounds = {}
+    for pair in pairs:
+        taken = busy[pair[0]] | busy[pair[1]]
+        rounds[pair] = next(number for number in itertools.count() if number not in taken)
+        for writer in pair:
+            busy[writer].add(rounds[pair])
+    return sorted(rounds, key=rounds.__getitem__)

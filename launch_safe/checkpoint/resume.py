@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
@@ -65,6 +66,19 @@ def check_fit(
             "differ from an unbroken run's"
         )
     return losses
+
+
+def _current_files(copies: list[protocol.LocalCopy]) -> list[dict[str, protocol.Entry]]:
+    """List each group's sound files, without the copies of shards that have since been edited."""
+    sizes = {name: e.size for copy in copies for name, e in copy.good.items() if not e.copy}
+    return [
+        {
+            name: e
+            for name, e in copy.good.items()
+            if not e.copy or sizes.get(name, e.size) == e.size
+        }
+        for copy in copies
+    ]
 
 
 def _union(lists: dict[int, list[str]]) -> list[str]:
@@ -197,10 +211,11 @@ class Resume:
             return dict.fromkeys(range(group.nodes), protocol.ResumePlan(name, found))
 
         record = validate.fullest_manifest(copies)
-        entries = {group.node_of(rank): dict(c.good) for rank, c in zip(sorted(given), copies)}
+        entries = dict(zip(map(group.node_of, sorted(given)), _current_files(copies)))
         present = {file for copy in copies for file in copy.good}
         if to_resume:
-            elsewhere = {n for n, e in record.files.items() if e.elsewhere} if record else set()
+            saved = record.files if record else {}
+            elsewhere = {n for n, entry in saved.items() if entry.elsewhere or entry.copy}
             losses = check_fit(path, present | elsewhere, record.ranks if record else None, job)
             if found.reason:
                 losses.insert(0, f"is not as it was saved: {found.reason}. Loading it anyway")
@@ -213,7 +228,8 @@ class Resume:
         transfers = [by_number[number] for number in sorted(by_number)]
         self._check_movable(path, present, transfers)
         for moved in transfers:
-            entries[moved.target].update({n: entries[moved.source][n] for n in moved.files})
+            for file in moved.files:
+                entries[moved.target][file] = replace(entries[moved.source][file], copy=False)
         plans, save_id = {}, record.id if record and found.state == protocol.State.WHOLE else None
         for number, node in nodes.items():
             new = None

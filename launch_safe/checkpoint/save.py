@@ -3,7 +3,8 @@
 1. Each group's writer locks the folder, clears dead staging and makes a new one.
 2. Upstream writes into it, on all ranks.
 3. Each node fsyncs its files and reports their sizes.
-4. Each writer checks the files' structure, fetches what its group lacks, and adds the manifest.
+4. Each writer checks the files' structure, fetches what its group lacks, exchanges copies of
+   shards, and adds the manifest.
 5. When all have, each gives its copy the real name.
 6. Every node sees that name before any rank continues.
 
@@ -39,6 +40,7 @@ from launch_safe.checkpoint import (
 )
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import Role
+from launch_safe.checkpoint.shard_copies import ShardCopies
 from launch_safe.checkpoint.staging import Mode, PrepareRecord, Staging
 from launch_safe.checkpoint.storage_groups import Location
 from launch_safe.distributed.group import Group
@@ -87,6 +89,7 @@ class Save:
         self._start: SaveStart | None = None
         self._id, self._time, self._is_handed_over = "", 0.0, False
         self._staging: Staging | None = None  # on a writer, until the commit
+        self._copies: ShardCopies | None = None  # on a writer
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
@@ -241,7 +244,8 @@ class Save:
     def _plan(self, reports: dict[int, Sizes]) -> dict[int, CommitPlan]:
         """Plan the copies. Called on rank 0."""
         now, planner = self._time or self._next_time(), self.location.planner(self.group)
-        return {n: CommitPlan(p, now) for n, p in planner.plan(planner.by_writer(reports)).items()}
+        plans = planner.plan(planner.by_writer(reports), self.about.shard_copies)
+        return {node: CommitPlan(plan, now) for node, plan in plans.items()}
 
     def _complete(self, staged: Path, plan: CommitPlan, synced: Sizes) -> None:
         """Check the group's files, fetch the others, and write the manifest. Called on writers."""
@@ -260,6 +264,9 @@ class Save:
         transfer.carry_out(self.group, node.transfers, staged, staged)
         fs.fsync_all(staged, node.files.keys() - synced)
         entries = {name: self._entry(staged / name, size) for name, size in node.files.items()}
+        self._copies = ShardCopies(self.group, node)
+        for name, size in self._copies.exchange(staged).items():
+            entries[name] = replace(self._entry(staged / name, size), copy=True)
         facts = about.kind, about.step, about.ranks, plan.time, about.run, about.call
         record = Manifest(self._id, *facts, {}, training=about.training)
         manifest.write(staged / files.MANIFEST, manifest.for_writer(record, node, entries))
@@ -314,6 +321,8 @@ class Save:
         retention.rotate(
             self.target.parent, self._layout, cleanup.limit, keep, self.location.folder
         )
+        if self._copies:
+            self._copies.make_room(self.target, of_any_run=self._name != ".")
 
     def refresh(self) -> None:
         """Update the manifest to what callbacks have added, changed or removed. For writers."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from launch_safe.checkpoint import manifest
@@ -39,7 +39,31 @@ def carry_out(
                 if sending:
                     _send(channel, path if path.exists() else home / name, size)
                 else:
-                    _receive(channel, path, size, progress)
+                    _write(path, _received(channel, size, progress))
+
+
+def offer(
+    group: Group, transfers: list[Transfer], folder: Path, accepted: Collection[str]
+) -> OSError | None:
+    """Carry out transfers that their targets can do without. Called on each writer.
+
+    It receives only the `accepted` files, and none after a failed write, whose error it returns.
+    The writers that it sends to and receives from go on in either case.
+    """
+    failure = None
+    for transfer in transfers:
+        sending = transfer.source == group.node
+        progress = _Progress(group, transfer, folder, False)
+        with contextlib.closing(group.channel(transfer.number, sending)) as channel:
+            for name, size in transfer.files.items():
+                path = folder / manifest.checked_name(name)
+                is_wanted = memoryview(bytearray([name in accepted and not failure]))
+                channel.receive(is_wanted) if sending else channel.send(is_wanted)
+                if is_wanted[0] and sending:
+                    _send(channel, path, size)
+                elif is_wanted[0]:
+                    failure = _try_write(path, _received(channel, size, progress))
+    return failure
 
 
 def _chunks(size: int) -> Iterator[memoryview]:
@@ -56,13 +80,28 @@ def _send(channel: FileChannel, path: Path, size: int) -> None:
             channel.send(chunk)
 
 
-def _receive(channel: FileChannel, path: Path, size: int, progress: _Progress) -> None:
+def _received(channel: FileChannel, size: int, progress: _Progress) -> Iterator[memoryview]:
+    for chunk in _chunks(size):
+        channel.receive(chunk)
+        progress.advance(len(chunk))
+        yield chunk
+
+
+def _write(path: Path, chunks: Iterator[memoryview]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for chunk in _chunks(size):
-            channel.receive(chunk)
+        for chunk in chunks:
             file.write(chunk)
-            progress.advance(len(chunk))
+
+
+def _try_write(path: Path, chunks: Iterator[memoryview]) -> OSError | None:
+    try:
+        _write(path, chunks)
+    except OSError as error:  # A broken connection raises `PeerFailed`, which is none.
+        for _ in chunks:  # The sender is in the middle of this file.
+            pass
+        return error
+    return None
 
 
 class _Progress:

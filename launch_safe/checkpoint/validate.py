@@ -88,7 +88,9 @@ def _compare(
     if size != entry.size and not entry.elsewhere:  # Another node may have saved this name again.
         size = fs.fresh_size(path, strict=True)
     if size is None:
-        if not essential:
+        if entry.copy:
+            copy.notes.append(f"the copy of {name} has been removed")
+        elif not essential:
             copy.notes.append(f"{name} has been removed")
         elif not entry.elsewhere:
             copy.bad[name] = _MISSING
@@ -101,13 +103,15 @@ def _compare(
         fault = f"has {size} bytes, not {entry.size}"
     if verify and entry.sha256 and not fault and not changed and fs.checksum(path) != entry.sha256:
         fault, changed = "does not match its checksum" if essential else None, True
-    if fault:
+    if entry.copy and (fault or changed):  # Its own node may have it as it was saved.
+        copy.notes.append(f"the copy of {name} {fault or 'has been edited'}")
+    elif fault:
         copy.bad[name] = fault
     elif changed:
         copy.notes.append(f"{name} has been edited")
         copy.good[name] = Entry(size)
     else:
-        copy.good[name] = Entry(size, entry.sha256)
+        copy.good[name] = Entry(size, entry.sha256, copy=entry.copy)
 
 
 def _take_unlisted(root: Path, record: Manifest, copy: LocalCopy) -> None:
@@ -163,7 +167,7 @@ def validate_copies(
     if not record:
         bad = {**dict.fromkeys(layouts.missing(good, layout), _MISSING), **bad}
     elif all_groups:
-        lost = (n for n, entry in record.files.items() if entry.elsewhere and n not in good)
+        lost = (n for n, e in record.files.items() if (e.elsewhere or e.copy) and n not in good)
         bad = {**dict.fromkeys(lost, "is lost: no node has it any more"), **bad}
     if any(each.ignores_shards(good) for each in layouts.ALL):
         bad = {name: why for name, why in bad.items() if not layouts.has_role(name, Role.SHARD)}

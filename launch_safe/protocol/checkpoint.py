@@ -52,6 +52,7 @@ class Entry:
     size: int
     sha256: Optional[str] = None
     elsewhere: bool = False  # a shard that another storage group has
+    copy: bool = False  # another group's shard, kept here in case that group's disk is lost
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,9 @@ class NodePlan:
     elsewhere: Sizes = field(default_factory=dict)
     unlisted_shards: int = 0
     unlisted_random_states: int = 0
+    # Copies of shards, after `transfers`. One that comes is among `elsewhere`, since it may fail.
+    copies: list[Transfer] = field(default_factory=list)
+    uncopied: Optional[str] = None  # what keeps these shards from being copied
 
 
 @dataclass(frozen=True)

@@ -237,7 +237,7 @@ def test_zero_on_private_disks(site):
             "before": ["n2", "remove", "checkpoint-6"],
         }
     runs["best"] = {"out": "$PRIVATE/best", "zero": 1, "best": 2}
-    done = Runs(site, JOB, "trainer", **runs)
+    done = Runs(site, f"{JOB} --shard-copies 0", "trainer", **runs)
     for stage in (2, 3):
         assert done.outcome(f"resumed{stage}") == (4, done.agreed(f"zero{stage}", "weights"))
         first, second = (site.private(node) / f"{stage}/checkpoint-4" for node in ("n1", "n2"))

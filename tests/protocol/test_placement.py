@@ -33,8 +33,10 @@ def resumed(job):
 
 
 def private_job(tmp_path, order="012", **settings):
+    """A job that keeps each shard once. test_shard_copies.py has the others."""
+    settings = {"limit": 0, "copies": 0, **settings}
     folders = [tmp_path / f"disk{name}" for name in order]
-    return LightJob(folders, tuple(range(len(order))), tmp_path / "log", limit=0, **settings)
+    return LightJob(folders, tuple(range(len(order))), tmp_path / "log", **settings)
 
 
 def test_peer_that_dies_while_connecting_causes_no_hang(tmp_path):

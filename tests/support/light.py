@@ -13,12 +13,12 @@ import sys
 import time
 import traceback
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch.distributed  # noqa: F401  Once here, and not in every fork.
 
-from launch_safe.checkpoint import dir_lock, layouts, retention
+from launch_safe.checkpoint import dir_lock, layouts
 from launch_safe.checkpoint.layouts.base import LoadRequirements
 from launch_safe.checkpoint.resume import Resume
 from launch_safe.checkpoint.save import Save
@@ -29,7 +29,7 @@ from launch_safe.distributed.group import StoreGroup
 from launch_safe.distributed.job import Job, attempt_store, publish_layout
 from launch_safe.distributed.store import Store
 from launch_safe.protocol.attempt import RESULT, AttemptResult
-from launch_safe.protocol.checkpoint import SaveMetadata
+from launch_safe.protocol.checkpoint import Cleanup, SaveMetadata
 from launch_safe.protocol.config import JobConfig
 from launch_safe.protocol.plan import TaskAssignment
 
@@ -75,6 +75,7 @@ class LightJob:
     mode: str = Mode.ASIDE
     tag: str = "a"
     padding: int = 0
+    copies: int = 1
     guarded: bool = True
     # (rank, number of the call before which it stops, ranks that die with it)
     stop: tuple = None
@@ -174,16 +175,14 @@ class LightJob:
         for step in self.steps:
             name, text = f"checkpoint-{step}", f"{step} {self.tag}"
             label = SaveMetadata(layouts.TRAINER.kind, step, self.size, self.tag)
+            label = replace(label, shard_copies=self.copies)
             save = Save(StoreGroup(job, "save"), location, name, label, self.mode)
             with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
                 folder.mkdir(parents=True, exist_ok=True)
                 for file in (*(COMMON if rank == 0 else ()), *own_files(rank)):
                     write(folder / file, text, self.padding)
             self.note(committed=text)
-            if writes:
-                retention.rotate(
-                    location.folder, layouts.TRAINER, self.limit, (name,), location.folder
-                )
+            save.clean_up(Cleanup(limit=self.limit))
         dir_lock.release(location.folder)
         self.note(calls=self.calls, rank=rank)
 

@@ -177,6 +177,14 @@ class Faults(TrainerCallback):
         control.should_training_stop |= state.global_step == self.until
 
 
+class EndsAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= state.global_step == self.step
+
+
 def engine_settings(engine):
     if engine.startswith("fsdp"):
         import cpu_fsdp  # noqa: F401
@@ -231,6 +239,7 @@ def make_trainer(
     dropout=0.1,
     faults=(),
     until=None,
+    ends_at=None,
     evaluates=False,
     kind=Noting,
     **more,
@@ -265,7 +274,7 @@ def make_trainer(
         train_dataset=make_data(data, rows),
         eval_dataset=make_data("list", 4),
         data_collator=make_collator(collator),
-        callbacks=[Counts(), Faults(name, faults, until)],
+        callbacks=[Counts(), Faults(name, faults, until), *([EndsAt(ends_at)] if ends_at else [])],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.name, trainer.has_plain_loader = name, data == "plain"
@@ -295,7 +304,9 @@ def finish(trainer, resume=None):
 
 def train(name, resume=None, again=False, **settings):
     """`again`: then resume from each of its checkpoints, as trainings named NAME@STEP."""
-    finish(make_trainer(name, **settings), resume and os.path.expandvars(resume))
+    finish(
+        make_trainer(name, **settings), resume is True or (resume and os.path.expandvars(resume))
+    )
     steps = sorted(int(path.name.partition("-")[2]) for path in Path(name).glob("checkpoint-*"))
     for step in steps[:-1] if again else ():
         if RANK == 0:
