@@ -40,7 +40,7 @@ sites: .venv/.ready
 gpu:
 	"$(GPU_PYTHON)" tests/gpu/run.py $(ARGS)
 
-benchmarks: .venv/.ready
+benchmarks: .venv/.ready .venv/dlrover
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
 
 scale: .venv/.ready
@@ -72,6 +72,9 @@ endef
 # Apart from the rest, since torch and DeepSpeed would import it in every test.
 .venv/triton: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ triton==3.9.0
+
+.venv/dlrover: | .venv/.ready
+	$(BIN)/pip install -q --target $@ dlrover==0.6.1 grpcio protobuf
 
 .venv/wandb: | .venv/.ready
 	$(BIN)/pip install -q --target $@ wandb==0.32.0

@@ -150,6 +150,39 @@ def save(rounds: int) -> None:
     print(f"save: {ours:.2f} s, {ours / flushed:.2f}x stock with fsync, {ours / plain:.2f}x stock")
 
 
+def pause(rounds: int) -> None:
+    def with_memory(line: str) -> Figures:
+        """Add the most memory that the machine had in use, beside its page cache, in GB."""
+        os.sync()
+        free = [psutil.virtual_memory().available]
+        with started(line) as (process, finish):
+            while process.poll() is None:
+                free.append(psutil.virtual_memory().available)
+                time.sleep(0.05)
+            return [*figures(finish()), (free[0] - min(free)) / 1e9]
+
+    job, stock = "--cpu $JOBS/pause.py", f"PYTHONPATH={sys.prefix}/dlrover accelerate launch"
+    lines = {
+        "Trainer's own": f"accelerate launch {job} trainer 1 76",
+        "launch-safe": f"launch-safe {job} trainer 1 76",
+        "dcp.async_save": f"accelerate launch {job} dcp 1 76",
+        "DLRover": f"{stock} {job} dlrover 1 76",
+        "a bare copy": f"accelerate launch {job} copy 1 76",
+    }
+    found = in_turn(rounds, with_memory, *lines.values())
+    for name, (later, first, whole, memory) in zip(lines, found):
+        print(
+            f"pause for 1 GB, {name}: {later:.3f} s, {later / found[0][0]:.3f}x; the first "
+            f"{first:.2f} s; the whole run {whole:.1f} s; {memory - found[0][3]:+.2f} GB of memory"
+        )
+
+
+def growth(rounds: int) -> None:
+    lines = (f"launch-safe --cpu $JOBS/pause.py trainer {size}" for size in ("0.2 76", "2 760 1"))
+    (small, *_), (large, *_) = in_turn(rounds, result, *lines)
+    print(f"pause for ten times the tensors and bytes: {large:.3f} s, {large / small:.1f}x")
+
+
 def check(rounds: int) -> None:
     """The two ends of the comparison differ by less than their noise, so the job times our part."""
     counts = (76, 300)  # of DistilGPT2, which has this size, and of a model of 7 billion parameters
@@ -188,7 +221,7 @@ def memory(rounds: int) -> None:
 
 
 def main() -> None:
-    all_ = (start, commands, step, watch, save, check, stream, fetch, child, memory)
+    all_ = (start, commands, step, watch, save, pause, growth, check, stream, fetch, child, memory)
     known = {each.__name__: each for each in all_}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)

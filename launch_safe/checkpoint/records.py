@@ -18,7 +18,8 @@ VERSION = 1
 
 
 def write(path: Path, record: object) -> None:
-    fs.write(path, codec.dumps({"version": VERSION, **vars(record)}))
+    """It does not flush: the commit does that for all of a checkpoint's files."""
+    path.write_text(codec.dumps({"version": VERSION, **vars(record)}))
 
 
 def read(kind: type[T], path: Path) -> T | None:

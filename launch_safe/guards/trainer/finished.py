@@ -153,6 +153,7 @@ def _write_ending(ended: _Ended, folder: str) -> None:
     # The record is a convenience, and a script may log what JSON cannot hold.
     with contextlib.suppress(OSError, TypeError), AtomicWrite(path) as temporary:
         records.write(Path(temporary), ending)
+        fs.fsync(Path(temporary))
 
 
 def _file_digest(path: str) -> str:
