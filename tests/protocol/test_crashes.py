@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import pytest
 from disks import BINDFS, SITES, disks
-from harness import ROOT
+from harness import ROOT, in_matrix
 from light import COMMON, PER_NODE, LightJob, read
+from light_background import BackgroundJob
 
 from launch_safe.checkpoint import files, placement
 from launch_safe.checkpoint.staging import Mode
@@ -43,14 +44,14 @@ def torn_names(real_folders):
 class Trial:
     """A job that committed step 1, and one that saves 1 again and then 2."""
 
-    def __init__(self, kind, root, views, real, mode):
+    def __init__(self, kind, root, views, real, mode, job=LightJob):
         self.kind, self.root, self.views, self.real, self.mode = kind, root, views, real, mode
-        self.number = 0
+        self.number, self.job = 0, job
 
     def start(self):
         self.number += 1
         folders = [view / f"out{self.number}" for view in self.views]
-        first = LightJob(folders, SITES[self.kind], self.root / "log", steps=(1,), mode=self.mode)
+        first = self.job(folders, SITES[self.kind], self.root / "log", steps=(1,), mode=self.mode)
         if self.number == 1:
             assert not any(first.run())
         else:
@@ -60,7 +61,8 @@ class Trial:
             shutil.copytree(folder / "out1", folder / "start")
         return replace(first, steps=(1, 2), tag="b")
 
-    def check(self, job):
+    def check(self, job, promised=()):
+        """`promised`: saves that must have been committed, though no rank has seen that."""
         outs = [folder / f"out{self.number}" for folder in self.real]
         for torn in torn_names(outs):
             # A folder that is filled or emptied in place has a mark while it holds any file.
@@ -69,7 +71,7 @@ class Trial:
             assert not held or files.INCOMPLETE in held, f"{torn} is torn, and not marked"
         if self.kind not in BINDFS and self.mode != Mode.MERGE:
             assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
-        committed = max(["1 a", *(event["committed"] for event in job.events("committed"))])
+        committed = max(["1 a", *promised, *(event["committed"] for event in job.events("committed"))])
 
         successor = replace(job, steps=(3,), tag="c", stop=None)
         assert not any(successor.run())
@@ -122,6 +124,35 @@ def test_no_crash_tears_or_loses_a_checkpoint(tmp_path, kind, mode, record_prope
             job.run(chance.uniform(0, 0.4), victims(chance.randrange(job.size)))
             trial.check(job)
     record_property("crashes", len(points) + timed)
+
+
+@pytest.mark.parametrize(
+    "kind", ["private", *map(in_matrix, ("shared", "lagging", "mixed", "no-rename"))]
+)
+@pytest.mark.timeout(3000)
+def test_no_crash_tears_or_loses_a_background_save(tmp_path, kind, record_property):
+    """If only ranks die, what they have handed over is committed all the same."""
+    print(f"CRASH_SEED={SEED}")
+    chance = random.Random(f"{SEED} {kind} background")
+    with disks(kind, tmp_path) as (views, real):
+        trial = Trial(kind, tmp_path, views, real, Mode.ASIDE, BackgroundJob)
+        unbroken = trial.start()
+        assert not any(unbroken.run())
+        counts = sorted((event["rank"], event["calls"]) for event in unbroken.events("calls"))
+        points = [(member, call + 1) for member, calls in counts for call in range(calls)]
+        if POINTS != "all":
+            points = chance.sample(points, min(int(POINTS), len(points)))
+        ranks = range(unbroken.size)
+        for member, call in points:
+            node = member // PER_NODE if member in ranks else member - len(ranks)
+            with_launcher = [r for r in ranks if r // PER_NODE == node] + [unbroken.writer_of(node)]
+            victims = chance.choice([[member], [*ranks], with_launcher])
+            job = replace(trial.start(), stop=(member, call, victims))
+            print("stopping", job.stop)
+            codes = job.run()
+            handed_over = [event["handed_over"] for event in job.events("handed_over")]
+            trial.check(job, () if any(codes[len(ranks) :]) else handed_over)
+    record_property("crashes", len(points))
 
 
 def test_without_the_commit_a_crash_tears_one(tmp_path):

@@ -5,6 +5,7 @@ is how one machine gets shared, private and mixed disks.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -100,15 +101,16 @@ class LightJob:
         reader, writer = os.pipe()
         host = _fork(lambda: self._serve(listener, reader))
         listener.close()
-        pids = {_fork(lambda r=rank: self._rank(r, port)): rank for rank in range(self.size)}
+        pids = {_fork(member): number for number, member in enumerate(self._members(port))}
         codes, start, hit = {}, time.monotonic(), False
         try:
-            while len(codes) < self.size:
+            while len(codes) < len(pids):
                 assert time.monotonic() - start < timeout, f"a hang: only {codes} ended"
                 for pid in [pid for pid, rank in pids.items() if rank not in codes]:
                     ended, status = os.waitpid(pid, os.WNOHANG)
                     if ended:
                         codes[pids[pid]] = os.waitstatus_to_exitcode(status)
+                        self._ended(pids[pid], codes, writer)
                 late = kill_after is not None and time.monotonic() - start > kill_after
                 if not hit and (late or -signal.SIGKILL in codes.values()):
                     hit = True
@@ -123,15 +125,24 @@ class LightJob:
                 os.waitpid(pid, 0)
             os.close(reader)
             os.close(writer)
-        return [codes[rank] for rank in range(self.size)]
+        return [codes[number] for number in range(len(pids))]
+
+    def _members(self, port):
+        """The function of each process."""
+        return [functools.partial(self._rank, rank, port) for rank in range(self.size)]
+
+    def _ended(self, number, codes, deaths):
+        pass
 
     def _serve(self, listener, deaths):
         store = Store.host(listener)
         layout = [assignment(node, PER_NODE) for node in range(len(self.folders))]
         publish_layout(store, layout)
-        os.read(deaths, 1)
-        attempt_store(store, 0).set(RESULT, AttemptResult(1, "a rank was killed"))
-        time.sleep(600)
+        while True:
+            self._announce(attempt_store(store, 0), os.read(deaths, 1))
+
+    def _announce(self, store, news):
+        store.set(RESULT, AttemptResult(1, "a rank was killed"))
 
     def _count_calls(self, rank):
         self.calls = 0
@@ -153,12 +164,14 @@ class LightJob:
         if self.stop and self.stop[:2] == (rank, "link"):
             FileChannel.__init__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
+    def _config(self, node, port):
+        nodes = len(self.folders)
+        return JobConfig("127.0.0.1", port, 0, self.size, node, nodes, node * PER_NODE, nodes)
+
     def _rank(self, rank, port):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        node, nodes = rank // PER_NODE, len(self.folders)
-        job = Job(
-            JobConfig("127.0.0.1", port, 0, self.size, node, nodes, node * PER_NODE, nodes), rank
-        )
+        node = rank // PER_NODE
+        job = Job(self._config(node, port), rank)
         writes = job.leads_node and self.sites[node] == node
         location = Location(
             self.folders[node],
@@ -177,14 +190,21 @@ class LightJob:
             label = SaveMetadata(layouts.TRAINER.kind, step, self.size, self.tag)
             label = replace(label, shard_copies=self.copies)
             save = Save(StoreGroup(job, "save"), location, name, label, self.mode)
-            with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
-                folder.mkdir(parents=True, exist_ok=True)
-                for file in (*(COMMON if rank == 0 else ()), *own_files(rank)):
-                    write(folder / file, text, self.padding)
-            self.note(committed=text)
-            save.clean_up(Cleanup(limit=self.limit))
+            self._save(save, (*(COMMON if rank == 0 else ()), *own_files(rank)), text)
+        self._finish()
         dir_lock.release(location.folder)
         self.note(calls=self.calls, rank=rank)
+
+    def _save(self, save, names, text):
+        with save.staged() if self.guarded else contextlib.nullcontext(save.target) as folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                write(folder / name, text, self.padding)
+        self.note(committed=text)
+        save.clean_up(Cleanup(limit=self.limit))
+
+    def _finish(self):
+        pass
 
 
 def assignment(node, count):
