@@ -71,7 +71,9 @@ class Trial:
             assert not held or files.INCOMPLETE in held, f"{torn} is torn, and not marked"
         if self.kind not in BINDFS and self.mode != Mode.MERGE:
             assert all(list(out.glob("checkpoint-*")) for out in outs), "a moment without one"
-        committed = max(["1 a", *promised, *(event["committed"] for event in job.events("committed"))])
+        committed = max(
+            ["1 a", *promised, *(event["committed"] for event in job.events("committed"))]
+        )
 
         successor = replace(job, steps=(3,), tag="c", stop=None)
         assert not any(successor.run())

@@ -12,6 +12,13 @@ def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def commits(site, out):
+    """The events of the commits in the folder whose path ends with `out`."""
+    files = site.folder.rglob("events.jsonl")
+    events = (event for path in files for event in json_lines(path) if event["event"] == "commit")
+    return [event for event in events if event["path"].rpartition("/")[0].endswith(f"/{out}")]
+
+
 class Runs:
     def __init__(self, site, starter, script, code=0, **runs):
         self.site = site

@@ -8,8 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import torch
@@ -54,11 +52,15 @@ USES = {
 
 
 class Plan(TrainerCallback):
-    """Does things as steps begin. The writer process is suspended from step `hold` on."""
+    """Does things as steps begin, in a training that is not resumed.
 
-    def __init__(self, trainer, uses, hold, then, kill_step):
-        self.trainer, self.uses, self.hold, self.then = trainer, uses, hold, then
-        self.kill_step, self.first, self.found, self.step = kill_step, None, {}, 0
+    At the first handover after step `hold`, the writer process is killed, or suspended for two
+    seconds. `then` says which. With `stop` the job is told to stop, and `kill now` does not wait.
+    """
+
+    def __init__(self, uses, hold, then, kill_step, limits):
+        self.uses, self.hold, self.then, self.kill_step = uses, hold, then, kill_step
+        self.limits, self.first, self.found, self.step = limits, None, {}, 0
 
     def on_train_begin(self, args, state, control, **kwargs):
         self.first = state.global_step
@@ -68,19 +70,39 @@ class Plan(TrainerCallback):
         if self.uses and 0 < step <= len(self.uses):
             name = self.uses[step - 1]
             self.found[name] = bool(USES[name](f"{args.output_dir}/checkpoint-{step}"))
-        if self.first:
+        if self.first or RANK:
             return
-        if step == self.kill_step and RANK == 0:
+        if step == self.hold:
+            os.listdir(args.output_dir)  # It waits for the last save.
+            self.strike() if self.then == "kill now" else self.before_handover(self.strike)
+        if step == self.kill_step:
             os.kill(os.getpid(), signal.SIGKILL)
-        if step == self.hold and RANK == 0:
-            held = writer()
-            held.suspend()
-            if self.then == "resume":
-                threading.Timer(2, held.resume).start()
-            elif self.then == "kill":
-                held.kill()
-        if self.hold and step > self.hold:
-            time.sleep(0.05)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if self.limits and state.global_step == 1 and RANK == 0:
+            stat = dict(map(str.split, Path(self.limits, "memory.stat").read_text().splitlines()))
+            limit = 1.24 * int(stat["total_rss"])  # A fifth must stay free.
+            Path(self.limits, "memory.limit_in_bytes").write_text(f"{limit:.0f}")
+
+    def before_handover(self, action):
+        from launch_safe.background.client import BackgroundSave
+
+        def once(*args):
+            BackgroundSave.hand_over = original
+            action()
+            original(*args)
+
+        original, BackgroundSave.hand_over = BackgroundSave.hand_over, once
+
+    def strike(self):
+        held = writer()
+        if "kill" in self.then:
+            held.kill()
+            return
+        held.suspend()
+        subprocess.Popen(["sh", "-c", f"sleep 2; kill -CONT {held.pid}"], start_new_session=True)
+        if self.then == "stop":
+            os.kill(os.getppid(), signal.SIGUSR1)
 
 
 class Reads(TrainerCallback):
@@ -115,6 +137,8 @@ def run(
     hold=None,
     then=None,
     kill_step=None,
+    limits=None,
+    raises=False,
     resume=None,
     **more,
 ):
@@ -143,7 +167,7 @@ def run(
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     kind = Rereads if reader == "subclass" else Scored if best else Trainer
     trainer = kind(model=model, args=args, train_dataset=data, eval_dataset=data)
-    trainer.add_callback(plan := Plan(trainer, uses, hold, then, kill_step))
+    trainer.add_callback(plan := Plan(uses, hold, then, kill_step, limits))
     if reader == "callback":
         trainer.add_callback(Reads())
     pushed = []
@@ -156,6 +180,8 @@ def run(
     try:
         trainer.train(resume_from_checkpoint=resume)
     except OSError as error:
+        if raises:
+            raise
         return {"error": str(error), "step": plan.step}
     seen = {"from": plan.first, "found": plan.found, "pushed": pushed, "buffers": buffers()}
     return {"weights": digest(trainer.model), **seen}
