@@ -22,12 +22,13 @@ from launch_safe.util.messages import byte_size
 _ALIGNMENT = 64
 _GROWTH = 128 << 20  # Between two such steps, a rank sees what its neighbours have taken.
 _KEPT_FREE = 0.2  # of each limit
+_WRITER_MEMORY = 300 << 20  # It imports torch.
 _PER_THREAD = 16 << 20
 _PORTABLE = 1  # cudaHostRegisterPortable
 
 
-class MemoryShort(Exception):
-    """The buffer cannot grow. The text says why."""
+class MemoryShort(OSError):
+    """There is no room for the buffer, or for more of it. The text says why."""
 
 
 class Source(NamedTuple):
@@ -40,6 +41,7 @@ class Source(NamedTuple):
 
 class Buffer:
     def __init__(self) -> None:
+        _check_room(0)
         self.descriptor = os.memfd_create("launch-safe-save")
         self.used = 0
         self._memory: mmap.mmap | None = None
@@ -108,19 +110,20 @@ class Buffer:
             else:
                 self._memory = mmap.mmap(self.descriptor, size)
                 self._memory.madvise(mmap.MADV_DONTFORK)
-        except (OSError, MemoryShort) as error:
+        except OSError as error:
             os.ftruncate(self.descriptor, self._size)
-            raise MemoryShort(f"memory is short ({error})") from None
+            raise MemoryShort(f"memory is short ({error})" if error.errno else error) from None
         self._address, self._size = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)), size
 
 
 def _check_room(needed: int) -> None:
-    """Leave a share of each limit free, and room for this rank to return to its peak."""
+    """Leave room for the writer process, for this rank's peak, and a share of each limit."""
     peak, now = (int(procfs.field(os.getpid(), "status", n).split()[0]) for n in ("VmHWM", "VmRSS"))
     for limit, free in cgroup.memory():
-        if free - needed < _KEPT_FREE * limit + 1024 * (peak - now):
-            wanted, left, whole = (byte_size(max(count, 0)) for count in (needed, free, limit))
-            raise MemoryShort(f"the copy needs {wanted} more, and {left} of {whole} are free")
+        wanted = needed + _WRITER_MEMORY + 1024 * (peak - now) + int(_KEPT_FREE * limit)
+        if free < wanted:
+            left, whole, least = (byte_size(max(count, 0)) for count in (free, limit, wanted))
+            raise MemoryShort(f"memory is short: {left} of {whole} are free, and not {least}")
 
 
 def _move_all(moves: list[tuple[int, int, int]]) -> None:

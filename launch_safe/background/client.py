@@ -78,7 +78,9 @@ class BackgroundSave:
         return real if real.startswith(f"{self._folder}/") else None
 
     def copy(self, sources: Sequence[tuple[str, Source]]) -> list[Block] | None:
-        """Copy named bytes into the buffer. Return None if there is no room for them."""
+        """Copy named bytes into the buffer. Return None, from then on, if it has no room."""
+        if self.shortage:
+            return None
         try:
             offsets = self._buffer.add([source for _, source in sources])
         except MemoryShort as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -36,8 +37,11 @@ def write_archive(file: IO[bytes], options: Sequence[Any], records: Iterable[Any
     try:
         for name, storage in records:
             archive.write_record(name, storage, storage.nbytes())
-    finally:
-        archive.write_end_of_file()  # Left to its destructor, an error would abort the process.
+    except BaseException:
+        with contextlib.suppress(Exception):  # In its destructor, an error would abort the process.
+            archive.write_end_of_file()
+        raise
+    archive.write_end_of_file()
 
 
 def _write_safetensors(path: str, part: Part, storage: Any) -> None:

@@ -82,7 +82,7 @@ def commit_states(module: Any) -> None:
         _move_lock(save.location.folder)
         by_name = shadowed(config, automatic_checkpoint_naming=False)
         try:
-            with session.staged(save, _offer()) as staged, by_name:
+            with session.staged(save, _offer(accelerator)) as staged, by_name:
                 call["output_dir"] = str(staged)
                 result = call()
                 loader.record(accelerator, staged)
@@ -96,13 +96,13 @@ def commit_states(module: Any) -> None:
         return save.target if isinstance(result, Path) else str(save.target)
 
 
-def _offer() -> background.Offer | None:
+def _offer(accelerator: Any) -> background.Offer | None:
     """Save in the background only if the user says so: the next line may read the folder."""
     if not background.is_wanted(by_default=False):
         return None
     from launch_safe.guards import deferred_writes
 
-    return deferred_writes.offer()
+    return deferred_writes.offer(accelerator)
 
 
 def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import io
 import os
 import sys
@@ -36,10 +37,13 @@ _SAFETENSORS_USERS = (
     "accelerate.utils.other",
     "peft.peft_model",
 )
+_DCP = "torch.distributed.checkpoint.filesystem"
 _DEVICES = ("cpu", "cuda")
 
 
-def offer(obstacle: str | None = None) -> Offer:
+def offer(accelerator: Any, obstacle: str | None = None) -> Offer:
+    if accelerator.distributed_type == "FSDP":  # Accelerate imports it only in its first save.
+        importlib.import_module(_DCP)
     if obstacle or not _can_replay_archives():
         return Offer(_deferring, (), obstacle or "this torch's `save` has changed inside")
     natives = [(torch.serialization, _OPEN_ARCHIVE)]
@@ -73,7 +77,7 @@ def _deferring(save: BackgroundSave) -> Iterator[None]:
         wrappers += [
             (module, n, _save_file) for n, each in vars(module).items() if each is save_file
         ]
-    disk = getattr(sys.modules.get("torch.distributed.checkpoint.filesystem"), "FileSystem", None)
+    disk = getattr(sys.modules.get(_DCP), "FileSystem", None)
     if hasattr(disk, "create_stream"):
         wrappers.append((disk, "create_stream", _create_stream))
     with contextlib.ExitStack() as stack:
@@ -219,9 +223,7 @@ class _Stream(io.RawIOBase):
     def write(self, data: Any) -> int:
         data = bytes(data)
         self._length += len(data)
-        if not self._save.shortage and (
-            blocks := self._save.copy([("", Source(data, 0, len(data)))])
-        ):
+        if blocks := self._save.copy([("", Source(data, 0, len(data)))]):
             self._parts.append(Part(Format.BYTES, blocks))
             return len(data)
         if self._parts:

@@ -1,9 +1,11 @@
 """A background save meets a dead rank, writer or launcher, a full disk, and too little memory."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import need, until
 from runs import Runs, commits
@@ -12,12 +14,12 @@ MATRIX = pytest.mark.matrix
 TWO = "launch-safe --preload --num_processes 2 --background-saves on"
 
 
-def buffers():
-    """The processes on this machine that hold a save's buffer."""
+def holders_of_buffers(launcher):
     found = set()
-    for link in Path("/proc").glob("[0-9]*/fd/*"):
-        if "memfd:launch-safe-save" in os.path.realpath(link):
-            found.add(int(link.parts[2]))
+    for process in psutil.Process(launcher).children(recursive=True):
+        with contextlib.suppress(OSError):
+            if "memfd:launch-safe-save" in Path(f"/proc/{process.pid}/maps").read_text():
+                found.add(process.pid)
     return found
 
 
@@ -36,7 +38,7 @@ def test_a_killed_writer_fails_the_save_and_a_restart_takes_the_one_before(local
     runs = Runs(local, f"{TWO} --max_restarts 1", "background", a=run, unbroken=whole)
     assert runs.result.lines("the writer process on")
     assert runs.outcome("a") == (2, runs.agreed("unbroken", "weights"))
-    assert not list(local.folder.glob("out/.launch-safe*"))
+    assert not list(local.folder.glob("out/_launch-safe*"))
 
 
 @MATRIX
@@ -48,16 +50,21 @@ def test_after_a_killed_writer_further_saves_are_in_the_foreground(local):
 
 @MATRIX
 def test_a_killed_launcher_leaves_no_buffer_and_no_torn_checkpoint(local):
-    before = buffers()
-    run = """'a={"out": "out", "max_steps": 9999, "hold": 3, "then": "resume"}'"""
+    run = """'a={"out": "out", "hold": 3, "then": "resume"}'"""
     job = local.start(f"exec {TWO} $S/background.py {run}")
-    until(lambda: commits(local, "out") and list(local.folder.glob("out/.*/*/trainer_state.json")))
-    assert buffers() - before
+    until(
+        lambda: (
+            (notes := local.folder / "deferred.txt").exists()
+            and "checkpoint-4" in notes.read_text()
+        )
+    )
+    holders = holders_of_buffers(job.process.pid)
+    assert len(holders) >= 2
     job.process.kill()
-    until(lambda: not buffers() - before, timeout=20)
-    runs = Runs(local, f"{TWO} --resume", "background", a={"out": "out"}, whole={"out": "whole"})
-    assert runs.agreed("a", "from") in (2, 4)
-    assert not list(local.folder.glob("out/.launch-safe*"))
+    until(lambda: not local.alive(holders), timeout=20)
+    runs = Runs(local, f"{TWO} --resume", "background", a={"out": "out"})
+    assert runs.agreed("a", "from") == 2
+    assert not list(local.folder.glob("out/_launch-safe*"))
 
 
 @MATRIX
@@ -65,12 +72,12 @@ def test_a_full_disk_on_one_node_is_raised_on_all_ranks_at_one_step(site):
     site.change(
         "n2", "mkdir -p $PRIVATE; mount -t tmpfs -o size=150m x $PRIVATE", "umount $PRIVATE"
     )
-    run = {"out": "$PRIVATE/out", "large": True, "max_steps": 600, "save_steps": 200}
+    run = {"out": "$PRIVATE/out", "large": True, "max_steps": 150, "save_steps": 50}
     runs = Runs(site, "srun -N2 launch-safe", "background", a=run)
     assert all("No space left" in error for error in runs.of_ranks("a", "error"))
-    assert 400 <= runs.agreed("a", "step") < 600
+    assert 99 <= runs.agreed("a", "step") < 149
     for host in ("n1", "n2"):
-        assert site.run("ls -A $PRIVATE/out", host=host).text.split() == ["checkpoint-200"]
+        assert site.run("ls -A $PRIVATE/out", host=host).text.split() == ["checkpoint-50"]
 
 
 @MATRIX
@@ -88,29 +95,32 @@ def test_an_error_after_the_scripts_end_fails_the_job(site):
 
 
 @MATRIX
-@pytest.mark.parametrize("engine", ["", ', "fsdp": 2'], ids=["ddp", "fsdp"])
-def test_under_a_tight_memory_limit_saves_stay_in_the_foreground(local, engine):
+@pytest.mark.parametrize(
+    ("engine", "room"), [("", -50), ("", 60), (', "fsdp": 2', 80)], ids=["none", "ddp", "fsdp"]
+)
+def test_under_a_tight_memory_limit_saves_stay_in_the_foreground(local, engine, room):
+    """With a little room, the buffer runs out of it in the middle of the first save."""
     own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
     need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")
     group = Path(f"/sys/fs/cgroup/memory{own[1]}", f"launch-safe-{os.getpid()}")
     group.mkdir()
     try:
         run = f'"large": true, "max_steps": 3, "save_steps": 1{engine}'
-        tight = f"""'a={{"out": "a", "limits": "{group}", {run}}}'"""
+        tight = f"""'a={{"out": "a", "limits": ["{group}", {room}], {run}}}'"""
         again = f"""'b={{"out": "b", "resume": "a/checkpoint-1", {run}}}'"""
         result = local.run(f"echo $$ > {group}/tasks; {TWO} $S/background.py {tight} {again}")
     finally:
         until(lambda: not (group / "tasks").read_text())
         group.rmdir()
     assert len(result.lines("in the foreground, since memory is short")) == 1
-    assert [bool(event.get("pause")) for event in commits(local, "a")][1:] == [False, False]
+    assert [bool(event.get("pause")) for event in commits(local, "a")] == [room > 0, False, False]
     assert all(rank["a"]["weights"] == rank["b"]["weights"] for rank in local.records())
 
 
 @MATRIX
-def test_a_stop_waits_for_the_save_in_flight_and_then_makes_its_own(local):
+def test_a_stop_waits_for_the_save_in_flight(local):
     run = {"out": "out", "max_steps": 9999, "save_steps": 40, "hold": 79, "then": "stop"}
     Runs(local, TWO, "background", 75, a=run)
-    *earlier, last = commits(local, "out")
-    assert [event["step"] for event in earlier] == [40, 80]
-    assert last["step"] > 80 and not last.get("pause")
+    first, held, *at_the_stop = commits(local, "out")
+    assert (first["step"], held["step"]) == (40, 80) and held["seconds"] > held["pause"] + 1
+    assert not any(event.get("pause") for event in at_the_stop)

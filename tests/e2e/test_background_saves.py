@@ -19,6 +19,13 @@ def in_background(site, out):
     return [event["step"] for event in commits(site, out) if event.get("pause")]
 
 
+def written_by_ranks(site, checkpoint):
+    """Name the files with tensors that the ranks did not leave to the writer process."""
+    deferred = {site.folder / line for line in (site.folder / "deferred.txt").read_text().split()}
+    paths = set((site.folder / checkpoint).rglob("*")) - deferred
+    return [p.name for p in paths if p.suffix in (".pt", ".bin", ".safetensors", ".distcp")]
+
+
 def contents(path):
     """torch names the folder inside its archive after the file, or `archive` for a stream."""
     if path.name.startswith("rng_state"):
@@ -67,6 +74,7 @@ def forced(local):
 def test_all_saves_but_the_last_are_in_the_background(forced):
     assert in_background(forced.site, "plain") == [2, 4]
     assert len(commits(forced.site, "plain")) == 3
+    assert written_by_ranks(forced.site, "plain/checkpoint-2") == []
 
 
 def test_a_resume_from_one_ends_on_the_same_weights(forced):
@@ -165,6 +173,7 @@ def test_one_process_writes_the_same_contents_as_stock(local, any_stack):
         Runs(local, launcher, "background", **given)
     for name in cases:
         assert in_background(local, f"ours/{name}") == [2, 4]
+        assert written_by_ranks(local, f"ours/{name}/checkpoint-2") == []
         folders = (local.folder / home / name / "checkpoint-4" for home in ("stock", "ours"))
         assert differing(*folders) == []
 
@@ -189,6 +198,7 @@ def test_several_ranks_write_the_same_contents_as_in_the_foreground(local, engin
         Runs(local, launcher, "background", **given)
     for name in ENGINES[engine]:
         assert in_background(local, f"on/{name}") == [2, 4]
+        assert written_by_ranks(local, f"on/{name}/checkpoint-2") == []
         folders = (local.folder / mode / name / "checkpoint-4" for mode in ("off", "on"))
         assert [file for file in differing(*folders) if "launch-safe" not in file] == []
 

@@ -47,7 +47,7 @@ def offer(trainer: Any, own: TrainingSession) -> background.Offer | None:
     is_forced = config.current().background_saves == "on"
     reader = None if is_forced else _reader(trainer)
     advice = "may read them. If it does so only from Python, --background-saves on is safe"
-    return deferred_writes.offer(reader and f"{reader} {advice}")
+    return deferred_writes.offer(trainer.accelerator, reader and f"{reader} {advice}")
 
 
 def _size(trainer: Any) -> float:

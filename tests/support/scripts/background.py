@@ -19,6 +19,19 @@ from common import RANK, record
 from trainer import digest, evaluating, model_and_data
 
 
+def note_deferred_files():
+    """Leave the names of the files that each save leaves to the writer process."""
+    from launch_safe.background.client import BackgroundSave
+
+    def noting(save, *args):
+        with open("deferred.txt", "a") as file:
+            for path in save._files:
+                print(save.save.target / os.path.relpath(path, save._folder), file=file)
+        original(save, *args)
+
+    original, BackgroundSave.hand_over = BackgroundSave.hand_over, noting
+
+
 def writer():
     """The process that writes this launcher's saves."""
     import psutil
@@ -79,10 +92,22 @@ class Plan(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def on_step_end(self, args, state, control, **kwargs):
-        if self.limits and state.global_step == 1 and RANK == 0:
-            stat = dict(map(str.split, Path(self.limits, "memory.stat").read_text().splitlines()))
-            limit = 1.24 * int(stat["total_rss"])  # A fifth must stay free.
-            Path(self.limits, "memory.limit_in_bytes").write_text(f"{limit:.0f}")
+        """Set the cgroup's limit so that the buffers have that many megabytes."""
+        if self.limits and state.global_step == 1:
+            from launch_safe.util import cgroup
+
+            group, room = self.limits
+            if RANK == 0:
+                Path(group, "memory.limit_in_bytes").write_text("8G")
+                limit, free = min(cgroup.memory())
+                wanted = (limit - free + ((300 + room) << 20)) / 0.8
+                Path(group, "memory.limit_in_bytes").write_text(f"{wanted:.0f}")
+            dist.barrier()
+            Path("/proc/self/clear_refs").write_text("5")  # It forgets its peak.
+
+    def on_train_end(self, args, state, control, **kwargs):
+        if self.limits:
+            Path(self.limits[0], "memory.limit_in_bytes").write_text("-1")
 
     def before_handover(self, action):
         from launch_safe.background.client import BackgroundSave
@@ -188,6 +213,7 @@ def run(
 
 
 if __name__ == "__main__":
+    note_deferred_files()
     words = (word.partition("=") for word in sys.argv[1:])
     record(**{name: run(**json.loads(text)) for name, _, text in words})
     if dist.is_initialized():
