@@ -206,7 +206,12 @@ def test_several_ranks_write_the_same_contents_as_in_the_foreground(local, engin
 @MATRIX
 def test_two_nodes_write_the_same_contents_as_stock(site):
     site.run(f"""{by_hand(2)} $S/background.py a=\\{{\\"out\\":\\"stock\\"\\}}'""")
-    Runs(site, f"srun -N2 launch-safe {ON}", "background", a={"out": "$PRIVATE/ours"})
+    Runs(
+        site,
+        f"srun -N2 launch-safe --state-dir state {ON}",
+        "background",
+        a={"out": "$PRIVATE/ours"},
+    )
     assert in_background(site, "ours") == [2, 4]
     for host in ("n1", "n2"):
         ours = site.private(host) / "ours/checkpoint-4"
