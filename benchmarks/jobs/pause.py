@@ -7,6 +7,7 @@ saves, the first save's pause, and the whole training until its last save is wri
 
 import atexit
 import contextlib
+import importlib
 import statistics
 import sys
 import time
@@ -67,9 +68,8 @@ class Dcp:
 
 class DLRover:
     def __init__(self) -> None:
-        from dlrover.trainer.torch.flash_checkpoint.ddp import DdpCheckpointer
-
-        self.checkpointer, self.step = DdpCheckpointer("out"), 0
+        ddp = importlib.import_module("dlrover.trainer.torch.flash_checkpoint.ddp")
+        self.checkpointer, self.step = ddp.DdpCheckpointer("out"), 0
         atexit.register(Path("/dev/shm/ckpt_shm_0").unlink, missing_ok=True)  # It would stay.
 
     def save(self, step: int, state: dict[str, Any]) -> None:

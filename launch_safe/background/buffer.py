@@ -2,6 +2,9 @@
 
 It is a `memfd`: it has no name, so it goes with the last of the two processes, and the size of
 /dev/shm does not limit it. It is kept between saves, since new pages take longer than the copy.
+
+It is mapped through libc. A fork does not inherit the mapping, and there Python's `mmap` object
+would, when collected, unmap whatever has taken its addresses.
 """
 
 from __future__ import annotations
@@ -24,7 +27,10 @@ _GROWTH = 128 << 20  # Between two such steps, a rank sees what its neighbours h
 _KEPT_FREE = 0.2  # of each limit
 _WRITER_MEMORY = 300 << 20  # It imports torch.
 _PER_THREAD = 16 << 20
+_ROUNDING = 4 << 20  # So that a slightly longer pickle does not make it grow, and be pinned again.
 _PORTABLE = 1  # cudaHostRegisterPortable
+_MAY_MOVE = 1  # MREMAP_MAYMOVE
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class MemoryShort(OSError):
@@ -42,9 +48,8 @@ class Source(NamedTuple):
 class Buffer:
     def __init__(self) -> None:
         _check_room(0)
-        self.descriptor = os.memfd_create("launch-safe-save")
+        self.descriptor = _libc("memfd_create", b"launch-safe-save", _CLOSE_ON_EXEC)
         self.used = 0
-        self._memory: mmap.mmap | None = None
         self._address = self._size = 0
         self._has_gpu_data = self._is_pinned = False
 
@@ -54,8 +59,8 @@ class Buffer:
         for source in sources:
             offsets.append(end)
             end += -(-source.size // _ALIGNMENT) * _ALIGNMENT
-        if end > self._size or not self._memory:
-            self._grow(-(-max(end, 1) // mmap.PAGESIZE) * mmap.PAGESIZE)
+        if end >= self._size:
+            self._grow((end // _ROUNDING + 1) * _ROUNDING)
         moves, devices = [], set()
         for offset, (data, start, size) in zip(offsets, sources):
             if isinstance(data, bytes):
@@ -87,8 +92,8 @@ class Buffer:
 
     def close(self) -> None:
         self._unpin()
-        if self._memory:
-            self._memory.close()
+        if self._size:
+            _libc("munmap", self._address, self._size)
         os.close(self.descriptor)
 
     def _tensor(self, offset: int, size: int) -> torch.Tensor:
@@ -105,22 +110,33 @@ class Buffer:
             for start in range(self._size, size, _GROWTH):
                 _check_room(size - start)
                 os.posix_fallocate(self.descriptor, start, min(_GROWTH, size - start))
-            if self._memory:
-                self._memory.resize(size)
+            if self._size:
+                self._address = _libc("mremap", self._address, self._size, size, _MAY_MOVE)
             else:
-                self._memory = mmap.mmap(self.descriptor, size)
-                self._memory.madvise(mmap.MADV_DONTFORK)
+                access = mmap.PROT_READ | mmap.PROT_WRITE
+                self._address = _libc("mmap", 0, size, access, mmap.MAP_SHARED, self.descriptor, 0)
+                _libc("madvise", self._address, size, mmap.MADV_DONTFORK)
         except OSError as error:
             os.ftruncate(self.descriptor, self._size)
             raise MemoryShort(f"memory is short ({error})" if error.errno else error) from None
-        self._address, self._size = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)), size
+        self._size = size
+
+
+def _libc(name: str, *arguments: int | bytes) -> int:
+    function = ctypes.CDLL(None, use_errno=True)[name]
+    function.restype = ctypes.c_long if name in ("mmap", "mremap") else ctypes.c_int
+    result = int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
+    if result == -1:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
 
 
 def _check_room(needed: int) -> None:
     """Leave room for the writer process, for this rank's peak, and a share of each limit."""
-    peak, now = (int(procfs.field(os.getpid(), "status", n).split()[0]) for n in ("VmHWM", "VmRSS"))
+    fields = (procfs.field(os.getpid(), "status", name) for name in ("VmHWM", "VmRSS"))
+    peak, now = (int(text.removesuffix("kB") or 0) for text in fields)  # gVisor has no peak.
     for limit, free in cgroup.memory():
-        wanted = needed + _WRITER_MEMORY + 1024 * (peak - now) + int(_KEPT_FREE * limit)
+        wanted = needed + _WRITER_MEMORY + 1024 * max(peak - now, 0) + int(_KEPT_FREE * limit)
         if free < wanted:
             left, whole, least = (byte_size(max(count, 0)) for count in (free, limit, wanted))
             raise MemoryShort(f"memory is short: {left} of {whole} are free, and not {least}")

@@ -90,7 +90,7 @@ class BackgroundSave:
 
     def defer(self, path: str, parts: list[Part]) -> None:
         """Leave a file to the writer process. Until then an empty one holds its place."""
-        open(path, "wb").close()
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))  # Another rank may be writing it.
         self._files[path] = parts
         self._watch.paths.add(path)
 
@@ -113,17 +113,21 @@ class BackgroundSave:
         """Send the save to the writer process. All ranks call it, once upstream has written."""
         self._watch.paths.clear()
         self._buffer.pin()
-        # Native code may have replaced or removed one.
-        files = {path: parts for path, parts in self._files.items() if fs.size(Path(path)) == 0}
+        # Native code or another rank may have written or removed one.
+        empty = (path for path in self._files if fs.size(Path(path)) == 0)
+        files = {os.path.relpath(path, self._folder): self._files[path] for path in empty}
         group, pending = self.save.group, self.save.hand_over()
         rank, umask = int(os.environ.get("RANK", 0)), procfs.field(os.getpid(), "status", "Umask")
         times = began, time.monotonic() - began
-        message = Handover(pending, files, rank, group.path, int(umask or "22", 8), *times)
+        rights = int(umask or "22", 8)
+        message = Handover(pending, self._folder, files, rank, group.path, rights, *times)
         shm.own().uncommitted = True
         socket.send_fds(self._connection, [READY], [self._buffer.descriptor], socket.MSG_NOSIGNAL)
         self._saver, self._watch.are_missing = None, True
         self._send(message)
         group.hand_over()
+        pid = os.getpid()
+        self._watch.has_ended = lambda: os.getpid() != pid and self.is_over()
         self._watch.paths.add(self._target)
 
     def clean_up(self, cleanup: Cleanup) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +14,7 @@ from launch_safe.protocol.background import Format, Part
 
 def write_file(path: str, parts: Sequence[Part], memory: Any) -> None:
     """Replace the empty file that holds its place. `memory` has the buffer's bytes."""
-    os.unlink(path)  # Mountpoint for S3 overwrites no file.
+    Path(path).unlink(missing_ok=True)  # Mountpoint for S3 overwrites no file.
     storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     if parts and parts[0].format is Format.SAFETENSORS:
         _write_safetensors(path, parts[0], storage)

@@ -39,6 +39,7 @@ class Watch:
         global _current
         self.paths: set[str] = set()  # real ones
         self.are_missing = False  # so a listing of their folder counts too
+        self.has_ended: Callable[[], bool] = lambda: False  # for a fork, where nobody closes it
         self._action, _current = action, self
         self._wrapped = [(owner, name, _wrap(owner, name)) for owner, name in (*_STATS, *natives)]
         _add_hook()
@@ -55,6 +56,8 @@ class Watch:
     def notice(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self.paths or getattr(_thread, "is_inside", False):
             return
+        if self.has_ended():
+            self.paths.clear()
         _thread.is_inside = True
         try:
             for path in list(self.paths):

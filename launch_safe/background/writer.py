@@ -95,7 +95,7 @@ def _commit(given: Handover, buffer: int) -> tuple[Save | None, Outcome]:
     try:
         save = Save.take_over(pending, functools.partial(_group, given))
         with save.staged():
-            _write_files(given, buffer)
+            _write_files(given, buffer, save.group)
     except Exception as error:
         if not isinstance(error, OSError):  # Those have been printed, or are another rank's.
             say(f"error: cannot save {os.path.join(pending.folder, pending.name)}: {error!r}")
@@ -107,13 +107,15 @@ def _commit(given: Handover, buffer: int) -> tuple[Save | None, Outcome]:
     return save, Outcome(seconds)
 
 
-def _write_files(given: Handover, buffer: int) -> None:
+def _write_files(given: Handover, buffer: int, group: Group) -> None:
+    """Several ranks may have saved one file, as Accelerate's do. One of them writes it."""
     from launch_safe.background import formats  # It imports torch, which takes seconds.
 
-    if given.files:
-        memory = mmap.mmap(buffer, 0)
-        for path, parts in given.files.items():
-            formats.write_file(path, parts, memory)
+    group.barrier("hand over")
+    memory = mmap.mmap(buffer, 0) if given.files else None
+    for name, parts in given.files.items():
+        if group.is_first(f"{given.save.start.staging.name}/{name}"):  # Each disk has its own.
+            formats.write_file(os.path.join(given.folder, name), parts, memory)
 
 
 def _group(given: Handover) -> Group:

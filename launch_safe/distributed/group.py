@@ -80,6 +80,10 @@ class Group:
     def hand_over(self) -> None:
         """Announce that this rank's writer process has all that it needs for the further steps."""
 
+    def is_first(self, name: str) -> bool:
+        """Return True to only one of the members that ask with that name."""
+        return True
+
     def say_once(self, text: str, topic: str | None = None) -> None:
         self.job.say_once(text, topic) if self.job else say_once(text, topic)
 
@@ -121,6 +125,9 @@ class StoreGroup(Group):
 
     def hand_over(self) -> None:
         self._keys.arrive(ranks.HANDED_OVER, self.size)
+
+    def is_first(self, name: str) -> bool:
+        return self._keys.add(ranks.ASKED_FIRST.of(name)) == 1
 
     def barrier(self, step: str) -> None:
         self._arrive(None)

@@ -11,10 +11,10 @@ import contextlib
 import functools
 import importlib
 import io
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +23,7 @@ from launch_safe.background import formats
 from launch_safe.background.buffer import Source
 from launch_safe.protocol.background import Format, Part
 from launch_safe.runtime.background import Offer
+from launch_safe.util import fs
 from launch_safe.util.log import debug
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ _SAFETENSORS_USERS = (
     "peft.peft_model",
 )
 _DCP = "torch.distributed.checkpoint.filesystem"
+_OTHER_TORCH = "this torch is older than 2.3, or its `save` has changed inside"
 _DEVICES = ("cpu", "cuda")
 
 
@@ -45,7 +47,7 @@ def offer(accelerator: Any, obstacle: str | None = None) -> Offer:
     if accelerator.distributed_type == "FSDP":  # Accelerate imports it only in its first save.
         importlib.import_module(_DCP)
     if obstacle or not _can_replay_archives():
-        return Offer(_deferring, (), obstacle or "this torch's `save` has changed inside")
+        return Offer(_deferring, (), obstacle or _OTHER_TORCH)
     natives = [(torch.serialization, _OPEN_ARCHIVE)]
     if module := sys.modules.get("safetensors.torch"):
         natives.append((module, "safe_open"))
@@ -160,8 +162,8 @@ def _open_archive(save: BackgroundSave, original: Any, target: Any) -> Iterator[
 
 
 def _can_create(path: str) -> bool:
-    """Leave it to upstream to raise for a missing folder, since each library has its own error."""
-    return os.path.isdir(os.path.dirname(path)) and not os.path.isdir(path)
+    """Leave it to upstream to overwrite a file, and to raise its own error for a missing folder."""
+    return Path(path).parent.is_dir() and not Path(path).is_dir() and not fs.size(Path(path))
 
 
 def _save_file(save: BackgroundSave, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import secrets
 import select
 import signal
@@ -38,7 +37,7 @@ class SaveWriter:
         self._listener: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_finishing = False
-        if is_wanted and hasattr(os, "memfd_create"):
+        if is_wanted and sys.platform == "linux":
             with contextlib.suppress(OSError):
                 name, listener = (
                     f"\0launch-safe-{secrets.token_hex(8)}",

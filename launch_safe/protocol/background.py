@@ -40,7 +40,8 @@ class Part:
 @dataclass(frozen=True)
 class Handover:
     save: PendingSave
-    files: dict[str, list[Part]]  # by absolute path
+    folder: str  # the staged one
+    files: dict[str, list[Part]]  # by their paths in it
     rank: int  # as its variable RANK says
     keys: Optional[str]  # the path of the group's keys in the store; None if the rank saves alone
     umask: int

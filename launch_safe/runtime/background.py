@@ -48,7 +48,7 @@ def begin(save: Save, folder: Path, offer: Offer | None) -> BackgroundSave | Non
         try:
             _buffer = _buffer or buffer.Buffer()
             connection = client.connect()
-        except OSError as error:
+        except Exception as error:
             _obstacle = str(error)
     if offer and (reason := offer.obstacle or _obstacle):
         _explain(save, reason)
@@ -56,6 +56,7 @@ def begin(save: Save, folder: Path, offer: Offer | None) -> BackgroundSave | Non
         if connection:
             stack.enter_context(connection)
         if not group.agree(ALL_READY, True if connection else None, lambda r: len(r) == group.size):
+            free_buffer()
             return None
         stack.pop_all()
     assert offer and connection and _buffer

@@ -226,3 +226,10 @@ def test_save_state_goes_to_the_background_only_if_asked(local, flag, count):
     assert len(in_background(local, "a/checkpoints")) == count
     assert [path.name for path in local.folder.glob("a/checkpoints/*")] == ["checkpoint_2"]
     assert runs.outcome("c") == (4, runs.agreed("a", "weights"))
+
+
+@MATRIX
+def test_a_file_that_all_ranks_save_is_whole(local):
+    local.run(f"launch-safe --preload --num_processes 2 {ON} $S/same_file.py")
+    assert len(in_background(local, "out")) == 12
+    assert [record["found"] for record in local.records()] == [[True] * 12] * 2

@@ -46,7 +46,7 @@ def offer(trainer: Any, own: TrainingSession) -> background.Offer | None:
 
     is_forced = config.current().background_saves == "on"
     reader = None if is_forced else _reader(trainer)
-    advice = "may read them. If it does so only from Python, --background-saves on is safe"
+    advice = "may read them. With --background-saves on, most reads wait for the commit"
     return deferred_writes.offer(trainer.accelerator, reader and f"{reader} {advice}")
 
 
