@@ -15,6 +15,7 @@ from typing import Any
 from launch_safe.background import formats
 from launch_safe.background.buffer import Buffer, MemoryShort, Source
 from launch_safe.background.watch import Watch
+from launch_safe.checkpoint import layouts
 from launch_safe.checkpoint.errors import CheckpointError
 from launch_safe.checkpoint.save import Save
 from launch_safe.protocol import codec, config, shm
@@ -53,7 +54,7 @@ class BackgroundSave:
         folder: str,
         connection: socket.socket,
         buffer: Buffer,
-        natives: Iterable[tuple[Any, str]],
+        natives: Iterable[object],
     ) -> None:
         """`folder` is the staged one. `natives`: as for `Watch`."""
         self.save, self._connection, self._buffer = save, connection, buffer
@@ -133,6 +134,9 @@ class BackgroundSave:
     def clean_up(self, cleanup: Cleanup) -> None:
         """Have the writer process refresh and rotate after the commit. Waits now include that."""
         self._awaited = select.POLLRDHUP
+        if cleanup.limit:  # An older checkpoint may be about to go.
+            prefix = layouts.OF_KIND[self.save.about.kind].prefix
+            self._watch.prefixes = (os.path.join(os.path.dirname(self._target), prefix),)
         self._send(cleanup)
 
     def _send(self, message: object) -> None:

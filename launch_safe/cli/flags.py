@@ -121,7 +121,7 @@ FLAGS = (
     Flag(
         "background_saves",
         _auto_on_off,
-        "train on while a checkpoint is written; auto (default) does so where no code can notice",
+        "train on while a checkpoint is written; auto (default) does so for Trainer's large ones",
     ),
     Flag(
         "shard_copies",

@@ -38,6 +38,7 @@ _SAFETENSORS_USERS = (
     "accelerate.utils.other",
     "peft.peft_model",
 )
+_SAFETENSORS_NATIVES = ("safe_open", "serialize_file")
 _DCP = "torch.distributed.checkpoint.filesystem"
 _OTHER_TORCH = "this torch is older than 2.3, or its `save` has changed inside"
 _DEVICES = ("cpu", "cuda")
@@ -48,10 +49,8 @@ def offer(accelerator: Any, obstacle: str | None = None) -> Offer:
         importlib.import_module(_DCP)
     if obstacle or not _can_replay_archives():
         return Offer(_deferring, (), obstacle or _OTHER_TORCH)
-    natives = [(torch.serialization, _OPEN_ARCHIVE)]
-    if module := sys.modules.get("safetensors.torch"):
-        natives.append((module, "safe_open"))
-    return Offer(_deferring, natives)
+    found = (getattr(sys.modules.get("safetensors"), name, None) for name in _SAFETENSORS_NATIVES)
+    return Offer(_deferring, (getattr(torch.serialization, _OPEN_ARCHIVE), *filter(None, found)))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from launch_safe.checkpoint.save import Save
 from launch_safe.protocol import config
@@ -27,10 +27,14 @@ class Offer:
 
     # Has upstream's large writes go to the save's buffer, for the time of a `with`.
     deferring: Callable[[BackgroundSave], contextlib.AbstractContextManager[None]]
-    natives: Iterable[tuple[Any, str]]  # functions that use a path, unseen by Python
+    natives: Iterable[object]  # functions that use a path, unseen by Python
     obstacle: str | None = None  # why it must stay in the foreground all the same
 
 
+_NOTICE = (
+    "checkpoints are written in the background, so another process finds each a little after its "
+    "step. --background-saves off ends that"
+)
 _pending: BackgroundSave | None = None
 _then: list[Callable[[], None]] = []  # what must follow its commit
 _buffer: Buffer | None = None
@@ -64,6 +68,8 @@ def begin(save: Save, folder: Path, offer: Offer | None) -> BackgroundSave | Non
         _has_been_used = True
         atexit.register(_wait_at_exit)
         note_save(0, in_background=True)
+    if config.current().background_saves == "auto":
+        group.say_once(_NOTICE)
     _pending = client.BackgroundSave(save, str(folder), connection, _buffer, offer.natives)
     return _pending
 

@@ -11,7 +11,10 @@ from runs import Runs, commits
 
 MATRIX = pytest.mark.matrix
 ONE, ON = "launch-safe --cpu --num_processes 1", "--background-saves on"
-USES = ["open", "isdir", "exists", "listdir", "glob", "torch", "safetensors", "program"]
+USES = [
+    *("open", "rotated", "isdir", "exists", "stat", "listdir", "glob", "fwalk", "disk_usage"),
+    *("torch", "safetensors", "safe_open", "save_file", "program"),
+]
 
 
 def in_background(site, out):
@@ -59,7 +62,7 @@ def forced(local):
         "background",
         plain={"out": "plain"},
         last={"out": "last", "max_steps": 6, "save_steps": 2, "resume": "plain/checkpoint-2"},
-        uses={"out": "uses", "save_steps": 1, "max_steps": len(USES) + 1, "uses": USES},
+        uses={"out": "uses", "save_steps": 1, "max_steps": 15, "uses": USES, "save_total_limit": 1},
         callback={"out": "callback", "reader": "callback"},
         subclass={"out": "subclass", "reader": "subclass"},
         pushes={"out": "pushes", "pushes": True},
@@ -132,12 +135,14 @@ def automatic(local):
         small={"out": "small"},
         large={"out": "large", **large},
         callback={"out": "callback", "reader": "callback", **large},
+        again={"out": "large", **large},
     )
 
 
 def test_by_default_only_a_large_save_goes_to_the_background(automatic):
     assert in_background(automatic.site, "small") == []
-    assert in_background(automatic.site, "large") == [1]
+    assert in_background(automatic.site, "large") == [1]  # and not when it replaces that one
+    assert len(automatic.result.lines("written in the background")) == 1
 
 
 def test_by_default_a_callback_keeps_saves_in_the_foreground(automatic):
@@ -215,6 +220,7 @@ def test_two_nodes_write_the_same_contents_as_stock(site):
     assert in_background(site, "ours") == [2, 4]
     for host in ("n1", "n2"):
         ours = site.private(host) / "ours/checkpoint-4"
+        (ours / "model.safetensors").chmod(0o600)  # A copy from another node follows the umask.
         assert differing(site.folder / "stock/checkpoint-4", ours) == []
 
 

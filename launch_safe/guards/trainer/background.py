@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from launch_safe.guards import sharding
@@ -36,7 +37,7 @@ _UPLOADS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def offer(trainer: Any, own: TrainingSession) -> background.Offer | None:
+def offer(trainer: Any, own: TrainingSession, target: Path) -> background.Offer | None:
     """Return None where no step follows, or the script has called the save itself."""
     control = trainer.control
     goes_on = own.is_running and not own.interrupted and not control.should_training_stop
@@ -44,10 +45,13 @@ def offer(trainer: Any, own: TrainingSession) -> background.Offer | None:
         return None
     from launch_safe.guards import deferred_writes
 
-    is_forced = config.current().background_saves == "on"
-    reader = None if is_forced else _reader(trainer)
-    advice = "may read them. With --background-saves on, most reads wait for the commit"
-    return deferred_writes.offer(trainer.accelerator, reader and f"{reader} {advice}")
+    obstacle = None
+    if config.current().background_saves == "auto":
+        if reader := _reader(trainer):
+            obstacle = f"{reader} may read them. With --background-saves on, most reads wait"
+        elif target.exists():
+            obstacle = f"{target} exists, and another process could take its files for the new ones"
+    return deferred_writes.offer(trainer.accelerator, obstacle)
 
 
 def _size(trainer: Any) -> float:

@@ -101,7 +101,7 @@ def _save(call: Call, stages_itself: bool) -> Any:
     save = Save(group, location, name, own.metadata(layouts.TRAINER, step, group.size), mode)
     own.locked.add(location.folder)
     real, pushes = as_given(save.target, run_dir), list[str]()
-    staged = session.staged(save, offer(trainer, own))
+    staged = session.staged(save, offer(trainer, own, save.target))
     with staged as folder, _redirected(trainer, own, folder, real):
         marker = folder / f"{_KEEP_IN_PLACE}-{args.process_index}"
         if stages_itself:  # Finding its folder not empty, upstream skips its own rename.

@@ -5,13 +5,17 @@ Each runs `run` with those keywords. Nothing here holds a save in the foreground
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from os import stat
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 # isort: split
@@ -46,8 +50,6 @@ def buffers():
 
 
 def first_tensor(folder):
-    from safetensors.torch import load_file
-
     return len(load_file(f"{folder}/model.safetensors"))
 
 
@@ -60,6 +62,12 @@ USES = {
     "glob": lambda f: Path(f) in Path(f).parent.glob("checkpoint-*"),
     "torch": lambda f: torch.load(f"{f}/optimizer.pt")["state"],
     "safetensors": first_tensor,
+    "safe_open": lambda f: safe_open(f"{f}/model.safetensors", "pt").keys(),
+    "save_file": lambda f: not save_file({"a": torch.ones(1)}, f"{f}/more.safetensors"),
+    "stat": lambda f: stat(f),
+    "disk_usage": shutil.disk_usage,
+    "fwalk": lambda f: os.path.basename(f) in next(os.fwalk(os.path.dirname(f)))[1],
+    "rotated": lambda f: not os.path.isdir(f"{f.rpartition('-')[0]}-1"),
     "program": lambda f: not subprocess.call(["test", "-s", f"{f}/optimizer.pt"]),
 }
 
