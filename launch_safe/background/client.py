@@ -110,9 +110,12 @@ class BackgroundSave:
         elif self._saver is threading.current_thread():
             self.write_now(path)
 
+    def end_writes(self) -> None:
+        """Write no file here any more: upstream is done, or has failed and its staging must go."""
+        self._watch.paths.clear()
+
     def hand_over(self, began: float) -> None:
         """Send the save to the writer process. All ranks call it, once upstream has written."""
-        self._watch.paths.clear()
         self._buffer.pin()
         # Native code or another rank may have written or removed one.
         empty = (path for path in self._files if fs.size(Path(path)) == 0)

@@ -141,7 +141,10 @@ def staged(save: Save, offer: background.Offer | None = None) -> Iterator[Path]:
         with shm.phase(shm.Phase.SAVING), save.staged() as folder:
             deferred = background.begin(save, folder, offer)
             _thread.save = save
-            with offer.deferring(deferred) if offer and deferred else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if offer and deferred:
+                    stack.callback(deferred.end_writes)
+                    stack.enter_context(offer.deferring(deferred))
                 yield folder
             if deferred:
                 deferred.hand_over(began)

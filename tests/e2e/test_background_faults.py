@@ -81,6 +81,17 @@ def test_a_full_disk_on_one_node_is_raised_on_all_ranks_at_one_step(site):
 
 
 @MATRIX
+def test_a_disk_that_fills_during_the_pause_leaves_no_staging(site):
+    site.change(
+        "n1", "mkdir -p $PRIVATE; mount -t tmpfs -o size=260k x $PRIVATE", "umount $PRIVATE"
+    )
+    job = "srun -w n1 launch-safe --background-saves on"
+    runs = Runs(site, job, "background", a={"out": "$PRIVATE"})
+    assert "The disk is full" in runs.agreed("a", "error")
+    assert site.run("ls -A $PRIVATE", host="n1").text.split() == ["checkpoint-2"]
+
+
+@MATRIX
 def test_an_error_after_the_scripts_end_fails_the_job(site):
     site.change("n1", "mkdir -p $PRIVATE; mount -t tmpfs -o size=1m x $PRIVATE", "umount $PRIVATE")
     site.write(
