@@ -3,6 +3,7 @@
 
     cluster.py up DIR
     cluster.py run DIR [--host n1] -- COMMAND...
+    cluster.py kill|revive DIR --host n2
     cluster.py down DIR
 
 Every process lives in one PID namespace, so ending its first process ends the cluster and
@@ -12,6 +13,7 @@ frees its mounts and links. Every file lives in DIR. `cluster_init.py` builds th
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -29,6 +31,7 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PROGRAMS = "slurmctld slurmd srun munged mpirun sshd ssh-keygen bindfs ip unshare nsenter".split()
 MARKER = "launch-safe-cluster"
 START_TIMEOUT = 60
+IN_SERVICE = ("idle", "mix", "alloc")
 # Linux allows a Unix socket's path 107 bytes, and slurmd puts its sockets under DIR.
 MAX_PATH = 64
 
@@ -146,6 +149,58 @@ class Cluster:
         init = int(subprocess.check_output(["pgrep", "-P", str(unshare.pid)]))
         (self.root / MARKER).write_text(f"{init} {_start_time(init)}")
 
+    def _run(self, host: str, line: str) -> str:
+        argv = self.command(["bash", "-c", line], host)
+        return subprocess.check_output(argv, env=self.environment(), text=True)
+
+    def _processes(self, node: str) -> list[int]:
+        """Slurm's daemons on a node and all that they run, without what makes it a host."""
+        own, found = self._run(node, "readlink /proc/self/ns/uts").strip(), []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.readlink(folder / "ns/uts") == own:
+                    argv = (folder / "cmdline").read_bytes()
+                    if not argv.startswith(
+                        (b"sleep\0infinity", b"bindfs", b"sshd", b"/usr/sbin/sshd")
+                    ):
+                        found.append(int(folder.name))
+        return found
+
+    def signal_node(self, node: str, number: int) -> None:
+        sent: set[int] = set()
+        while new := set(self._processes(node)) - sent:  # They may be forking.
+            for pid in new:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            sent |= new
+
+    def cut_off(self, node: str) -> None:
+        """Unplug a node and freeze it. It keeps its disks. Slurm takes 5 minutes to notice."""
+        if node not in NODES:
+            raise ClusterError(f"{node} is no node: name one of {', '.join(NODES)} with --host")
+        self._run("login", f"ip link set {node} nomaster")
+        self.signal_node(node, signal.SIGSTOP)
+
+    def kill(self, node: str) -> None:
+        """Do what a power cut does: its peers see no connection close."""
+        self.cut_off(node)
+        self.signal_node(node, signal.SIGKILL)
+
+    def revive(self, node: str) -> None:
+        """Start a node anew, and wait until Slurm has it back."""
+        self.kill(node)
+        down = f"scontrol update NodeName={node} State=DOWN Reason=revive"
+        self._run("login", f"{down}; ip link set {node} master eth0; ip neigh flush all")
+        self._run(node, f"rm -r {self.root}/spool/{node}/*; slurmd -c -N {node}")
+        for host in NODES:
+            self._run(host, "ip neigh flush all")
+        self._run("login", f"scontrol update NodeName={node} State=RESUME 2>/dev/null; true")
+        deadline = time.monotonic() + START_TIMEOUT
+        while self._run("login", f"sinfo -h -p all -n {node} -o %t").strip() not in IN_SERVICE:
+            if time.monotonic() > deadline:
+                raise ClusterError(f"{node} has not come back: see {self.root}/log")
+            time.sleep(0.1)
+
     def _init_pid(self) -> int | None:
         try:
             pid, started = (self.root / MARKER).read_text().split()
@@ -173,7 +228,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("action", choices=("up", "run", "down"))
+    parser.add_argument("action", choices=("up", "run", "kill", "revive", "down"))
     parser.add_argument("dir")
     parser.add_argument("--host", choices=HOSTS, default="login")
     args = parser.parse_args(argv[:split])
@@ -183,6 +238,10 @@ def main(argv: list[str]) -> None:
         print(f"{', '.join(HOSTS)} are up, with disks shared, private, lagging in {cluster.root}")
     elif args.action == "down":
         cluster.down()
+    elif args.action == "kill":
+        cluster.kill(args.host)
+    elif args.action == "revive":
+        cluster.revive(args.host)
     else:
         command = cluster.command(argv[split + 1 :] or ["bash"], args.host)
         os.execvpe(command[0], command, cluster.environment())

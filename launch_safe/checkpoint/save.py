@@ -30,6 +30,7 @@ import psutil
 
 from launch_safe.checkpoint import (
     dir_lock,
+    fence,
     files,
     layouts,
     manifest,
@@ -202,6 +203,7 @@ class Save:
             return StagingFolder(None, inside)
         if inside:
             dir_lock.acquire(home, self.about.run)
+            fence.put_up(home)
         # Beside it, other jobs may be saving other checkpoints.
         staging.recover(home, committed=() if inside else None)
         staging.clear_old(home)
@@ -298,9 +300,11 @@ class Save:
     def _commit(self, record: PrepareRecord | None, expected: Sizes) -> None:
         group = self.group
         if record and self._staging:
+            fence.check(self.location.folder, self._staging.discard)
             self._staging.commit(record)
             self._staging = None
             dir_lock.acquire(self.location.folder, self.about.run)
+            fence.put_up(self.location.folder)
         group.barrier("commit")
         if group.nodes > self.location.writers:
             if group.leads_node and not self.location.writes:
@@ -309,7 +313,7 @@ class Save:
 
     def clean_up(self, cleanup: Cleanup) -> None:
         """Refresh the manifest and rotate. Called after the commit, on all ranks."""
-        if not self.location.writes:
+        if not self.location.writes or fence.is_superseded(self.location.folder):
             return
         try:
             if cleanup.refresh:

@@ -137,6 +137,10 @@ FLAGS = (
     Flag("save_every", _duration, "also save whenever this long has passed"),
     Flag("requeue", _switch, "after a stop, put the job back in the queue"),
     Flag("max_requeues", _count, f"at most this often (default {Options.max_requeues})"),
+    Flag(
+        "spare_nodes", _count, "under the sbatch and srun wrappers: hold N of the job's nodes back"
+    ),
+    Flag("min_nodes", _count, "likewise: after a lost node, go on with as few as N"),
     Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(
         "hang_warning",

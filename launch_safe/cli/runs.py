@@ -11,7 +11,7 @@ from launch_safe.protocol import events
 from launch_safe.protocol.attempt import JobStatus, ProcessState, StatusRow
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.runs import state_folder, status_channel
-from launch_safe.runs.history import AttemptSummary, History, summarize
+from launch_safe.runs.history import AttemptSummary, History, reasons_of_bad_nodes, summarize
 from launch_safe.util.messages import counted, duration, listed, table, warn
 
 JSON_VERSION = 1
@@ -120,7 +120,7 @@ def report_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read(path: Path) -> tuple[str, list[AttemptSummary]]:
+def _read(path: Path) -> tuple[str, list[AttemptSummary], dict[str, list[str]]]:
     try:
         entries = state_folder.load(path)
     except OSError as error:
@@ -130,7 +130,8 @@ def _read(path: Path) -> tuple[str, list[AttemptSummary]]:
     if any(entry.version > state_folder.VERSION for entry in entries):
         warn(f"a later launch-safe wrote {path}, so this report may leave things out.")
     first = entries[0].event
-    return (isinstance(first, events.Plan) and first.run) or path.parent.name, summarize(entries)
+    run = (isinstance(first, events.Plan) and first.run) or path.parent.name
+    return run, summarize(entries), reasons_of_bad_nodes(entries)
 
 
 def _row(attempt: AttemptSummary) -> list[str]:
@@ -146,7 +147,9 @@ def _row(attempt: AttemptSummary) -> list[str]:
     ]
 
 
-def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
+def _report_text(
+    path: Path, run: str, attempts: list[AttemptSummary], bad: dict[str, list[str]]
+) -> str:
     title = f"run {run}: {counted(len(attempts), 'attempt')}, recorded in {path}"
     heads = ["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]
     totals = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
@@ -156,6 +159,7 @@ def _report_text(run: str, path: Path, attempts: list[AttemptSummary]) -> str:
     if count := sum(attempt.checkpoints for attempt in attempts):
         means = (sum(getattr(a, n) for a in attempts) / count for n in ("saving", "committing"))
         checks.append(f"a mean save: {_save_times(*means)}")
+    checks += [f"bad node {node}: {listed(reasons)}" for node, reasons in bad.items()]
     rows = table([heads, *map(_row, attempts)])
     return "\n".join([title, *rows, *checks, "in all: " + ", ".join(totals)])
 
@@ -175,9 +179,10 @@ def run_report(argv: list[str]) -> int:
     if args.json:
         listing = [
             {"run": name, "events": str(path), "attempts": list(map(asdict, attempts))}
-            for path, name, attempts in runs
+            | {"bad_nodes": bad}
+            for path, name, attempts, bad in runs
         ]
         print(json.dumps({"version": JSON_VERSION, "runs": listing}))
     else:
-        print("\n\n".join(_report_text(name, path, attempts) for path, name, attempts in runs))
+        print("\n\n".join(_report_text(*run) for run in runs))
     return 0

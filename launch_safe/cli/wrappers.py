@@ -15,9 +15,10 @@ from launch_safe.cluster.slurm.requeue import outside_job
 from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
-from launch_safe.submit import batch_supervisor, mpirun, sbatch, srun
+from launch_safe.submit import batch_supervisor, limits, mpirun, sbatch, srun
 from launch_safe.submit.args import WrapperArgs, parse, shell_join, shell_quote
 from launch_safe.submit.batch_supervisor import Program
+from launch_safe.submit.step_nodes import StepNodes
 
 _SETUP_SCRIPT = variables.PRIVATE_PREFIX + "SETUP"
 _NO_MPIRUN = "mpirun is not on the PATH. Load its module first, or in a --setup file."
@@ -44,8 +45,26 @@ def run_srun(argv: list[str]) -> int:
     command = args.launcher(in_container)
     if ":" in command or cluster.scheduler(env).has_supervisor():
         command = _as_one_word(command, env)
-    flags = srun.step_flags(components, env, args.words)
-    return _start(args, Program.SRUN, ["srun", *flags, *command], env, {})
+
+    def step(flags: srun.Components, step_env: Environment) -> list[str]:
+        return ["srun", *srun.step_flags(flags, step_env, args.words), *command]
+
+    asked, job = limits.read(args.words, env), env.get("SLURM_JOB_ID")
+    in_job = job and srun.values_of(components[0]).get("jobid", job) == job
+    if asked.chooses_nodes and not in_job:
+        raise LaunchError(
+            f"{limits.BOTH} need an allocation that outlasts a step. Use `launch-safe sbatch`, or "
+            "run this under `salloc --no-kill`."
+        )
+    if not (in_job and (batch_supervisor.is_wanted() or asked.chooses_nodes or asked.max_restarts)):
+        return _start(args, Program.SRUN, step(components, env), env, {})
+    place = StepNodes(components, env, asked)
+    if args.dry_run:
+        return _start(args, Program.SRUN, step(place.components(place.first), env), env, {})
+    _require("srun")
+    from launch_safe.submit.steps import Steps  # It imports psutil.
+
+    return Steps(place, step, env, asked, contained=in_container or bool(args.prefix)).run()
 
 
 def run_mpirun(argv: list[str]) -> int:

@@ -82,6 +82,14 @@ class Scheduler:
     def node_name(self) -> str:
         return socket.gethostname()
 
+    def starter_address(self) -> str | None:
+        """Return the address of the host on which this step was started."""
+        return None
+
+    def failed_nodes(self, hosts: Sequence[str]) -> list[str]:
+        """Ask which of these the scheduler has given up."""
+        return []
+
     def without_inherited_step(self, ancestors: Ancestors) -> dict[str, str]:
         """Return the environment, less a step that this process is no task of."""
         return dict(self.env)
@@ -108,8 +116,13 @@ class Scheduler:
         """Return whether this is such a job. A wrapper then stays as its batch supervisor."""
         return False
 
-    def requeue(self, terminated: bool, timeout: float = REQUEUE_TIMEOUT) -> bool:
-        """Ask for the job to run again, or say why not. `terminated`: it stopped for a SIGTERM."""
+    def requeue(
+        self, terminated: bool, timeout: float = REQUEUE_TIMEOUT, avoid: Sequence[str] = ()
+    ) -> bool:
+        """Ask for the job to run again, or say why not.
+
+        `terminated`: it stopped for a SIGTERM. `avoid`: nodes to leave out, where others can serve.
+        """
         return False
 
     def launcher_env(self) -> dict[str, str]:

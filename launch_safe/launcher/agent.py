@@ -11,7 +11,15 @@ from dataclasses import replace
 from launch_safe import cluster
 from launch_safe.checkpoint import storage_groups
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import accelerate_cli, machine, output, signals, summary, worker_spec
+from launch_safe.launcher import (
+    accelerate_cli,
+    machine,
+    output,
+    signals,
+    summary,
+    worker_spec,
+    wrapper_link,
+)
 from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import ControlClient, JointExit, LocalControl, broadcast
@@ -131,7 +139,7 @@ class Agent:
                 "none, so the ranks run on CPU. Check the driver, and that torch is not a CPU "
                 "build."
             )
-        return plan
+        return replace(plan, node_names=tuple(task.node for task in tasks))
 
     def _accelerate_environment(self, local: LocalPlan) -> dict[str, str]:
         """Resolve Accelerate's arguments for this plan, and return what it would give a rank."""
@@ -229,7 +237,7 @@ class _Attempts:
             control,
             ranks.host,
             ranks if self._options.guards else None,
-            self._coordinator.record.write if self._coordinator else lambda *_: None,
+            self._coordinator.write if self._coordinator else lambda *_: None,
             self._relay.stderr_tail,
             writer,
         )
@@ -290,5 +298,5 @@ class _Attempts:
             own = tuple(each for each in report.failures if not each.error.collateral)
             failure_report.print_failures(None, [NodeReport(report.host, own)])
             if result.failed and not control.lost:
-                say(f"{result.text}; the job has ended")
+                say(f"{result.text}; the {wrapper_link.scope()} has ended")
         return control.decision or RestartDecision(result.code)

@@ -41,6 +41,8 @@ class Options:
     save_every: float | None = None
     requeue: bool = False
     max_requeues: int = 100
+    spare_nodes: int | None = None
+    min_nodes: int | None = None
     resume: bool = False
     hang_warning: float | None = None
     hang_timeout: float | None = None

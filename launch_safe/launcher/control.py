@@ -21,14 +21,15 @@ from typing import TypeVar
 
 from launch_safe.distributed.job import attempt_store
 from launch_safe.distributed.store import StoreError
-from launch_safe.launcher import signals
-from launch_safe.launcher.rendezvous import SHUTDOWN_GRACE, RendezvousResult
+from launch_safe.launcher import signals, wrapper_link
+from launch_safe.launcher.rendezvous import SHUTDOWN_GRACE, RendezvousResult, index_in
 from launch_safe.protocol import attempt, ranks
 from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
 from launch_safe.protocol.codec import Key
 from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.rendezvous import EXIT_PORT
 from launch_safe.protocol.shm import StopReason
+from launch_safe.protocol.steps import Outcome
 from launch_safe.util import network
 from launch_safe.util.log import debug
 from launch_safe.util.messages import say
@@ -187,7 +188,10 @@ class ControlClient(LocalControl):
         is_news, self.lost = not self.lost and not self.decision, name
         result = AttemptResult(EXIT_LOST, f"{name} is gone: it was killed, or its node is lost")
         if is_news and self._prints_loss():
-            say(f"{result.text}; the job has ended")
+            say(f"{result.text}; the {wrapper_link.scope()} has ended")
+        if is_news and (plan := self._rendezvous.plan):
+            node = plan.node_names[index_in(name)]
+            wrapper_link.update(outcome=Outcome.LOST, lost=node)
         if self._rendezvous.is_lead and name != _STORE:
             self.propose(result)
             self.rank_died()

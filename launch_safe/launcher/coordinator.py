@@ -11,16 +11,23 @@ from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import signals
+from launch_safe.launcher import signals, wrapper_link
 from launch_safe.launcher.command import Command, Options
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.graceful_stop import signal_grace
 from launch_safe.launcher.monitor import failure_report, hangs
 from launch_safe.launcher.monitor.heartbeat import HeartbeatReceiver, LocalRanks
-from launch_safe.launcher.restart_policy import Action, AttemptEnd, decide_requeue, decide_restart
+from launch_safe.launcher.restart_policy import (
+    Action,
+    AttemptEnd,
+    decide_requeue,
+    decide_restart,
+    no_requeue_after_loss,
+)
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import (
     AttemptResult,
+    Failure,
     FailurePoint,
     JobStatus,
     NodeReport,
@@ -30,9 +37,11 @@ from launch_safe.protocol.attempt import (
     StatusRow,
 )
 from launch_safe.protocol.config import RankConfig
+from launch_safe.protocol.exit_codes import EXIT_LOST
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.protocol.shm import Phase
+from launch_safe.protocol.steps import MOST_FAULTS, WAS_LOST, Outcome, bad_nodes
 from launch_safe.runs import identity
 from launch_safe.runs.finished import is_finished
 from launch_safe.runs.status_channel import StatusServer
@@ -56,7 +65,10 @@ class Coordinator:
         """Open the run. The doctor's leaves nothing behind, and is never resumed."""
         self._options = options = command.options
         self._ranks, self._scheduler = ranks, cluster.scheduler(os.environ)
-        self._job = self._scheduler.job()
+        self._job, self._step = self._scheduler.job(), wrapper_link.told()
+        self._shares = plan.shares
+        self._nodes = plan.node_names if len(plan.shares) > 1 else (self._scheduler.node_name(),)
+        self._earlier_restarts = self._step.last.restarts if self._step else 0
         self._last_point: FailurePoint | None = None
         debug("job %s of %s", self._scheduler.job_id(), self._scheduler.name)
         launch = self._invocation(command.script)
@@ -64,16 +76,23 @@ class Coordinator:
             self.record = record = identity.RunRecord(secrets.token_hex(8), None)
         else:
             self.record = record = identity.open_run(launch, options.state_dir)
+        folder = absolute(record.folder) if record.folder else None
+        wrapper_link.update(run=record.run, certain=record.certain, record=folder)
         hosts = list(dict.fromkeys(assignment.host for assignment in plan.shares))
         is_over = "finished" in options.guards and is_finished(launch, record.history, hosts)
         described = identity.describe(launch, record)
         self.identity = RunIdentity(record.run, record.attempt, described, is_over)
         if is_over:  # Its record stays as it is, and no other method is called.
+            wrapper_link.update(outcome=Outcome.DECIDED)
             return
+        earlier_hosts = record.history.plan.hosts if record.history.plan else []
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
         record.write(event, signals.STARTED)
+        if described.follows_loss:
+            self._record_bad_nodes(earlier_hosts)
         if options.stop_after and ranks.shared.stops:
-            ranks.shared.control.deadline = signals.STARTED + options.stop_after
+            began = signals.STARTED - (self._step.elapsed if self._step else 0)
+            ranks.shared.control.deadline = began + options.stop_after
         if options.requeue and not (self._job and self._job.batch):
             warn("--requeue cannot requeue this job. After a stop, run this again with --resume.")
         self._receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
@@ -86,7 +105,23 @@ class Coordinator:
         if not job:
             return identity.Invocation(script, env, aliases=cluster.job_aliases(env))
         place, began = f"{job.cluster} {cluster.task_number(env)}", self._scheduler.start_time
-        return identity.Invocation(script, env, job.id, place, job.requeues, job.aliases, began)
+        about = job.id, place, job.requeues, job.aliases, began, self._step
+        return identity.Invocation(script, env, *about)
+
+    def _record_bad_nodes(self, earlier_hosts: list[str]) -> None:
+        """Add those that the record lacks: the scheduler has requeued, or the lead has moved."""
+        found = dict.fromkeys(bad_nodes(self._step.last.faults if self._step else {}), "it failed")
+        if left := [host for host in earlier_hosts if host not in (s.host for s in self._shares)]:
+            found |= dict.fromkeys(self._scheduler.failed_nodes(left), WAS_LOST)
+        for node in sorted(found.keys() - bad_nodes(self.record.history.faults)):
+            self.write(events.Fault(node, found[node], MOST_FAULTS))
+
+    def write(self, event: events.Event, when: float | None = None) -> None:
+        """Record an event, and keep the wrapper up to date: this launcher may die at any time."""
+        self.record.write(event, when)
+        history = self.record.history
+        obstacle = no_requeue_after_loss(history, self._options, self._job)
+        wrapper_link.update(no_requeue=obstacle, faults=history.faults)
 
     def start_threads(self) -> None:
         start_thread("coordinator.deadline", self._follow_deadline)
@@ -144,7 +179,10 @@ class Coordinator:
     def begin_attempt(self, restart: int, control: LocalControl) -> None:
         first = self.identity.first_attempt
         self.record.attempt = first + restart
-        self.record.write(events.Attempt("restart" if restart else "requeue" if first else "start"))
+        used, nodes = self._earlier_restarts + restart, tuple(dict.fromkeys(self._nodes))
+        wrapper_link.update(attempt=first + restart, restarts=used, nodes=nodes)
+        is_restart = restart or (self._step and self._step.last.attempt >= 0)
+        self.write(events.Attempt("restart" if is_restart else "requeue" if first else "start"))
         if first and not restart:
             say(f"run {self.record.run} resumes as attempt {first}")
         if "progress" in self._options.guards:
@@ -158,28 +196,56 @@ class Coordinator:
         self._watch = None
         received = self._record_signals(reports)
         ending = frozenset(n for n in signals.STOPPING if signals.name(n) in received)
+        if not ending and not control.lost:
+            self._count_fault(result.failure)
+        has_bad_node = not set(self._nodes).isdisjoint(bad_nodes(self.record.history.faults))
         end = AttemptEnd(
             result,
-            restart,
+            self._earlier_restarts + restart,
             max_restarts,
             previous_point=self._last_point,
             all_exited=control.all_exited,
             launcher_lost=bool(control.lost),
             ending_signals=ending,
+            scope=wrapper_link.scope(),
+            can_move=bool(has_bad_node and self._step and self._step.spares),
         )
-        restarts = False
+        action = Action.EXIT
         if result.stopped:
             failure_report.print_failures(None, reports)
             say(f"{result.text}; the training is not finished")
         elif result.failed:
             decision = decide_restart(end)
             debug("decision after the failure: %s, %s", decision.action.value, decision.reason)
-            self._last_point, restarts = result.point, decision.action == Action.RESTART
+            self._last_point, action = result.point, decision.action
             event = failure_report.explain(result, reports, decision.message, end.launcher_lost)
             self.record.write(event)
         first = self._ranks.states[0]
         self.record.write(events.End(result.code, first.step if first.call else None))
-        return RestartDecision(result.code if restarts else self._end_launch(end), restarts)
+        if action == Action.RESTART:
+            return RestartDecision(result.code, should_restart=True)
+        return RestartDecision(self._end_step(end, action))
+
+    def _count_fault(self, failure: Failure | None) -> None:
+        if failure and failure.may_be_nodes_fault:
+            own = (n for n, share in zip(self._nodes, self._shares) if failure.rank in share.ranks)
+            node = next(own, self._nodes[0])
+            count = self.record.history.faults.get(node, 0) + 1
+            self.write(events.Fault(node, f"rank {failure.rank} {failure.how}", count))
+
+    def _end_step(self, end: AttemptEnd, action: Action) -> int:
+        """Tell the wrapper whether a new step is due, and return the launchers' exit code."""
+        if self._step and end.launcher_lost and end.result.failed:
+            # Slurm answers a launcher's death with SIGTERM to the others, which asks for no stop.
+            self.record.flush()
+            return EXIT_LOST
+        code = self._end_launch(end)
+        if action == Action.MOVE:
+            wrapper_link.update(outcome=Outcome.MOVE, code=code, restarts=end.restart + 1)
+        else:
+            is_silent = end.result.failed and not end.all_exited and not end.ending_signals
+            wrapper_link.update(outcome=Outcome.SILENT if is_silent else Outcome.DECIDED, code=code)
+        return code
 
     def _record_signals(self, reports: Sequence[NodeReport]) -> set[str]:
         """Record the signals that only other hosts have received, and return all."""
@@ -206,7 +272,7 @@ class Coordinator:
             say(decision.message)
         if decision.action == Action.REQUEUE:
             time.sleep(_LOG_DELAY)
-            self._scheduler.requeue(end.terminated)
+            self._scheduler.requeue(end.terminated, avoid=bad_nodes(self.record.history.faults))
         return decision.code
 
 
@@ -232,7 +298,7 @@ class _HangWatch:
         if new := sorted(unreachable - self._unreachable):
             warn(
                 f"{listed(new)} is unreachable: its launcher is stopped, or the node is lost. "
-                "If it is lost, the job ends in a minute."
+                f"If it is lost, the {wrapper_link.scope()} ends in a minute."
             )
         self._unreachable, self._now = unreachable, self._now + receiver.interval
         self._act(decision := hangs.check(self.state, statuses, self._limits, self._now))

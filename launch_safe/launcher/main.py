@@ -9,7 +9,14 @@ from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.distributed import nested_launch
-from launch_safe.launcher import accelerate_cli, machine, output, remote_start, worker_spec
+from launch_safe.launcher import (
+    accelerate_cli,
+    machine,
+    output,
+    remote_start,
+    worker_spec,
+    wrapper_link,
+)
 from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.agent import Agent
 from launch_safe.launcher.command import Command
@@ -27,7 +34,7 @@ _PEER_START_WAIT = 3.0
 
 
 def launch(command: Command) -> int:
-    request = accelerate_cli.read_request(command.args)
+    request = wrapper_link.shrunk(accelerate_cli.read_request(command.args))
     resolved = accelerate_cli.resolve(command.args)
     if resolved.mode == Mode.STOCK and accelerate_cli.is_supported():
         return _run_stock(command, resolved)
@@ -48,6 +55,7 @@ def launch(command: Command) -> int:
     task = cluster.detect(env)
     debug("task: %s; inside a rank: %s; started by a launcher: %s", task, nested, bool(started))
     if not started and (launcher := remote_start.hostfile_launcher(resolved, request, task)):
+        wrapper_link.detach(command.options)
         if request.flags.machine_rank:
             say(f"machine 0 starts every node with {launcher}; nothing to do on this one")
             return 0
@@ -76,6 +84,11 @@ def launch(command: Command) -> int:
     if isinstance(placement, locate.StartStep):
         assert allocation
         return remote_start.in_allocation(command, allocation, placement.nodes)
+    is_whole_step = task and (placement == task or task.tasks == placement.tasks == 1)
+    if is_whole_step and not (command.options.dry_run or command.is_doctor):
+        wrapper_link.attach(command.options, resolved.args.max_restarts)
+    else:
+        wrapper_link.detach(command.options)
     slots = started.slots[placement.task or 0] if started and started.slots else None
     return Agent(command, request, resolved, placement, slots).run()
 
@@ -118,6 +131,7 @@ def _shell(request: Request, resolved: AccelerateArgs, allocation: Allocation) -
 
 def _run_stock(command: Command, resolved: AccelerateArgs) -> int:
     """Let Accelerate place the processes of a TPU, SageMaker or elastic job, with our guards."""
+    wrapper_link.detach(command.options)
     if command.options.dry_run:
         return remote_start.run(command, [Spec("accelerate launch", command.stock(), {})])
     scratch, env = tempfile.mkdtemp(prefix="launch-safe-"), dict(os.environ)

@@ -22,6 +22,7 @@ _REQUEUE_CODES = (exit_codes.REQUEUE_STOPPED, exit_codes.REQUEUE_TERMINATED)
 class Action(enum.Enum):
     EXIT = "exit"
     RESTART = "restart"
+    MOVE = "move"  # exit, so that the wrapper restarts with a spare in a bad node's place
     REQUEUE = "requeue"  # ask the scheduler, and then exit
 
 
@@ -44,6 +45,8 @@ class AttemptEnd:
     all_exited: bool = True
     launcher_lost: bool = False
     ending_signals: frozenset[int] = frozenset()  # that any launcher has received
+    scope: str = "job"  # what a lost launcher ends
+    can_move: bool = False  # a node is bad, and the wrapper has a spare
 
     @property
     def terminated(self) -> bool:
@@ -61,12 +64,15 @@ def decide_restart(end: AttemptEnd) -> Decision:
         "no restarts left": left <= 0,
     }
     if reason := next(filter(obstacles.get, obstacles), None):
-        return Decision(Action.EXIT, result.code, reason, "the job has ended")
+        scope = end.scope if end.launcher_lost or not end.all_exited else "job"
+        return Decision(Action.EXIT, result.code, reason, f"the {scope} has ended")
+    text = f"restart {end.restart + 1} of {end.max_restarts}"
+    if end.can_move:
+        return Decision(Action.MOVE, result.code, "a node is bad", text)
     if result.point and result.point == end.previous_point:
         unused = counted(left, "restart")
         text = f"it failed at the same step before, so the job ends with {unused} unused"
         return Decision(Action.EXIT, result.code, "the failure repeats", text)
-    text = f"restart {end.restart + 1} of {end.max_restarts}"
     return Decision(Action.RESTART, result.code, "restarts left", text)
 
 
@@ -97,6 +103,19 @@ def decide_requeue(
         code = exit_codes.REQUEUE_TERMINATED if end.terminated else exit_codes.REQUEUE_STOPPED
         return Decision(Action.EXIT, code, "the wrapper requeues")
     return Decision(Action.REQUEUE, code, "requeues left")
+
+
+def no_requeue_after_loss(history: History, options: Options, job: JobInfo | None) -> str | None:
+    """Return why the wrapper must not requeue the job if a launcher or a node is lost now."""
+    if not (job and job.batch):
+        return "it is no batch job"
+    if not options.requeue:
+        return "--requeue is off"
+    if job.requeues >= options.max_requeues:
+        return f"--max-requeues is {options.max_requeues}"
+    if history.idle_launches >= _MOST_IDLE_LAUNCHES:
+        return f"the last {_MOST_IDLE_LAUNCHES} launches saved no new step"
+    return None
 
 
 def _resume_advice(history: History) -> str:

@@ -45,6 +45,13 @@ class Failure:
     def cause(self) -> str:
         return self.error.type or self.how
 
+    @property
+    def may_be_nodes_fault(self) -> bool:
+        """Return whether a signal or a C++ exception has ended it, and no other rank's failure."""
+        error, number = self.error, self.code - 128
+        has_raised = error.type and number != signal.SIGABRT
+        return 0 < number < signal.NSIG and not (has_raised or error.collateral or error.timed_out)
+
 
 @dataclass(frozen=True)
 class FailurePoint:

@@ -35,6 +35,7 @@ class Launch:
     since: float = 0.0  # where the record tells: the run has no checkpoint from before this time
     # Runs that the record gives to other launches: whether each has our command and environment.
     others: dict[str, bool] = field(default_factory=dict)
+    follows_loss: bool = False  # ranks of an earlier launch or step may still run
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ class Plan(Event, name="plan"):
     command: str
     shape: str
     env: str
+    new_step: Optional[bool] = None  # it follows a step of the same launch
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,15 @@ class RankFailure(Failure, name="failure"):
     step: Optional[int]
     type: str
     place: str
+
+
+@dataclass(frozen=True)
+class Fault(Event, name="fault"):
+    """A failure that a node may be to blame for. The srun wrapper records these too."""
+
+    node: str
+    reason: str
+    count: int  # of the node's faults so far; see `steps.MOST_FAULTS`
 
 
 @dataclass(frozen=True)

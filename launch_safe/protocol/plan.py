@@ -133,6 +133,7 @@ class Plan:
     shares: list[TaskAssignment]
     count_source: str
     warnings: list[str]
+    node_names: tuple[str, ...] = ()  # the scheduler's, for each task
 
     @property
     def world_size(self) -> int:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import signal
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from launch_safe.protocol import events
 from launch_safe.protocol.config import CallHistory
+from launch_safe.protocol.exit_codes import EXIT_STOPPED
+from launch_safe.protocol.steps import Faults, bad_nodes
 from launch_safe.runs.state_folder import Entry
 
 # These bound what goes into rank 0's environment.
@@ -28,6 +31,8 @@ class History:
         self.last_commit: events.Commit | None = None
         self.last_commit_time = 0.0
         self.idle_launches = 0  # how many launches in a row, up to now, have saved nothing new
+        self.clean_ends = 0  # how many launches have finished or stopped, and so left no rank
+        self.faults: Faults = {}
         self._calls: dict[int, CallHistory] = defaultdict(CallHistory)
         # By call: the step at which it last began, and the step that a commit must exceed.
         self._starts: dict[int, int] = {}
@@ -45,7 +50,7 @@ class History:
         if isinstance(event, events.Plan):
             self.from_start = self.from_start or event.requeues == 0
             self.plan, self.finished, self.resumable = event, False, True
-            self.idle_launches += 1
+            self.idle_launches += not event.new_step
         elif isinstance(event, events.Attempt):
             self.result, self._is_short = None, False
         elif isinstance(event, events.Result):
@@ -64,8 +69,11 @@ class History:
             # It is reported before its save, so it counts only where no commit will be reported.
             if not event.call or (self.plan and "checkpoint" not in self.plan.guards):
                 self._count_save(event.call, event.step)
+        elif isinstance(event, events.Fault):
+            self.faults = {**self.faults, event.node: event.count}
         elif isinstance(event, events.End):
             self.finished = event.code == 0 and not self._is_short
+            self.clean_ends += event.code in (0, EXIT_STOPPED, 128 + signal.SIGTERM)
         if len(self._calls) > _MOST_CALLS:
             del self._calls[min(self._calls)]
 
@@ -123,7 +131,8 @@ def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
     reached: dict[int, int] = {}  # the furthest step of each `train()` call
     call, step, last, is_training = 0, 0, 0.0, False
     for entry in entries:
-        event = entry.event
+        if isinstance(event := entry.event, events.Fault):  # It may come long after the attempt.
+            continue
         if entry.attempt not in found:
             found[entry.attempt] = AttemptSummary(entry.attempt, entry.time)
             last, is_training, call = entry.time, False, 0
@@ -148,6 +157,12 @@ def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
             attempt.last_step = step = max(step, now)
             reached[call] = max(reached.get(call, 0), step)
     return list(found.values())
+
+
+def reasons_of_bad_nodes(entries: Sequence[Entry]) -> dict[str, list[str]]:
+    faults = [entry.event for entry in entries if isinstance(entry.event, events.Fault)]
+    bad = bad_nodes({fault.node: fault.count for fault in faults})
+    return {node: [fault.reason for fault in faults if fault.node == node] for node in bad}
 
 
 def _add_time(attempt: AttemptSummary, event: events.Event, passed: float, trains: bool) -> None:

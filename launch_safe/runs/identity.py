@@ -24,6 +24,7 @@ from pathlib import Path, PurePath
 from launch_safe import __version__, cluster
 from launch_safe.protocol import events
 from launch_safe.protocol.config import Launch
+from launch_safe.protocol.steps import StepStart, StepState
 from launch_safe.runs import state_folder
 from launch_safe.runs.history import History
 from launch_safe.util.log import debug
@@ -59,10 +60,15 @@ class Invocation:
     requeues: int = 0
     aliases: Sequence[str] = ()  # what else the scheduler calls this job
     began: Callable[[], float | None] = lambda: None  # asks the scheduler
+    step: StepStart | None = None  # from the srun wrapper
+
+    @property
+    def is_new_step(self) -> bool:
+        return bool(self.step and self.step.number)
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """The digests, with the names and the order of `events.Plan`."""
+        """The digests, with the names of `events.Plan`."""
         steady = sorted(f"{k}={v}" for k, v in self.env.items() if not _VOLATILE.search(k))
         return {
             "script": _digest(self.place, self.script[0]),
@@ -76,7 +82,7 @@ class Invocation:
 
     def plan(self, run: str, ranks: int, hosts: list[str], guards: list[str]) -> events.Plan:
         about = (run, self.job, self.requeues, self.script[0], ranks, hosts, guards, __version__)
-        return events.Plan(*about, *self.fingerprints.values())
+        return events.Plan(*about, **self.fingerprints, new_step=self.is_new_step or None)
 
 
 class RunRecord:
@@ -110,10 +116,12 @@ def open_run(launch: Invocation, state_dir: str | None) -> RunRecord:
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     if launch.job:  # Not random, so that it stays the same where no record can be kept.
         name = f"{launch.job}-{launch.fingerprints['shape'][:8]}"
+    last = launch.step.last if launch.step else StepState()
     for root in state_folder.roots(state_dir):
         try:
             runs, superseded = _runs_of_job(launch, root)
-            record = _earlier_run(launch, runs) or _new_run(launch, root, name)
+            record = _same_run(launch, root, last) or _earlier_run(launch, runs)
+            record = record or _new_run(launch, root, name)
             record.others = _others(launch, runs, superseded, record.run)
             state_folder.index(root / record.run, launch.aliases)
             break
@@ -121,8 +129,8 @@ def open_run(launch: Invocation, state_dir: str | None) -> RunRecord:
             reason = f"{error.filename}: {error.strerror}"
     else:
         warn(f"this run is not recorded ({reason}). Name a writable folder with --state-dir.")
-        record = RunRecord(name, None)
-    record.attempt = max(record.attempt, launch.requeues)
+        record = RunRecord(last.run or name, None)
+    record.attempt = max(record.attempt, launch.requeues, last.attempt + 1)
     return record
 
 
@@ -130,7 +138,7 @@ def describe(launch: Invocation, record: RunRecord) -> Launch:
     """Tell the ranks what they need to recognize their checkpoints."""
     digests, history = launch.fingerprints, record.history
     return Launch(
-        id=secrets.token_hex(8),
+        id=launch.step.launch if launch.step else secrets.token_hex(8),
         job=_digest(launch.job, digests["script"]) if launch.job else "",
         requeues=launch.requeues,
         command=digests["command"],
@@ -138,6 +146,7 @@ def describe(launch: Invocation, record: RunRecord) -> Launch:
         env=digests["env"],
         since=history.began - _CLOCK_SKEW if history.from_start else 0.0,
         others=record.others,
+        follows_loss=launch.is_new_step or history.clean_ends < launch.requeues,
     )
 
 
@@ -155,6 +164,15 @@ def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], l
         if began and state_folder.changed(folder) < began - _CLOCK_SKEW:
             (folder / _SUPERSEDED).touch()
     return {}, []
+
+
+def _same_run(launch: Invocation, root: Path, last: StepState) -> RunRecord | None:
+    """Return the run of the step before this one. Its lead may have had another state folder."""
+    if not last.run:
+        return None
+    (folder := root / last.run).mkdir(parents=True, exist_ok=True)
+    _claim(launch, folder)
+    return RunRecord(last.run, folder, _history(folder), last.certain)
 
 
 def _earlier_run(launch: Invocation, runs: dict[Path, History]) -> RunRecord | None:

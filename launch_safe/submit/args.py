@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.submit.limits import NODE_FLAGS
 from launch_safe.util import textfile
 from launch_safe.util.messages import warn
 from launch_safe.util.paths import absolute
@@ -129,12 +130,14 @@ def parse(program: str, argv: Sequence[str]) -> WrapperArgs:
         name, equals, value = word.partition("=")
         if word in ("--dry-run", "--dry_run"):
             args = args._replace(dry_run=True)
-        elif name not in ("--setup", "--prefix"):
+        elif name not in ("--setup", "--prefix") and name.replace("_", "-") not in NODE_FLAGS:
             args.flags.append(word)
         elif not (value := value if equals or not rest else rest.pop(0)).strip():
             raise LaunchError(f"{name} needs a value before the `--`.")
         elif name == "--setup":
             args = args._replace(setup=(args.setup or "") + read_setup(value))
+        elif name != "--prefix":  # They are the launcher's flags, but the wrapper acts on them.
+            args.words.insert(0, f"{name}={value}")
         elif program == "mpirun" and _is_open_mpi_prefix(value):
             args.flags.extend((name, value))
         else:

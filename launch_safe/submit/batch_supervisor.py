@@ -6,6 +6,9 @@ SIGUSR1 waits until one of them handles it.
 
 Launchers ask for a requeue with their exit code. After an out-of-memory kill anywhere in a step,
 srun exits with 1 whatever its tasks exit with. So those on this host also send it to a socket.
+
+In any other allocation the srun wrapper stays only if a new step may be due. srun then gets each
+signal as if it had been started directly.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ import socket
 import struct
 import subprocess
 import time
+from collections.abc import Callable, Sequence
 
 from launch_safe import cluster
 from launch_safe.cluster import block_sigterm
@@ -32,12 +36,13 @@ STOP_ASKED = PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before w
 _USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 # After this long, a step with no launcher on this host is taken to have them elsewhere.
 _START_TIME = 60.0
-_REQUEUE_TIMEOUT = 600.0
+CONTROLLER_TIMEOUT = 600.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 Program = enum.Enum("Program", "SRUN OPEN_MPI HYDRA")
 
 _pending: set[int] = set()  # signals that are not yet passed on
+_received: set[int] = set()
 
 
 def is_wanted() -> bool:
@@ -49,17 +54,80 @@ def prepare() -> dict[str, str]:
     if not is_wanted():
         return dict(os.environ)
     if os.environ.pop(STOP_ASKED, None):
-        _pending.add(signal.SIGUSR1)
-    for number in (*_USER_SIGNALS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda received, _: _pending.add(received))
+        _note(signal.SIGUSR1)
+    catch_signals()
     scheduler = cluster.scheduler(os.environ)
     return scheduler.launcher_env() | {SUPERVISED: f"{scheduler.job_id()} {os.getpid()}"}
 
 
+def _note(number: int, _: object = None) -> None:
+    _pending.add(number)
+    _received.add(number)
+
+
+def catch_signals(*more: int) -> None:
+    for number in (*_USER_SIGNALS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *more):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _note)
+
+
+def ending_signal() -> int:
+    """Return a signal with which this wrapper has been told to end, or 0."""
+    return max(_received - _USER_SIGNALS, default=0)
+
+
 def supervise(argv: list[str], env: Environment, program: Program) -> int:
-    if endings := _pending - _USER_SIGNALS:
-        return 128 + max(endings)
+    return finish(run(argv, env, program), env)
+
+
+def run(
+    argv: list[str], env: Environment, program: Program, is_stuck: Callable[[], bool] = bool
+) -> int:
+    """Run one step, and return its exit code. It is killed once `is_stuck` says so."""
+    if number := ending_signal():
+        return 128 + number
+    _pending.update(_received & {signal.SIGUSR1})  # A step may be lost before it has stopped.
+    code = _run_in_batch(argv, env, program, is_stuck) if is_wanted() else _run(argv, env, is_stuck)
+    return code if code >= 0 else 128 - code
+
+
+def finish(code: int, env: Environment, avoid: Sequence[str] = ()) -> int:
+    """Requeue the job if the launchers' code asks for it, and return the wrapper's."""
+    if code not in REQUEUE_CODES or not is_wanted():
+        return code
+    cluster.scheduler(env).requeue(code == REQUEUE_TERMINATED, CONTROLLER_TIMEOUT, avoid)
+    return 128 + signal.SIGTERM if code == REQUEUE_TERMINATED else EXIT_STOPPED
+
+
+def _wait(child: subprocess.Popen[bytes], is_stuck: Callable[[], bool]) -> None:
+    if is_stuck():
+        child.kill()  # srun has a child that then cancels the step.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(0.2)
+
+
+def _run(argv: list[str], env: Environment, is_stuck: Callable[[], bool]) -> int:
+    _pending.discard(signal.SIGUSR1)  # It would kill an srun that is starting.
+    child = subprocess.Popen(argv, env=env, close_fds=False)
+    while child.poll() is None:
+        for number in sorted(_pending):
+            _pending.discard(number)
+            if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
+                child.send_signal(number)
+        _wait(child, is_stuck)
+    return child.returncode
+
+
+def _is_in_foreground() -> bool:
+    """Return whether a terminal's Ctrl-C reaches our children without us."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _run_in_batch(
+    argv: list[str], env: Environment, program: Program, is_stuck: Callable[[], bool]
+) -> int:
     scheduler, listener = cluster.scheduler(env), socket.socket(socket.AF_UNIX)
     listener.setblocking(False)
     with contextlib.suppress(OSError):  # The exit code still serves.
@@ -77,14 +145,10 @@ def supervise(argv: list[str], env: Environment, program: Program) -> int:
     while child.poll() is None:
         for number in sorted(_pending):
             _pass_on(number, child, program, _launchers(env), time.monotonic() > started_by)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(0.2)
+        _wait(child, is_stuck)
     code = _requested_code(listener) or child.returncode
     debug("%s has exited with %d, which counts as %d", argv[0], child.returncode, code)
-    if code in REQUEUE_CODES:
-        scheduler.requeue(code == REQUEUE_TERMINATED, _REQUEUE_TIMEOUT)
-        return 128 + signal.SIGTERM if code == REQUEUE_TERMINATED else EXIT_STOPPED
-    return code if code >= 0 else 128 - code
+    return code
 
 
 def _launchers(env: Environment) -> list[int]:

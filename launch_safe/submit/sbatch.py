@@ -8,7 +8,7 @@ from pathlib import Path
 from launch_safe.cluster.slurm.requeue import resubmission_line
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Resubmission
-from launch_safe.submit import srun
+from launch_safe.submit import limits, srun
 from launch_safe.submit.args import WrapperArgs
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -31,7 +31,7 @@ def _directive(flag: srun.SlurmFlag) -> list[str]:
     return flag._replace(value=value).words
 
 
-def _directives(args: WrapperArgs, components: srun.Components, requeue: bool) -> list[str]:
+def _directives(args: WrapperArgs, components: srun.Components, switches: list[str]) -> list[str]:
     """Return the #SBATCH lines. sbatch's flags and its SBATCH_* variables both win over them."""
     lines = []
     for index, flags in enumerate(components):
@@ -44,7 +44,7 @@ def _directives(args: WrapperArgs, components: srun.Components, requeue: bool) -
             stem = os.path.splitext(os.path.basename(args.script() or ""))[0]
             name = re.sub(r"[^\w.-]", "_", stem, flags=re.ASCII) or "launch-safe"
             defaults = {"job-name": f"={name}", "open-mode": "=append"}
-            defaults |= {"requeue": ""} if requeue else {}
+            defaults |= dict.fromkeys(switches, "")
             lines += [f"--{key}{value}" for key, value in defaults.items() if key not in values]
     return [f"#SBATCH {line}\n" for line in lines]
 
@@ -57,6 +57,13 @@ def render(args: WrapperArgs, env: Mapping[str, str]) -> str:
     choices = ["no-requeue" if "SBATCH_NO_REQUEUE" in env else "requeue", *names]
     requeue = [name for name in choices if name.endswith("requeue")][-1] == "requeue"
     lasting = [[flag for flag in flags if flag.name not in _SUBMISSION] for flags in given]
+
+    asked = limits.read(args.words, env)
+    if asked.chooses_nodes:
+        size = srun.values_of(given[0]).get("nodes", "")
+        asked.check(int(size) if size.isdecimal() else None, len(given))
+    # Without --no-kill, Slurm itself requeues a job that loses a node, the batch host included.
+    switches = ["requeue"] * requeue + ["no-kill"] * asked.chooses_nodes
 
     shebang, *lines = read_template("ddp.sbatch").splitlines(keepends=True)
     body = "".join(lines[lines.index("\n") :])
@@ -71,7 +78,7 @@ def render(args: WrapperArgs, env: Mapping[str, str]) -> str:
     before, _, rest = body.partition(_SETUP)
     between, _, after = rest.partition(_LAUNCH)
     launch = args.again("srun", [])
-    head = [shebang, *_directives(args, lasting, requeue)]
+    head = [shebang, *_directives(args, lasting, switches)]
     return "".join([*head, before, *own, args.setup_lines(), between, launch, after])
 
 

@@ -30,8 +30,8 @@ _NEEDS_BINDING = re.compile(r"--num[-_][pm]\w*[= ]1\b|--gpu[-_]i")
 
 # The flags that the wrappers look for, and the shorter ones that would pass for abbreviations.
 _VALUED = """array begin chdir comment container container-image container-name cpus-per-gpu
-cpus-per-task deadline dependency distribution error export export-file gpu-bind gpus gpus-per-task
-het-group jobid job-name nodefile nodelist nodes ntasks ntasks-per-core ntasks-per-gpu
+cpus-per-task deadline dependency distribution error exclude export export-file gpu-bind gpus
+gpus-per-task het-group jobid job-name nodefile nodelist nodes ntasks ntasks-per-core ntasks-per-gpu
 ntasks-per-node ntasks-per-socket open-mode output signal tasks-per-node tres-bind tres-per-task
 wrap""".split()
 _SWITCHES = """contiguous exact exclusive hold kill-on-bad-exit label no-kill no-requeue overcommit
@@ -40,7 +40,7 @@ _LETTERS = {
     **{"a": "array", "b": "begin", "c": "cpus-per-task", "D": "chdir", "d": "dependency"},
     **{"e": "error", "F": "nodefile", "G": "gpus", "H": "hold", "J": "job-name"},
     **{"K": "kill-on-bad-exit", "m": "distribution", "N": "nodes", "n": "ntasks"},
-    **{"o": "output", "Q": "quiet", "W": "wait", "w": "nodelist"},
+    **{"k": "no-kill", "o": "output", "Q": "quiet", "W": "wait", "w": "nodelist", "x": "exclude"},
 }
 _VALUED_LETTERS = "AaBbCcDdeFGiJLMmNnopqrSTtwx"
 _OPTIONAL_LETTERS = "IKk"  # their value, if any, is in the same word

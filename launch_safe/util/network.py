@@ -18,6 +18,8 @@ _DERIVED_PORTS = 7
 _CONNECT_TIMEOUT = 3.0
 _BACKLOG = 65535  # The kernel lowers it to its own limit.
 _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+# A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 _IP = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -47,6 +49,15 @@ def connect(address: str, port: int) -> socket.socket | None:
         return socket.create_connection((address, port), _CONNECT_TIMEOUT)
     except (OSError, UnicodeError):
         return None
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Have the kernel close an idle connection whose peer has vanished."""
+    with contextlib.suppress(OSError):  # It has been reset, which its next read shows.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 def reachable(address: str, port: int) -> bool:

@@ -283,6 +283,13 @@ class ClusterSite(Site):
         self.run(line, host=host)
         self._undo.append(lambda: self.run(undo, host=host))
 
+    def lose(self, node, noticed=True, killed=True):
+        """Cut a node off for this test. `noticed`: Slurm knows at once, and not in 5 minutes."""
+        self._undo.append(lambda: self.cluster.revive(node))
+        self.cluster.kill(node) if killed else self.cluster.cut_off(node)
+        if noticed:
+            self.run(f"scontrol update NodeName={node} State=DOWN Reason=lost")
+
     def resolve(self, host, name, address):
         """Make `name` resolve to `address` on `host`, or with None to nothing."""
         path = self.cluster.host_files(host) / "hosts"

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from launch_safe.cluster import base
-from launch_safe.cluster.slurm import job, requeue
+from launch_safe.cluster.slurm import job, nodes, requeue
 from launch_safe.protocol.plan import Allocation, Environment, Placement, Resubmission, Starter
 from launch_safe.topology.hosts import env_number, expand_hostlist, number_in
 
@@ -90,6 +90,12 @@ class Slurm(base.Scheduler):
     def node_name(self) -> str:
         return self.env.get("SLURMD_NODENAME") or super().node_name()
 
+    def starter_address(self) -> str | None:
+        return self.env.get("SLURM_LAUNCH_NODE_IPADDR")
+
+    def failed_nodes(self, hosts: Sequence[str]) -> list[str]:
+        return nodes.failed(self.env, hosts)
+
     def without_inherited_step(self, ancestors: base.Ancestors) -> dict[str, str]:
         env = dict(self.env)
         # A batch script inherits the step variables of the task that submitted it.
@@ -164,8 +170,10 @@ class Slurm(base.Scheduler):
         is_batch = self.env.get("ENVIRONMENT") == "BATCH" or "HOME" not in self.env
         return bool(self.job_id() and (is_batch or requeue.resubmission(self.env)))
 
-    def requeue(self, terminated: bool, timeout: float = base.REQUEUE_TIMEOUT) -> bool:
-        return bool(self.job_id()) and requeue.requeue(self.env, terminated, timeout)
+    def requeue(
+        self, terminated: bool, timeout: float = base.REQUEUE_TIMEOUT, avoid: Sequence[str] = ()
+    ) -> bool:
+        return bool(self.job_id()) and requeue.requeue(self.env, terminated, timeout, avoid)
 
     def launcher_env(self) -> dict[str, str]:
         env = dict(self.env)

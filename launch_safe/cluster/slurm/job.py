@@ -76,6 +76,14 @@ class Job(dict[str, str]):
         minutes = _overtimes.get(key) or "0"
         return None if minutes == "UNLIMITED" else end + 60 * int(minutes)
 
+    def is_superseded(self) -> bool:
+        """Return whether it was requeued and has begun again, as a node that was cut off finds."""
+        return self["JobState"] in _LIVE and int(self["Restarts"]) > restarts(self.env)
+
+    def goes_on(self) -> bool:
+        """Return whether this run of the job is neither ending nor preempted."""
+        return self["JobState"] in _LIVE and not (self.is_superseded() or self._is_preempted())
+
     def is_requeued(self) -> bool:
         if self["JobState"] == "COMPLETING":
             return int(self["Restarts"]) > restarts(self.env) or not self["EndTime"].isdecimal()

@@ -5,6 +5,7 @@ What Slurm 22.05 does, and this module allows for:
 - `scontrol requeue` revives a cancelled job, so the job's state is read first.
 - A preempted job that exits within its grace time has just ended: Slurm does not requeue it.
 - A requeue sends SIGTERM to the whole job at once, the caller included.
+- Only a pending job's excluded nodes can be changed. It cannot start while the caller runs.
 - The next run truncates the logs, and a running job's open mode cannot be changed.
 
 Only a script from `launch-safe sbatch` is resubmitted. One of its lines exports a `Resubmission`,
@@ -19,15 +20,16 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from launch_safe.cluster.base import CommandError, NoAnswer
+from launch_safe.cluster.slurm import nodes
 from launch_safe.cluster.slurm.job import ERRORS, Job, restarts
 from launch_safe.protocol import codec, variables
 from launch_safe.protocol.plan import Environment, Resubmission
 from launch_safe.topology.planner import DEVICE_VARIABLES
 from launch_safe.util import procfs
-from launch_safe.util.messages import say, warn
+from launch_safe.util.messages import listed, say, warn
 
 _RESUBMISSION = variables.PRIVATE_PREFIX + "LINK"
 _EXPORT = f'export {_RESUBMISSION}="$SLURM_JOB_ID "'
@@ -40,9 +42,9 @@ _OF_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "S
 _STARTERS = ("srun\n", "mpirun\n", "mpiexec\n", "orterun\n", "prterun\n")
 
 
-def requeue(env: Environment, terminated: bool, timeout: float) -> bool:
+def requeue(env: Environment, terminated: bool, timeout: float, avoid: Sequence[str] = ()) -> bool:
     try:
-        return _requeue(Job(env, timeout), terminated)
+        return _requeue(Job(env, timeout), terminated, avoid)
     except NoAnswer as error:
         warn(
             f"job {env['SLURM_JOB_ID']} may not be requeued: {error}. If squeue shows neither it "
@@ -57,14 +59,19 @@ def requeue(env: Environment, terminated: bool, timeout: float) -> bool:
     return False
 
 
-def _requeue(job: Job, terminated: bool) -> bool:
+def _requeue(job: Job, terminated: bool, avoid: Sequence[str]) -> bool:
     name = job.name
     if job["BatchFlag"] == "0":
         say(f"job {name} is no batch job, so it cannot be requeued. Start it again with --resume.")
         return False
+    if job.is_superseded():
+        say(f"job {name} has been requeued already, and runs again")
+        return True
+    bad = nodes.replaceable(job, avoid)
     if job.is_requeued():
         say(f"Slurm has requeued job {name}")
         rename_logs(job)
+        _exclude(job, bad)
         return True
     if job.is_cancelled():
         say(f"job {name} was cancelled, so it is not requeued")
@@ -73,10 +80,11 @@ def _requeue(job: Job, terminated: bool) -> bool:
         say(f"SIGTERM came from neither a preemption nor the time limit: job {name} ends here")
         return False
     if job["Requeue"] == "0":
-        return _resubmit(job, "it has Requeue=0")
+        return _resubmit(job, "it has Requeue=0", bad)
     renamed = rename_logs(job)
     try:
         if _ask_for_requeue(job):
+            _exclude(job, bad)
             return True
     except NoAnswer:  # The requeue may yet happen, so no other job must follow this one.
         raise
@@ -84,7 +92,7 @@ def _requeue(job: Job, terminated: bool) -> bool:
         if job.refresh().is_requeued():
             return True
         _restore_logs(renamed)
-        return _resubmit(job, str(error))
+        return _resubmit(job, str(error), bad)
     _restore_logs(renamed)
     say(f"job {name} was cancelled, so it is not requeued")
     return False
@@ -105,6 +113,17 @@ def _ask_for_requeue(job: Job) -> bool:
     return False
 
 
+def _exclude(job: Job, bad: Sequence[str]) -> None:
+    if not bad:
+        return
+    names = ",".join([*nodes.listed_in(job, "ExcNodeList"), *bad])
+    try:
+        job.run(["scontrol", "update", f"JobId={job.name}", f"ExcNodeList={names}"], job.env)
+        say(f"job {job.name} will not run on {listed(bad)} again")
+    except CommandError as error:
+        warn(f"job {job.name} may run on {listed(bad)} again: {error}.")
+
+
 def resubmission(env: Environment) -> Resubmission | None:
     job, _, text = env.get(_RESUBMISSION, "").partition(" ")
     if job == env.get("SLURM_JOB_ID"):
@@ -117,7 +136,7 @@ def resubmission_line(record: Resubmission) -> str:
     return _EXPORT + shlex.quote(json.dumps(record))
 
 
-def _resubmit(job: Job, cause: str) -> bool:
+def _resubmit(job: Job, cause: str, bad: Sequence[str]) -> bool:
     refusal = f"Slurm will not requeue job {job.name} ({cause})"
     if not (own := resubmission(job.env)):
         warn(
@@ -126,7 +145,7 @@ def _resubmit(job: Job, cause: str) -> bool:
         )
         return False
     requeues = own.requeues + restarts(job.env) + 1
-    successor = _submit(job, Resubmission(own.flags, own.first or job["JobId"], requeues))
+    successor = _submit(job, Resubmission(own.flags, own.first or job["JobId"], requeues), bad)
     with contextlib.suppress(CommandError):
         if job.refresh().is_cancelled():
             job.run(["scancel", successor], job.env)
@@ -136,12 +155,14 @@ def _resubmit(job: Job, cause: str) -> bool:
     return True
 
 
-def _submit(job: Job, record: Resubmission) -> str:
+def _submit(job: Job, record: Resubmission, bad: Sequence[str]) -> str:
     """Submit the job that follows this one, and return its id."""
     flags = ["--parsable", f"--dependency=afterany:{job.name}", f"--chdir={job['WorkDir']}"]
     flags.append("--open-mode=append")
+    if "HetJobId" not in job and (excluded := [*nodes.listed_in(job, "ExcNodeList"), *bad]):
+        flags.append(f"--exclude={','.join(excluded)}")
     for flag, stream in (("output", "StdOut"), ("error", "StdErr")):
-        flags.append(f"--{flag}={_log_path(job, stream).replace('%', '%%')}")
+        flags.append(f"--{flag}={log_path(job, stream).replace('%', '%%')}")
     line = resubmission_line(record)
     if "ArrayTaskId" in job:
         flags.append(f"--array={job['ArrayTaskId']}")
@@ -169,7 +190,7 @@ def rename_logs(job: Job) -> dict[str, str]:
     """
     paths = list(_redirections(job["JobId"]))
     if not _appends(job):
-        paths += (_log_path(job, stream) for stream in ("StdOut", "StdErr"))
+        paths += (log_path(job, stream) for stream in ("StdOut", "StdErr"))
     renamed = {}
     for path in filter(os.path.isfile, dict.fromkeys(map(os.path.realpath, paths))):
         names = (f"{path}.{number}" for number in itertools.count(1))
@@ -202,7 +223,7 @@ def _appends(job: Job) -> bool:
     return False
 
 
-def _log_path(job: Job, stream: str) -> str:
+def log_path(job: Job, stream: str) -> str:
     """Return a log's path, with the patterns filled in that scontrol leaves as they are."""
     values = {
         **dict.fromkeys("jJ", job["JobId"]),

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launch_safe.checkpoint import files, layouts, placement, staging, transfer, validate
+from launch_safe.checkpoint import fence, files, layouts, placement, staging, transfer, validate
 from launch_safe.checkpoint.errors import collective_errors
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import WEIGHT_SHARD
@@ -82,6 +82,7 @@ def _staged(folder: Path) -> Iterator[Path]:
     stage = staging.Staging.new(folder)
     draft = stage.root / "model"
     try:
+        fence.put_up(folder)
         staging.recover(folder)
         staging.clear_old(folder)
         stage.create(draft.name, context.run_id())
@@ -92,6 +93,7 @@ def _staged(folder: Path) -> Iterator[Path]:
         fs.fsync_all(draft, written)
         validate.check_written(draft, written)
         stage.prepare(record := staging.PrepareRecord("", draft.name, ".", staging.Mode.MERGE))
+        fence.check(folder, stage.discard)
         stage.commit(record)
     except BaseException:
         stage.abandon()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,3 +73,12 @@ class RendezvousResult:
     @property
     def is_lead(self) -> bool:
         return self.index == 0
+
+
+def name_of(index: int, host: str) -> str:
+    return f"launcher {index} ({host})"
+
+
+def index_in(name: str) -> int:
+    """Return the index in a launcher's name. Any other name is of a process of the lead's."""
+    return int(found[1]) if (found := re.match("launcher ([0-9]+) ", name)) else 0

@@ -21,7 +21,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launch_safe.distributed.store import Store, StoreError
-from launch_safe.launcher.rendezvous import WIDEN_AFTER, RendezvousParams, RendezvousResult, lead
+from launch_safe.launcher.rendezvous import (
+    WIDEN_AFTER,
+    RendezvousParams,
+    RendezvousResult,
+    lead,
+    name_of,
+)
 from launch_safe.launcher.rendezvous.liveness import Liveness
 from launch_safe.protocol import rendezvous as keys
 from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
@@ -164,7 +170,7 @@ class Follower:
         try:
             return self._await_plan(index, found)
         except StoreError as error:
-            text = f"{_name(0, found.hello.host)} ended before the start."
+            text = f"{name_of(0, found.hello.host)} ended before the start."
             raise LaunchError(text, EXIT_LOST) from error
 
     def _search(self, hosts: Iterable[str]) -> None:
@@ -227,8 +233,10 @@ class Follower:
         if index >= placement.tasks or not store.is_first(keys.INDEX_CLAIMS.of(index)):
             self._index_is_taken = True
             return None
-        name, port = _name(index, task.host), hello.liveness_port
-        if not self._liveness.attach(found.address, port, hello.token, name, _name(0, hello.host)):
+        name, port = name_of(index, task.host), hello.liveness_port
+        if not self._liveness.attach(
+            found.address, port, hello.token, name, name_of(0, hello.host)
+        ):
             store.say_once(
                 f"warning: {name} cannot connect to {found.address} port {port}, and keeps trying. "
                 "Until it does, the job will not notice if that launcher is lost.",
@@ -267,7 +275,3 @@ class Follower:
         if local.assignment.node == 0 or network.is_loopback(own_address):
             own_address = local.lead_address
         return RendezvousResult(index, local, store, self._liveness, own_address)
-
-
-def _name(index: int, host: str) -> str:
-    return f"launcher {index} ({host})"

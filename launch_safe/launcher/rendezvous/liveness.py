@@ -15,8 +15,6 @@ from launch_safe.util import network
 from launch_safe.util.log import debug
 from launch_safe.util.threads import start_thread
 
-# A node is lost after 10 s of silence and then 10 unanswered probes, 5 s apart.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 _RETRY_INTERVAL = 2.0
 
 
@@ -57,11 +55,7 @@ class Liveness:
         return False
 
     def _add(self, connection: socket.socket, name: str) -> None:
-        with contextlib.suppress(OSError):  # It has been reset, which `_watch` is about to see.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _KEEPALIVE.items():
-                if hasattr(socket, option):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        network.keep_alive(connection)
         self._selector.register(connection, selectors.EVENT_READ, name)
 
     def _accept(self) -> None:
