@@ -10,6 +10,7 @@ attempts after it has written the fence. So either the check fails, or the stagi
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -83,3 +84,10 @@ def put_up(folder: Path) -> None:
         with AtomicWrite(folder / FILE, fs.move_file) as temporary:
             fs.write(Path(temporary), codec.dumps(replace(own, time=time.time())))
         fs.fsync(folder)
+
+
+def remove_if_alone(folder: Path) -> None:
+    """Remove a fence that guards nothing: scripts may refuse a folder that is not empty."""
+    with contextlib.suppress(OSError):
+        if fs.listing(folder) == [FILE]:
+            (folder / FILE).unlink()

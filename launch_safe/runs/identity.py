@@ -130,7 +130,9 @@ def open_run(launch: Invocation, state_dir: str | None) -> RunRecord:
     else:
         warn(f"this run is not recorded ({reason}). Name a writable folder with --state-dir.")
         record = RunRecord(last.run or name, None)
-    record.attempt = max(record.attempt, launch.requeues, last.attempt + 1)
+    # A lead that could not report leaves `last` behind, and this attempt must still resume.
+    least = launch.requeues + (launch.step.number if launch.step else 0)
+    record.attempt = max(record.attempt, least, last.attempt + 1)
     return record
 
 

@@ -10,6 +10,9 @@ from launch_safe.distributed.connections import TokenListener
 from launch_safe.protocol import codec
 from launch_safe.protocol.steps import StepState
 from launch_safe.util import network
+from launch_safe.util.polling import poll
+
+_LAST_LINES = 2.0
 
 
 class LeadListener:
@@ -47,7 +50,14 @@ class LeadListener:
         with contextlib.suppress(ValueError):  # A container may have another release.
             self.state = codec.loads(StepState, lines[-1]) if lines else self.state
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """Read the last lines, which srun's exit may have overtaken, and close."""
+
+        def has_all() -> bool:
+            self.read()
+            return self.lead_is_gone or not self._lead
+
+        poll(has_all, timeout=_LAST_LINES)
         self._listener.close()
         if self._lead:
             self._lead.close()

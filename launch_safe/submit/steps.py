@@ -54,6 +54,7 @@ class Steps:
         self._slurm = slurm = Slurm(env)
         self._launch, self._began, self._number = secrets.token_hex(8), time.monotonic(), 0
         self._nodes, self._spares = place.first, place.spares
+        self._lost: set[str] = set()
         allocation, job, is_batch = slurm.allocation(), slurm.job(), batch_supervisor.is_wanted()
         self._is_alone = bool(allocation and allocation.hosts == (slurm.node_name(),))
         may_requeue = is_batch and limits.requeue and job and job.requeues < limits.max_requeues
@@ -87,15 +88,14 @@ class Steps:
             nonlocal gone_at
             listener.read()
             if self._watchers:
-                self._watchers.keep(self._nodes, self._spares, listener.state or self._state)
+                self._watchers.keep(self._lost, listener.state or self._state)
             is_decided = listener.state and listener.state.outcome == Outcome.DECIDED
             is_due = listener.lead_is_gone and not is_decided
             gone_at = min(gone_at, time.monotonic()) if is_due else math.inf
             return time.monotonic() > gone_at + _AFTER_LEAD
 
         code = batch_supervisor.run(argv, env, Program.SRUN, is_stuck)
-        listener.read()
-        listener.close()
+        listener.finish()
         if state := listener.state:
             lead = state.nodes[0] if state.nodes and state.outcome == Outcome.RUNNING else None
             known = self._state.faults  # A lead on another node may have another record.
@@ -150,6 +150,7 @@ class Steps:
             elif end.lost_launcher:
                 say("no new step is started, since the job or its wrapper was told to end")
             return 128 + n if (n := batch_supervisor.ending_signal()) else end.plain_code
+        self._lost.update(lost)
         self._count_faults(end, lost)
         decision = step_policy.decide(replace(end, state=self._state, lost=tuple(lost)))
         debug("decision after the step: %s, %s", decision.action.value, decision.reason)

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from launch_safe.cluster.slurm import Slurm, nodes, requeue
@@ -40,25 +40,26 @@ class Watchers:
     def __init__(self, env: Environment, needs_no_kill: bool) -> None:
         self._env, self._needs_no_kill = env, needs_no_kill
         self._is_wanted: bool | None = None  # asked once the first step is under way
-        self._nodes: tuple[str, ...] = ()  # of the step that they were chosen for
+        allocation, self._host = Slurm(env).allocation(), Slurm(env).node_name()
+        self._others = [n for n in (allocation.hosts if allocation else ()) if n != self._host]
+        self._chosen: set[str] = set()
         self._steps: dict[str, subprocess.Popen[bytes]] = {}
         self._sent: tuple[float, Watch | None] = (0.0, None)
 
-    def keep(self, active: Sequence[str], spares: Sequence[str], state: StepState) -> None:
-        """Start them if the nodes have changed, and write to them if that is due."""
-        own, host = (*active, *spares) or state.nodes, Slurm(self._env).node_name()
-        if own != self._nodes and (others := [node for node in own if node != host]):
-            self.stop()
-            self._nodes = own
+    def keep(self, lost: Collection[str], state: StepState) -> None:
+        """Start them, or others for those that are lost, and write to them if that is due."""
+        sound = [node for node in self._others if node not in lost]
+        for node in {*sound[:1], *sound[-1:]} - self._chosen:
+            self._chosen.add(node)
             if self._wanted():
-                self._steps = {node: self._start(node) for node in {others[0], others[-1]}}
+                self._steps[node] = self._start(node)
         for node, step in list(self._steps.items()):
             if step.poll() is not None:
                 del self._steps[node]
-                if not self._steps and step.returncode in (1, 2, 126, 127):
+                if not self._steps and node not in lost and step.returncode in (1, 2, 126, 127):
                     warn(
-                        f"the watcher on {node} has ended with code {step.returncode}. If {host}, "
-                        "the batch host, is lost, the job will stay idle: cancel it then."
+                        f"the watcher on {node} has ended with code {step.returncode}. If "
+                        f"{self._host}, the batch host, is lost, the job will stay idle: cancel it then."
                     )
         watch, now = Watch(tuple(sorted(self._steps)), state), time.monotonic()
         if watch != self._sent[1] or now > self._sent[0] + _INTERVAL:
@@ -104,8 +105,6 @@ class Watchers:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 step.wait(max(give_up - time.monotonic(), 0))
             step.kill()
-            step.communicate()
-        self._steps = {}
 
 
 def record(state: StepState, news: Iterable[events.Event]) -> None:

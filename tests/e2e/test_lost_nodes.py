@@ -17,6 +17,7 @@ class Job:
 
     def __init__(self, site, line):
         self.site, self.shell, self.id = site, None, None
+        site.env["LAUNCH_SAFE_STATE_DIR"] = "state"
         if "sbatch" in line:
             self.id = site.submit(line)
         else:
@@ -46,12 +47,12 @@ class Job:
     def end(self):
         """Wait for the end, and return the state, the count of requeues and the exit code."""
         try:
-            until(lambda: not self.site.run("squeue -h").text, 150)
+            self.site.run("while squeue -h | grep -q .; do sleep 0.2; done", timeout=150)
         finally:
             print(self.log)
         if self.shell:
             return self.shell.wait(None).code
-        fields = self.site.run(f"scontrol show job {self.id}").text.split()
+        fields = self.site.run(f"scontrol --oneliner show job {self.id}").text.split()
         shown = dict(field.split("=", 1) for field in fields if "=" in field)
         return shown["JobState"], int(shown["Restarts"]), int(shown["ExitCode"].split(":")[0])
 
@@ -112,7 +113,6 @@ def test_the_training_outlives_the_lead_and_another_launcher(site, unbroken):
 @pytest.mark.parametrize("state", ["state", "$PRIVATE/state"])
 def test_the_training_outlives_the_leads_node_and_its_private_disk(site, unbroken, state):
     line = f"salloc -N3 --no-kill launch-safe srun -- --spare-nodes 1 --state-dir {state}"
-    site.env["LAUNCH_SAFE_STATE_DIR"] = "state"
     job = training(site, line, 2, folder="$PRIVATE/out")
     job.ranks(0, 2)
     site.lose("n1")

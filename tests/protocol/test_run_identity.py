@@ -6,6 +6,7 @@ import time
 import pytest
 
 from launch_safe.protocol import events
+from launch_safe.protocol.steps import StepStart, StepState
 from launch_safe.runs import identity, state_folder
 
 
@@ -59,3 +60,23 @@ def test_a_jobs_only_run_is_found_under_other_arguments(launch):
     first = launch("t.py")
     again = launch("t.py --resume_from out/checkpoint-8", 1)
     assert (again.run, again.certain) == (first.run, False)
+
+
+@pytest.mark.parametrize("folder", ["", "another node's"])
+def test_a_new_step_goes_on_with_its_run(launch, tmp_path, folder):
+    first = launch("t.py", code=1)
+    step = StepStart("7", "id", "", 0, "", number=1, last=StepState(run=first.run, attempt=0))
+    given = identity.Invocation(["t.py"], {}, "7", "c", step=step)
+    again = identity.open_run(given, str(tmp_path / folder))
+    told = identity.describe(given, again)
+    assert (again.run, again.attempt, told.id, told.follows_loss) == (first.run, 1, "id", True)
+
+
+@pytest.mark.parametrize(("code", "follows_loss"), [(75, False), (143, False), (1, True)])
+def test_ranks_of_an_earlier_launch_may_still_run_unless_it_stopped(
+    launch, tmp_path, code, follows_loss
+):
+    launch("t.py", code=code)
+    given = identity.Invocation(["t.py"], {}, "7", "c", 1)
+    told = identity.describe(given, identity.open_run(given, str(tmp_path)))
+    assert told.follows_loss == follows_loss

@@ -166,3 +166,27 @@ def test_the_log_of_open_mpi_5s_mpirun_is_kept(slurm):
         fields = job.Job(slurm.env)
         fields["JobId"] = number
         assert requeue.rename_logs(fields) == {log.name: f"{log.name}.1"}
+
+
+def test_a_node_that_was_cut_off_does_not_requeue_its_successor(slurm):
+    record = slurm.folder / "record"
+    record.write_text(record.read_text().replace("Restarts=0", "Restarts=1"))
+    assert Slurm(slurm.env).requeue(False)
+    assert slurm.requeues == 0
+
+
+@pytest.mark.parametrize(
+    ("other", "excluded"),
+    [
+        ("n3 alloc 8 gpu:8(S:1) (null)", True),
+        ("n3 idle 8 gpu:4 (null)", False),
+        ("n3 drain 8 gpu:8 (null)", False),
+        ("n3 idle* 8 gpu:8 (null)", False),
+    ],
+)
+def test_a_bad_node_is_left_out_only_if_another_can_replace_it(slurm, other, excluded):
+    listing = f"n1 alloc 8 gpu:8(S:0) (null)\nn2 alloc 8 gpu:8(S:0) (null)\n{other}"
+    slurm.write("sinfo", f"#!/bin/sh\necho '{listing}'").chmod(0o755)
+    slurm.set_job(requeue=0)
+    assert Slurm(slurm.env | {"SLURM_JOB_NODELIST": "n[1-2]"}).requeue(False, avoid=["n2"])
+    assert ("--exclude=n2" in slurm.submitted) == excluded

@@ -37,6 +37,8 @@ EXIT, RESTART, REQUEUE = Action.EXIT, Action.RESTART, Action.REQUEUE
         (CRASH, {"launcher_lost": True}, EXIT, "a launcher is lost"),
         (CRASH, {"ending_signals": {SIGINT}}, EXIT, "told to end"),
         (AttemptResult(126), {}, EXIT, "not restartable"),
+        (CRASH, {"can_move": True, "previous_point": POINT}, Action.MOVE, "a node is bad"),
+        (CRASH, {"can_move": True, "restart": 2}, EXIT, "no restarts left"),
     ],
 )
 def test_restart(result, state, action, reason):

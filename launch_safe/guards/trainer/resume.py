@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from launch_safe.checkpoint import files, layouts, staging, storage_groups, validate
+from launch_safe.checkpoint import fence, files, layouts, staging, storage_groups, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import Role
 from launch_safe.checkpoint.layouts.trainer import STATE_FILE
@@ -282,6 +282,7 @@ def _recover(folder: Path) -> None:
     # The example scripts refuse a folder that holds no checkpoint and is not empty.
     if not validate.candidates(folder, layouts.TRAINER):
         staging.clear_old(folder)
+        fence.remove_if_alone(folder)
         for root in staging.leftovers(folder):
             say(f"{root} is an unfinished save. If no job is writing it, it can be deleted.")
 
