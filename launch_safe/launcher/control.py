@@ -173,7 +173,8 @@ class ControlClient(LocalControl):
             self._store.set(attempt.DECISION, decision)
 
     def say(self, text: str, topic: str) -> None:
-        self._requests.put(lambda: self._rendezvous.store.say_once(text, topic))
+        # After a loss, a scheduler's SIGTERM would be announced as a stop with a save.
+        self._requests.put(lambda: self.lost or self._rendezvous.store.say_once(text, topic))
 
     def check_liveness(self) -> None:
         if (closed := self._rendezvous.liveness.closed) and not self.lost:

@@ -48,7 +48,7 @@ class StepEnd:
         if self.reported:
             return self.state.outcome in (Outcome.RUNNING, Outcome.LOST)
         # No rank has started. A command that has started before is not at fault itself.
-        return self.code == KILLED or self.number > 0
+        return self.code == KILLED or (self.code != 0 and self.number > 0)
 
     @property
     def plain_code(self) -> int:

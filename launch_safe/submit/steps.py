@@ -129,16 +129,19 @@ class Steps:
         state = end.state
         if end.reported:
             is_refused = not state.nodes and end.code == EXIT_REFUSED
-            is_over = state.outcome == Outcome.DECIDED or is_refused or end.code == 0
+            is_over = state.outcome == Outcome.DECIDED or is_refused
         else:
-            is_over = end.code in (0, EXIT_REFUSED, *REQUEUE_CODES)
+            is_over = end.code in (EXIT_REFUSED, *REQUEUE_CODES) or (
+                self._is_alone and not end.code
+            )
             is_over = is_over or bool(batch_supervisor.ending_signal())
         if is_over:
-            code = state.code if end.reported and state.code in REQUEUE_CODES else end.code
+            is_clearer = end.reported and (state.code in REQUEUE_CODES or not end.code)
+            code = state.code if is_clearer else end.code
             return batch_supervisor.finish(code, self._env, bad_nodes(state.faults))
         try:
             job = Job(self._env, CONTROLLER_TIMEOUT if end.reported or end.lost_launcher else 0)
-            lost = self._lost_nodes(job) if self._goes_on(job) else []
+            lost = self._lost_nodes(job, end) if self._goes_on(job) else []
             goes_on = self._goes_on(job.refresh())
         except ERRORS as error:
             if end.lost_launcher:
@@ -167,10 +170,14 @@ class Steps:
     def _goes_on(self, job: Job) -> bool:
         return job.goes_on() and not batch_supervisor.ending_signal()
 
-    def _lost_nodes(self, job: Job) -> list[str]:
+    def _lost_nodes(self, job: Job, end: StepEnd) -> list[str]:
         own, left = [*self._nodes, *self._spares], set(nodes.listed_in(job, "NodeList"))
         if self._is_alone:
             return []
+        if (
+            not end.reported and not end.code
+        ):  # srun also exits with 0 if all its nodes have failed.
+            return [node for node in self._nodes if node not in left]
         sound = nodes.answering(self._env, [node for node in own if node in left])
         if not sound and self._slurm.node_name() in left.intersection(own):
             # This host runs, so the fault is the probe's or the controller's.

@@ -30,6 +30,7 @@ from launch_safe.util.messages import say, warn
 _INTERVAL, _SILENCE, _LONGEST_PAUSE = 2.0, 6.0, 30.0
 _END = b"end"
 _STOP_TIMEOUT = 5.0
+_NOT_STARTED = (1, 2, 126, 127)  # the exit codes of srun, Python and the shell
 # Until Python has started, `scancel --signal=USR1` must not end it.
 _START = 'trap "" USR1 USR2; exec "$0" -m launch_safe.submit.watchers'
 
@@ -56,10 +57,11 @@ class Watchers:
         for node, step in list(self._steps.items()):
             if step.poll() is not None:
                 del self._steps[node]
-                if not self._steps and node not in lost and step.returncode in (1, 2, 126, 127):
+                if step.returncode in _NOT_STARTED and node not in lost and not self._steps:
                     warn(
                         f"the watcher on {node} has ended with code {step.returncode}. If "
-                        f"{self._host}, the batch host, is lost, the job will stay idle: cancel it then."
+                        f"{self._host}, the batch host, is lost, the job will stay idle: cancel "
+                        "it then."
                     )
         watch, now = Watch(tuple(sorted(self._steps)), state), time.monotonic()
         if watch != self._sent[1] or now > self._sent[0] + _INTERVAL:

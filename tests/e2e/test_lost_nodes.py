@@ -39,6 +39,7 @@ class Job:
         try:
             return until(found, timeout)
         except AssertionError:
+            self.site.run(f"squeue; sinfo; tail -n20 {self.site.cluster.root}/log/slurm*")
             pytest.fail(f"attempt {attempt} has not begun:\n{self.log}")
 
     def kill(self, pid):
@@ -161,7 +162,7 @@ def test_a_lost_node_is_left_out_of_the_requeue_before_slurm_has_noticed(site):
     site.lose("n2", noticed=False)
     until(lambda: "will not run on n2 again" in job.log, 150)
     site.cluster.revive("n2")
-    assert hosts(job.ranks(1, 2)) == "n1 n3"
+    assert hosts(job.ranks(1, 2, 40)) == "n1 n3"
 
 
 @matrix
@@ -175,8 +176,8 @@ def test_a_job_that_cannot_be_requeued_gives_its_nodes_up_with_its_batch_host(
     job.ranks(0, 2)
     site.lose("n1")
     site.write("end-1", "")
+    until(lambda: "n1, the batch host, is lost" in job.log, 20)
     assert job.end()[0] == "CANCELLED"
-    assert "n1, the batch host, is lost" in job.log
     assert hosts(site.records()) == ("n1 n2 n2 n3" if followed else "n1 n2")
 
 
@@ -187,7 +188,8 @@ def test_without_the_watchers_a_job_outlives_its_batch_host_with_nothing_to_do(s
     site.run("scancel --signal=KILL $(squeue -hs -o '%i %j' | awk '/launch-safe/ {print $1}')")
     site.lose("n1")
     with pytest.raises(AssertionError):
-        until(lambda: site.jobs()[job.id] != ("RUNNING", 0), 20)
+        until(lambda: "batch host" in job.log, 20)
+    assert site.jobs()[job.id] == ("RUNNING", 0)
 
 
 @matrix
@@ -286,3 +288,17 @@ def test_a_node_that_was_cut_off_cannot_commit_over_its_successor(site, fenced, 
     until(lambda: not site.alive([old["pid"]]))
     assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-12"]
     assert ((out / "checkpoint-12/launch-safe.json").read_text() == final) == fenced
+
+
+@matrix
+@pytest.mark.parametrize("early", [False, True], ids=["", "before the lead has reported"])
+def test_a_step_whose_only_node_is_lost_has_not_succeeded(site, early):
+    prefix = "--prefix \"sh -c 'touch began; sleep 300'\"" * early
+    job = Job(
+        site,
+        f"salloc -N2 --no-kill launch-safe srun -N1 -w n1 {prefix} -- --max_restarts 1 {WAITING}",
+    )
+    until((site.folder / "began").exists) if early else job.ranks(0, 1)
+    site.lose("n1")
+    assert job.end() == 1
+    assert "n1 is lost, and no spare node is left; the job has ended" in job.log

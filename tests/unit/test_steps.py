@@ -50,6 +50,8 @@ def variables(text):
         ({"attempt": -1}, {"reported": False, "code": 9}, "exit 9  0"),
         ({"attempt": -1, "restarts": 1}, {"reported": False}, "exit 137  0"),
         ({}, {"reported": False, "code": 1, "number": 1}, "step 1 ab 1"),
+        ({}, {"reported": False, "code": 0, "number": 1}, "exit 0  0"),
+        ({"no_requeue": "off"}, {"code": 0, "lost": "ab"}, "exit 1  0"),
     ],
 )  # fmt: skip
 def test_what_follows_a_step(state, end, expected):
