@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import time
 
 import pytest
 from harness import by_hand, shared_job, until
@@ -161,8 +162,9 @@ def test_a_lost_node_is_left_out_of_the_requeue_before_slurm_has_noticed(site):
     job.ranks(0, 2)
     site.lose("n2", noticed=False)
     until(lambda: "will not run on n2 again" in job.log, 150)
+    time.sleep(2)  # Slurm 22.05 drops a job whose node it marks down in the second of its requeue.
     site.cluster.revive("n2")
-    assert hosts(job.ranks(1, 2, 40)) == "n1 n3"
+    assert hosts(job.ranks(1, 2)) == "n1 n3"
 
 
 @matrix
@@ -302,3 +304,56 @@ def test_a_step_whose_only_node_is_lost_has_not_succeeded(site, early):
     site.lose("n1")
     assert job.end() == 1
     assert "n1 is lost, and no spare node is left; the job has ended" in job.log
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [
+        ("--gpus-per-node 2 -c 4 --exclusive", 4),
+        ("--ntasks-per-node 2 --gpus-per-task 1 -c 4", 4),
+        ("--gpus 6 --array 5", 4),
+        ("-n 3 -c 8 --export=NONE", 2),
+    ],
+)
+def test_a_new_step_has_the_tasks_and_gpus_of_the_first(site, shape, count):
+    def given(ranks):
+        names = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_PER_TASK", "LOCAL_RANK")
+        return [[rank["env"].get(name) for name in names] for rank in ranks]
+
+    job = Job(site, f"{SBATCH} -N3 {shape} -- --spare-nodes 1 {WAITING}")
+    before = job.ranks(0, count)
+    site.lose("n2")
+    after = job.ranks(1, count)
+    assert (given(after), after[-1]["host"]) == (given(before), "n3")
+    assert "watcher" not in job.log
+
+
+@matrix
+@pytest.mark.parametrize("node", ["n1", "n2"])
+def test_a_launcher_that_is_killed_as_it_starts_uses_a_restart(site, node):
+    job = Job(site, f"{SBATCH} -N2 -- --max_restarts 1 {WAITING}")
+    find = "pgrep --ns $$ --nslist uts -f '^[^ ]*python[^ ]* -m launch_safe --max'"
+    job.kill(site.run(f"until {find}; do sleep 0.05; done", host=node).text.split()[0])
+    assert hosts(job.ranks(1, 2)) == "n1 n2"
+    assert "restart 1 of 1" in job.log
+
+
+@matrix
+def test_a_new_step_keeps_a_request_to_stop(site):
+    job = training(site, f"{SBATCH} -N1 --no-requeue -- --max_restarts 1", 1)
+    (rank,) = job.ranks(0, 1)
+    site.run(f"scancel --batch --signal=USR1 {job.id}")
+    until(lambda: "SIGUSR1" in job.log)
+    job.kill(rank["parent"])
+    assert job.end() == ("FAILED", 0, 75)
+
+
+@matrix
+def test_sigterm_to_a_wrapper_under_salloc_ends_it_with_no_new_step(site):
+    line = f"echo $$ >pid; exec launch-safe srun -- --max_restarts 1 {WAITING}"
+    job = Job(site, f"salloc -N2 bash -c {shlex.quote(line)}")
+    job.ranks(0, 2)
+    site.run("kill $(cat pid)")
+    assert job.end() == 128 + signal.SIGTERM
+    assert len(site.records()) == 2
