@@ -32,11 +32,15 @@ class Limits(NamedTuple):
     def chooses_nodes(self) -> bool:
         return bool(self.spare_nodes or self.min_nodes)
 
-    def check(self, nodes: int | None, components: int = 1) -> None:
+    def check(self, nodes: int | None, components: int = 1, counts_all_gpus: bool = False) -> None:
         """Refuse limits that do not fit a job of so many nodes, its spares included."""
         spares = self.spare_nodes or 0
         if components > 1:
             raise LaunchError(f"{BOTH} need nodes of one kind. Leave out the other components.")
+        if counts_all_gpus:  # Slurm spreads those unevenly, even over a step of equal nodes.
+            raise LaunchError(
+                f"{BOTH} need as many GPUs on each node. Use --gpus-per-node in place of --gpus."
+            )
         if nodes is not None and spares >= nodes:
             raise LaunchError(
                 f"--spare-nodes {spares} leaves none of the job's {counted(nodes, 'node')} to "

@@ -61,7 +61,7 @@ def render(args: WrapperArgs, env: Mapping[str, str]) -> str:
     asked = limits.read(args.words, env)
     if asked.chooses_nodes:
         size = srun.values_of(given[0]).get("nodes", "")
-        asked.check(int(size) if size.isdecimal() else None, len(given))
+        asked.check(int(size) if size.isdecimal() else None, len(given), "gpus" in names)
     # Without --no-kill, Slurm itself requeues a job that loses a node, the batch host included.
     switches = ["requeue"] * requeue + ["no-kill"] * asked.chooses_nodes
 

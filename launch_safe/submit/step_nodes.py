@@ -59,7 +59,8 @@ class StepNodes:
                 "and an arbitrary distribution, and name only nodes of the job."
             )
         count = min(self._typed, len(pool) - spares)
-        self._limits.check(len(pool) if count < self._typed else count + spares)
+        has_total = "gpus" in self._given or "SLURM_GPUS" in self._env
+        self._limits.check(count + spares, counts_all_gpus=has_total)
         self.first, self.spares = tuple(pool[:count]), tuple(pool[count : count + spares])
         self._tasks_per_node()
 
@@ -76,8 +77,6 @@ class StepNodes:
         new = {"nodes": str(len(nodes)), "nodelist": ",".join(nodes)}
         if per_node := self._tasks_per_node():
             new["ntasks"] = str(per_node * len(nodes))
-        if gpus := self._gpus(len(nodes)):
-            new["gpus"] = gpus
         flags = [flag for flag in self._components[0] if flag.name not in new]
         # srun refuses --exclusive beside --overlap. In a step, it implies --exact.
         flags = [_flag("exact") if flag.name == "exclusive" else flag for flag in flags]
@@ -97,16 +96,6 @@ class StepNodes:
                 f"{counted(nodes, 'node')}. Use --ntasks-per-node in place of --ntasks."
             )
         return tasks // nodes if tasks else None
-
-    def _gpus(self, nodes: int) -> str | None:
-        """Scale `--gpus a100:16`, which counts for the whole step or job."""
-        text, size = self._given.get("gpus"), self._typed
-        if not text:
-            text, size = self._env.get("SLURM_GPUS", ""), self._job_size()
-        kinds = [item.rpartition(":") for item in text.split(",")]
-        if not all(count.isdecimal() for _, _, count in kinds):
-            return None
-        return ",".join(f"{kind}{colon}{int(n) * nodes // size}" for kind, colon, n in kinds)
 
     def _job_size(self) -> int:
         return number_in(self._env.get("SLURM_JOB_NUM_NODES")) or len(self._pool)

@@ -29,7 +29,7 @@ class Job:
         path = self.site.folder / "log"
         return self.shell.text if self.shell else path.read_text() if path.exists() else ""
 
-    def ranks(self, attempt, count, timeout=120):
+    def ranks(self, attempt, count, timeout=90):
         """Wait until an attempt's ranks have left their records."""
 
         def found():
@@ -40,7 +40,7 @@ class Job:
         try:
             return until(found, timeout)
         except AssertionError:
-            self.site.run(f"squeue; sinfo; tail -n20 {self.site.cluster.root}/log/slurm*")
+            self.site.run(f"squeue; sinfo; tail {self.site.cluster.root}/log/slurmctld.log")
             pytest.fail(f"attempt {attempt} has not begun:\n{self.log}")
 
     def kill(self, pid):
@@ -312,7 +312,7 @@ def test_a_step_whose_only_node_is_lost_has_not_succeeded(site, early):
     [
         ("--gpus-per-node 2 -c 4 --exclusive", 4),
         ("--ntasks-per-node 2 --gpus-per-task 1 -c 4", 4),
-        ("--gpus 6 --array 5", 4),
+        ("--gres gpu:2 --array 5", 4),
         ("-n 3 -c 8 --export=NONE", 2),
     ],
 )

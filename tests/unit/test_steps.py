@@ -47,6 +47,7 @@ def variables(text):
         ({"outcome": Outcome.SILENT, "code": 3}, {"lost": "b", "spares": "c"}, "step 1 ac 0"),
         ({"outcome": Outcome.MOVE, "restarts": 1, "faults": {"b": 2}}, {"spares": "c"}, "step 0 ac 1"),
         ({"attempt": -1}, {"reported": False}, "step 1 ab 1"),
+        ({"attempt": -1}, {"reported": False, "code": 143}, "step 1 ab 1"),
         ({"attempt": -1}, {"reported": False, "code": 9}, "exit 9  0"),
         ({"attempt": -1, "restarts": 1}, {"reported": False}, "exit 137  0"),
         ({}, {"reported": False, "code": 1, "number": 1}, "step 1 ab 1"),
@@ -89,7 +90,7 @@ def step(flags, env, asked, nodes=None):
         ("", "", Limits(1), None, "--overlap --nodes=3 --nodelist=n1,n2,n3", "n4"),
         ("-N2 -x n1", "", Limits(1), None, "-xn1 --overlap --nodes=2 --nodelist=n2,n3", "n4"),
         ("-w n[2-3] --exclusive", "", Limits(1), None, "--exact --overlap --nodes=1 --nodelist=n2", "n3"),
-        ("", "SLURM_NTASKS=8 SLURM_GPUS=a100:8", Limits(None, 1), ["n1"], "--overlap --nodes=1 --nodelist=n1 --ntasks=2 --gpus=a100:2", ""),
+        ("", "SLURM_NTASKS=8", Limits(None, 1), ["n1"], "--overlap --nodes=1 --nodelist=n1 --ntasks=2", ""),
     ],
 )  # fmt: skip
 def test_a_step_names_its_nodes(flags, env, asked, nodes, expected, spares):
@@ -102,6 +103,7 @@ def test_a_step_names_its_nodes(flags, env, asked, nodes, expected, spares):
         ("", Limits(4), "leaves none of the job's 4 nodes"),
         ("", Limits(1, 4), "--min-nodes 4 is more than the 3 nodes"),
         ("-n6", Limits(1), "Use --ntasks-per-node"),
+        ("-G8", Limits(1), "Use --gpus-per-node"),
         ("-N2-3", Limits(1), "a range of nodes"),
         ("-N1 : -N1", Limits(None, 1), "heterogeneous"),
     ],
@@ -131,6 +133,7 @@ def test_only_a_job_that_can_go_on_without_a_node_gets_no_kill(line, count):
         ("-N2 -- --spare-nodes 2 t.py", "raise -N"),
         ("-N2 -- --spare-nodes -1 t.py", "0 or more"),
         ("-N2 -- --min-nodes 0 t.py", "1 or more"),
+        ("-N2 --gpus 4 -- --min-nodes 1 t.py", "Use --gpus-per-node"),
         ("-N2 : -N1 -- --min-nodes 1 t.py", "nodes of one kind"),
     ],
 )
