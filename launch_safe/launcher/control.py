@@ -173,8 +173,11 @@ class ControlClient(LocalControl):
             self._store.set(attempt.DECISION, decision)
 
     def say(self, text: str, topic: str) -> None:
-        # After a loss, a scheduler's SIGTERM would be announced as a stop with a save.
-        self._requests.put(lambda: self.lost or self._rendezvous.store.say_once(text, topic))
+        def say_once() -> None:
+            if not self.lost:  # A scheduler's SIGTERM would then be announced as a stop.
+                self._rendezvous.store.say_once(text, topic)
+
+        self._requests.put(say_once)
 
     def check_liveness(self) -> None:
         if (closed := self._rendezvous.liveness.closed) and not self.lost:

@@ -68,7 +68,7 @@ class Invocation:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """The digests, with the names of `events.Plan`."""
+        """The digests, with the names and the order of `events.Plan`."""
         steady = sorted(f"{k}={v}" for k, v in self.env.items() if not _VOLATILE.search(k))
         return {
             "script": _digest(self.place, self.script[0]),
@@ -82,7 +82,8 @@ class Invocation:
 
     def plan(self, run: str, ranks: int, hosts: list[str], guards: list[str]) -> events.Plan:
         about = (run, self.job, self.requeues, self.script[0], ranks, hosts, guards, __version__)
-        return events.Plan(*about, **self.fingerprints, new_step=self.is_new_step or None)
+        script, command, shape, env = self.fingerprints.values()
+        return events.Plan(*about, script, command, shape, env, self.is_new_step or None)
 
 
 class RunRecord:
