@@ -1,6 +1,7 @@
 """Under the sbatch and srun wrappers, a job outlives its launchers and its nodes."""
 
 import json
+import re
 import shlex
 import signal
 import time
@@ -278,7 +279,9 @@ def test_a_node_that_was_cut_off_cannot_commit_over_its_successor(site, fenced, 
     line = f"salloc -N2 --no-kill launch-safe srun -- --spare-nodes 1 --background-saves {saves}"
     job, out = training(site, line, 1), site.folder / "out"
     (old,) = job.ranks(0, 1)
-    until((out / "checkpoint-4").exists)
+    (record,) = site.folder.glob("state/*/events.jsonl")
+    (commit,) = until(lambda: re.findall(".*checkpoint-4.*", record.read_text()))
+    assert ('"pause"' in commit) == (saves == "on")  # The writer process has committed it.
     site.lose("n1", killed=False)
     assert job.end() == 0
     final = (out / "checkpoint-12/launch-safe.json").read_text()
