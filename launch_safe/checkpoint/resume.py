@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from launch_safe.checkpoint import files, layouts, manifest, staging, transfer, validate
+from launch_safe.checkpoint import fence, files, layouts, manifest, staging, transfer, validate
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.base import LoadRequirements, Role
 from launch_safe.checkpoint.layouts.records import position_file
@@ -182,6 +182,9 @@ class Resume:
                 if only:
                     staging.recover(self.folder / only, committed)
 
+        if writes and only is None and present():  # A cut-off node must not rotate what we load.
+            with contextlib.suppress(OSError):
+                fence.put_up(self.location.folder)
         recover(None)
         if self.location.writers > 1:
             records = [manifest.peek(self.folder / name) for name in (present() if writes else ())]

@@ -90,7 +90,8 @@ def launch(command: Command) -> int:
     else:
         wrapper_link.detach(command.options)
     slots = started.slots[placement.task or 0] if started and started.slots else None
-    return Agent(command, request, resolved, placement, slots).run()
+    with wrapper_link.reporting_errors():
+        return Agent(command, request, resolved, placement, slots).run()
 
 
 def _torchrun_joins(

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +19,7 @@ from launch_safe import cluster
 from launch_safe.distributed.connections import greet
 from launch_safe.launcher.command import Options
 from launch_safe.protocol import codec, variables
-from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Request
 from launch_safe.protocol.steps import Outcome, StepStart, StepState
 from launch_safe.util import network
@@ -83,6 +85,20 @@ def update(**changes: Any) -> None:
         if (state := replace(_state, **changes)) != _state:
             _state = state
             _send()
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Tell the wrapper of a lead that ends by its own error, which is no loss."""
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, LaunchError) else None
+        # Slurm also sends SIGTERM when another task dies. In a later step, that is more likely.
+        is_later = bool((start := told()) and start.number)
+        if code != EXIT_LOST and not (is_later and code == 128 + signal.SIGTERM):
+            update(outcome=Outcome.DECIDED, code=code or 1)
+        raise
 
 
 def shrunk(request: Request) -> Request:

@@ -14,6 +14,7 @@ signal as if it had been started directly.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import os
 import signal
@@ -36,6 +37,8 @@ STOP_ASKED = PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before w
 _USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
 # After this long, a step with no launcher on this host is taken to have them elsewhere.
 _START_TIME = 60.0
+_SECOND_INTERRUPT = 2.0
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 CONTROLLER_TIMEOUT = 600.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
@@ -43,6 +46,7 @@ Program = enum.Enum("Program", "SRUN OPEN_MPI HYDRA")
 
 _pending: set[int] = set()  # signals that are not yet passed on
 _received: set[int] = set()
+_interrupts: list[float] = []  # the times of SIGINT
 
 
 def is_wanted() -> bool:
@@ -63,6 +67,8 @@ def prepare() -> dict[str, str]:
 def _note(number: int, _: object = None) -> None:
     _pending.add(number)
     _received.add(number)
+    if number == signal.SIGINT:
+        _interrupts.append(time.monotonic())
 
 
 def catch_signals(*more: int) -> None:
@@ -108,14 +114,22 @@ def _wait(child: subprocess.Popen[bytes], is_stuck: Callable[[], bool]) -> None:
 
 def _run(argv: list[str], env: Environment, is_stuck: Callable[[], bool]) -> int:
     _pending.discard(signal.SIGUSR1)  # It would kill an srun that is starting.
-    child = subprocess.Popen(argv, env=env, close_fds=False)
+    child = subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=_end_with_parent)
     while child.poll() is None:
+        # srun takes a single Ctrl-C for a question about its tasks, and goes on.
+        if len(_interrupts) == 1 and time.monotonic() > _interrupts[0] + _SECOND_INTERRUPT:
+            _interrupts.clear()
+            _received.discard(signal.SIGINT)
         for number in sorted(_pending):
             _pending.discard(number)
             if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
                 child.send_signal(number)
         _wait(child, is_stuck)
     return child.returncode
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _is_in_foreground() -> bool:

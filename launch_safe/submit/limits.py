@@ -54,6 +54,15 @@ class Limits(NamedTuple):
             )
 
 
+def tasks_per_node(tasks: int, nodes: int) -> int:
+    if tasks % nodes:
+        raise LaunchError(
+            f"{BOTH} need as many tasks on each node, and {tasks} do not divide over "
+            f"{counted(nodes, 'node')}. Use --ntasks-per-node in place of --ntasks."
+        )
+    return tasks // nodes
+
+
 def read(words: Sequence[str], env: Environment) -> Limits:
     given = _flags_before_script(words)
 

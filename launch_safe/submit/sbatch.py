@@ -60,8 +60,13 @@ def render(args: WrapperArgs, env: Mapping[str, str]) -> str:
 
     asked = limits.read(args.words, env)
     if asked.chooses_nodes:
-        size = srun.values_of(given[0]).get("nodes", "")
+        values = srun.values_of(given[0])
+        size = values.get(
+            "nodes", "" if values.keys() & {"ntasks", "nodelist", "nodefile"} else "1"
+        )
         asked.check(int(size) if size.isdecimal() else None, len(given), "gpus" in names)
+        if size.isdecimal() and values.get("ntasks", "").isdecimal():
+            limits.tasks_per_node(int(values["ntasks"]), int(size))
     # Without --no-kill, Slurm itself requeues a job that loses a node, the batch host included.
     switches = ["requeue"] * requeue + ["no-kill"] * asked.chooses_nodes
 

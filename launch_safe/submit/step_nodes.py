@@ -9,10 +9,9 @@ from launch_safe.cluster.slurm import Slurm
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
 from launch_safe.submit import srun
-from launch_safe.submit.limits import BOTH, Limits
+from launch_safe.submit.limits import BOTH, Limits, tasks_per_node
 from launch_safe.submit.srun import SlurmFlag
 from launch_safe.topology.hosts import expand_hostlist, number_in
-from launch_safe.util.messages import counted
 
 # With these the user places the tasks, or the step is in another job.
 _FIXED = {"het-group", "nodefile", "jobid", "r", "relative"}
@@ -90,12 +89,7 @@ class StepNodes:
         tasks, nodes = number_in(given.get("ntasks")), self._typed
         if not tasks:
             tasks, nodes = number_in(env.get("SLURM_NTASKS")), self._job_size()
-        if tasks and tasks % nodes:
-            raise LaunchError(
-                f"{BOTH} need as many tasks on each node, and {tasks} do not divide over "
-                f"{counted(nodes, 'node')}. Use --ntasks-per-node in place of --ntasks."
-            )
-        return tasks // nodes if tasks else None
+        return tasks_per_node(tasks, nodes) if tasks else None
 
     def _job_size(self) -> int:
         return number_in(self._env.get("SLURM_JOB_NUM_NODES")) or len(self._pool)

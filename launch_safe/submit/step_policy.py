@@ -11,8 +11,7 @@ from launch_safe.protocol.exit_codes import EXIT_LOST
 from launch_safe.protocol.steps import Faults, Outcome, StepState, bad_nodes
 from launch_safe.util.messages import counted, listed
 
-# srun's codes after a killed task: it ends the other tasks with SIGTERM, and reports the highest.
-_KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+_KILLED = 128 + signal.SIGKILL
 
 
 class Action(enum.Enum):
@@ -49,7 +48,7 @@ class StepEnd:
         if self.reported:
             return self.state.outcome in (Outcome.RUNNING, Outcome.LOST)
         # No rank has started. A command that has started before is not at fault itself.
-        return self.code in _KILLED or (self.code != 0 and self.number > 0)
+        return self.code == _KILLED or (self.code != 0 and self.number > 0)
 
     @property
     def plain_code(self) -> int:

@@ -152,7 +152,9 @@ class Steps:
                 self._requeue(terminated=True)  # It may have been preempted.
             elif end.lost_launcher:
                 say("no new step is started, since the job or its wrapper was told to end")
-            return 128 + n if (n := batch_supervisor.ending_signal()) else end.plain_code
+            return (
+                (end.code or 128 + n) if (n := batch_supervisor.ending_signal()) else end.plain_code
+            )
         self._lost.update(lost)
         self._count_faults(end, lost)
         decision = step_policy.decide(replace(end, state=self._state, lost=tuple(lost)))
@@ -174,14 +176,10 @@ class Steps:
         own, left = [*self._nodes, *self._spares], set(nodes.listed_in(job, "NodeList"))
         if self._is_alone:
             return []
-        if (
-            not end.reported and not end.code
-        ):  # srun also exits with 0 if all its nodes have failed.
+        if not (end.reported or end.code):  # srun also exits with 0 if all its nodes have failed.
             return [node for node in self._nodes if node not in left]
-        sound = nodes.answering(self._env, [node for node in own if node in left])
-        if not sound and self._slurm.node_name() in left.intersection(own):
-            # This host runs, so the fault is the probe's or the controller's.
-            sound = left
+        # If none answers, the fault is more likely the probe's or the controller's.
+        sound = nodes.answering(self._env, [node for node in own if node in left]) or left
         return [node for node in own if node not in sound]
 
     def _count_faults(self, end: StepEnd, lost: Sequence[str]) -> None:

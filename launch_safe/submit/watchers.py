@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -24,13 +25,13 @@ from launch_safe.protocol.exit_codes import EXIT_LOST
 from launch_safe.protocol.plan import Environment
 from launch_safe.protocol.steps import MOST_FAULTS, WAS_LOST, StepState, Watch, bad_nodes
 from launch_safe.runs import state_folder
-from launch_safe.submit.batch_supervisor import CONTROLLER_TIMEOUT
+from launch_safe.submit.batch_supervisor import CONTROLLER_TIMEOUT, ending_signal
 from launch_safe.util.messages import say, warn
 
 _INTERVAL, _SILENCE, _LONGEST_PAUSE = 2.0, 6.0, 30.0
 _END = b"end"
 _STOP_TIMEOUT = 5.0
-_NOT_STARTED = (1, 2, 126, 127)  # the exit codes of srun, Python and the shell
+_MOST_STARTS = 3  # on one node
 # Until Python has started, `scancel --signal=USR1` must not end it.
 _START = 'trap "" USR1 USR2; exec "$0" -m launch_safe.submit.watchers'
 
@@ -43,21 +44,21 @@ class Watchers:
         self._is_wanted: bool | None = None  # asked once the first step is under way
         allocation, self._host = Slurm(env).allocation(), Slurm(env).node_name()
         self._others = [n for n in (allocation.hosts if allocation else ()) if n != self._host]
-        self._chosen: set[str] = set()
+        self._starts = Counter[str]()
         self._steps: dict[str, subprocess.Popen[bytes]] = {}
         self._sent: tuple[float, Watch | None] = (0.0, None)
 
     def keep(self, lost: Collection[str], state: StepState) -> None:
-        """Start them, or others for those that are lost, and write to them if that is due."""
+        """Start them, or others for those that have ended, and write to them if that is due."""
         sound = [node for node in self._others if node not in lost]
-        for node in {*sound[:1], *sound[-1:]} - self._chosen:
-            self._chosen.add(node)
-            if self._wanted():
+        for node in {*sound[:1], *sound[-1:]} - self._steps.keys():
+            if self._starts[node] < _MOST_STARTS and not ending_signal() and self._wanted():
+                self._starts[node] += 1
                 self._steps[node] = self._start(node)
         for node, step in list(self._steps.items()):
             if step.poll() is not None:
                 del self._steps[node]
-                if step.returncode in _NOT_STARTED and node not in lost and not self._steps:
+                if self._starts[node] == _MOST_STARTS and not (self._steps or ending_signal()):
                     warn(
                         f"the watcher on {node} has ended with code {step.returncode}. If "
                         f"{self._host}, the batch host, is lost, the job will stay idle: cancel "

@@ -71,6 +71,11 @@ def hosts(ranks):
     return " ".join(rank["host"] for rank in ranks)
 
 
+def starting_launcher(site, node):
+    find = "pgrep --ns $$ --nslist uts -f '^[^ ]*python[^ ]* -m launch_safe --max'"
+    return site.run(f"until {find}; do sleep 0.05; done", host=node).text.split()[0]
+
+
 def training(site, line, ranks, holds=(5,), folder="out"):
     """Start held.py. Its attempts wait after the steps in `holds`, one after each checkpoint."""
     for attempt, step in enumerate(holds):
@@ -185,10 +190,25 @@ def test_a_job_that_cannot_be_requeued_gives_its_nodes_up_with_its_batch_host(
 
 
 @matrix
-def test_without_the_watchers_a_job_outlives_its_batch_host_with_nothing_to_do(site):
+def test_a_watcher_that_is_cancelled_starts_again(site):
+    def watchers():
+        return set(site.run("squeue -hs -o '%i %j' | awk '/launch-safe/ {print $1}'").text.split())
+
     job = Job(site, f"{SBATCH} -N2 -- --min-nodes 1 {WAITING}")
     job.ranks(0, 2)
-    site.run("scancel --signal=KILL $(squeue -hs -o '%i %j' | awk '/launch-safe/ {print $1}')")
+    (first,) = until(watchers)
+    site.run(f"scancel --signal=KILL {first}")
+    until(lambda: watchers() - {first})
+    time.sleep(5)  # It starts, and reads the wrapper's state.
+    site.lose("n1")
+    assert hosts(job.ranks(1, 2)) == "n2 n3"
+
+
+@matrix
+def test_without_the_watchers_a_job_outlives_its_batch_host_with_nothing_to_do(site):
+    line = f"exec launch-safe srun -- --requeue {WAITING}"
+    job = Job(site, f"sbatch --parsable -o log -N2 --no-kill --wrap {shlex.quote(line)}")
+    job.ranks(0, 2)
     site.lose("n1")
     with pytest.raises(AssertionError):
         until(lambda: "batch host" in job.log, 20)
@@ -333,13 +353,32 @@ def test_a_new_step_has_the_tasks_and_gpus_of_the_first(site, shape, count):
 
 
 @matrix
-@pytest.mark.parametrize("node", ["n1", "n2"])
-def test_a_launcher_that_is_killed_as_it_starts_uses_a_restart(site, node):
-    job = Job(site, f"{SBATCH} -N2 -- --max_restarts 1 {WAITING}")
-    find = "pgrep --ns $$ --nslist uts -f '^[^ ]*python[^ ]* -m launch_safe --max'"
-    job.kill(site.run(f"until {find}; do sleep 0.05; done", host=node).text.split()[0])
+def test_a_launcher_that_is_killed_as_a_new_step_starts_uses_a_restart(site):
+    job = Job(site, f"{SBATCH} -N2 -- --max_restarts 2 {WAITING}")
+    ranks = job.ranks(0, 2)
+    job.kill(ranks[0]["parent"])
+    until(lambda: "restart 1 of 2" in job.log)
+    job.kill(starting_launcher(site, "n2"))
     assert hosts(job.ranks(1, 2)) == "n1 n2"
-    assert "restart 1 of 1" in job.log
+    assert "restart 2 of 2" in job.log
+
+
+@matrix
+def test_sigterm_to_a_job_that_is_starting_ends_it(site):
+    site.write("late", '#!/bin/sh\n[ "$SLURM_PROCID" = 0 ] || sleep 300\nexec "$@"\n').chmod(0o755)
+    job = Job(site, f"{SBATCH} -N2 --prefix ./late -- --max_restarts 2 {WAITING}")
+    site.run("until ss -ltn | grep -q :29500; do sleep 0.1; done", host="n1")
+    site.run(f"scancel --signal=TERM {job.id}")
+    assert job.end() == ("FAILED", 0, 128 + signal.SIGTERM)
+    assert "new step" not in job.log
+
+
+@matrix
+def test_a_lead_that_ends_with_an_error_of_its_own_is_not_lost(site):
+    words = f"--num_processes 2 --cpu --max_restarts 2 --tee 3 --log_dir /proc {WAITING}"
+    job = Job(site, f"{SBATCH} -N1 -- {words}")
+    assert job.end() == ("FAILED", 0, 2)
+    assert "new step" not in job.log
 
 
 @matrix
@@ -352,11 +391,26 @@ def test_a_new_step_keeps_a_request_to_stop(site):
     assert job.end() == ("FAILED", 0, 75)
 
 
-@matrix
-def test_sigterm_to_a_wrapper_under_salloc_ends_it_with_no_new_step(site):
-    line = f"echo $$ >pid; exec launch-safe srun -- --max_restarts 1 {WAITING}"
+def under_salloc(site):
+    wrapper = f"echo $BASHPID >pid; exec launch-safe srun -- --max_restarts 1 {WAITING}"
+    line = f"({wrapper}); echo ended $?; sleep 100"
     job = Job(site, f"salloc -N2 bash -c {shlex.quote(line)}")
-    job.ranks(0, 2)
-    site.run("kill $(cat pid)")
-    assert job.end() == 128 + signal.SIGTERM
+    return job, job.ranks(0, 2)
+
+
+@matrix
+@pytest.mark.parametrize("name", ["TERM", "KILL"])
+def test_a_wrapper_that_is_ended_under_salloc_takes_its_step_along(site, name):
+    job, ranks = under_salloc(site)
+    site.run(f"kill -{name} $(cat pid)")
+    until(lambda: not site.alive([rank["pid"] for rank in ranks]), 30)
+    until(lambda: "ended 137" in job.log or "ended 143" in job.log)
     assert len(site.records()) == 2
+
+
+@matrix
+def test_a_single_ctrl_c_under_salloc_leaves_the_restarts_in_place(site):
+    job, ranks = under_salloc(site)
+    site.run("kill -INT $(cat pid); sleep 3")
+    job.kill(ranks[1]["parent"])
+    assert hosts(job.ranks(1, 2)) == "n1 n2"

@@ -56,6 +56,17 @@ def test_it_cannot_finish_a_save(tmp_path, become):
     assert resume(tmp_path).newest() is None
 
 
+def test_it_cannot_save_once_its_successor_has_chosen_a_checkpoint(tmp_path, become):
+    become(0)
+    save(tmp_path, 4)
+    become(1)
+    assert resume(tmp_path).newest()
+    become(0)
+    with pytest.raises(CheckpointError, match="taken over"):
+        save(tmp_path, 6)
+    dir_lock.release(tmp_path)
+
+
 def test_it_deletes_no_checkpoint(tmp_path, become):
     become(0)
     with (late := begin(tmp_path, 6)).staged() as folder:

@@ -47,7 +47,7 @@ def variables(text):
         ({"outcome": Outcome.SILENT, "code": 3}, {"lost": "b", "spares": "c"}, "step 1 ac 0"),
         ({"outcome": Outcome.MOVE, "restarts": 1, "faults": {"b": 2}}, {"spares": "c"}, "step 0 ac 1"),
         ({"attempt": -1}, {"reported": False}, "step 1 ab 1"),
-        ({"attempt": -1}, {"reported": False, "code": 143}, "step 1 ab 1"),
+        ({"attempt": -1}, {"reported": False, "code": 143}, "exit 143  0"),
         ({"attempt": -1}, {"reported": False, "code": 9}, "exit 9  0"),
         ({"attempt": -1, "restarts": 1}, {"reported": False}, "exit 137  0"),
         ({}, {"reported": False, "code": 1, "number": 1}, "step 1 ab 1"),
@@ -131,6 +131,8 @@ def test_only_a_job_that_can_go_on_without_a_node_gets_no_kill(line, count):
     ("line", "advice"),
     [
         ("-N2 -- --spare-nodes 2 t.py", "raise -N"),
+        ("-- --spare-nodes 1 t.py", "raise -N"),
+        ("-N3 -n4 -- --spare-nodes 1 t.py", "--ntasks-per-node"),
         ("-N2 -- --spare-nodes -1 t.py", "0 or more"),
         ("-N2 -- --min-nodes 0 t.py", "1 or more"),
         ("-N2 --gpus 4 -- --min-nodes 1 t.py", "Use --gpus-per-node"),
