@@ -359,7 +359,7 @@ def test_a_launcher_that_is_killed_as_a_new_step_starts_uses_a_restart(site):
     job.kill(ranks[0]["parent"])
     until(lambda: "restart 1 of 2" in job.log)
     job.kill(starting_launcher(site, "n2"))
-    assert hosts(job.ranks(1, 2)) == "n1 n2"
+    assert hosts(job.ranks(2, 2)) == "n1 n2"
     assert "restart 2 of 2" in job.log
 
 
