@@ -61,9 +61,8 @@ def render(args: WrapperArgs, env: Mapping[str, str]) -> str:
     asked = limits.read(args.words, env)
     if asked.chooses_nodes:
         values = srun.values_of(given[0])
-        size = values.get(
-            "nodes", "" if values.keys() & {"ntasks", "nodelist", "nodefile"} else "1"
-        )
+        is_implied = values.keys() & {"ntasks", "nodelist", "nodefile"}
+        size = values.get("nodes", "" if is_implied else "1")
         asked.check(int(size) if size.isdecimal() else None, len(given), "gpus" in names)
         if size.isdecimal() and values.get("ntasks", "").isdecimal():
             limits.tasks_per_node(int(values["ntasks"]), int(size))

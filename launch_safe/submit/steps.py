@@ -152,9 +152,8 @@ class Steps:
                 self._requeue(terminated=True)  # It may have been preempted.
             elif end.lost_launcher:
                 say("no new step is started, since the job or its wrapper was told to end")
-            return (
-                (end.code or 128 + n) if (n := batch_supervisor.ending_signal()) else end.plain_code
-            )
+            number = batch_supervisor.ending_signal()
+            return (end.code or 128 + number) if number else end.plain_code
         self._lost.update(lost)
         self._count_faults(end, lost)
         decision = step_policy.decide(replace(end, state=self._state, lost=tuple(lost)))

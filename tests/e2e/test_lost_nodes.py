@@ -132,6 +132,21 @@ def test_the_training_outlives_the_leads_node_and_its_private_disk(site, unbroke
 
 
 @matrix
+def test_a_zero_training_outlives_a_node_with_its_shard_and_saves_in_the_background(site):
+    site.env["ZERO"] = "1"
+    site.run(f"{by_hand(2)} $S/held.py whole 2'")
+    unbroken = json.loads((site.folder / "weights.json").read_text())["weights"]
+    job = training(
+        site, f"{SBATCH} -N3 -- --spare-nodes 1 --background-saves on", 2, folder="$PRIVATE/out"
+    )
+    job.ranks(0, 2)
+    until((site.private("n1") / "out/checkpoint-4").exists)
+    site.lose("n2")
+    assert job.end() == ("COMPLETED", 0, 0)
+    assert job.weights() == {"first": 4, "ranks": 2, "weights": unbroken}
+
+
+@matrix
 def test_the_training_shrinks_before_slurm_has_noticed_the_lost_node(site, unbroken):
     job = training(site, f"{SBATCH} -N3 -- --min-nodes 2 --num_processes 3 --num_machines 3", 3)
     job.ranks(0, 3)

@@ -32,11 +32,19 @@ class Hold(TrainerCallback):
                 time.sleep(0.05)
 
 
+zero = None
+if "ZERO" in os.environ:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()  # It would build one, for minutes.
+    zero = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    zero["zero_optimization"] = {"stage": 2}
 torch.manual_seed(0)
 model, data = Net(4, 1), [{"x": row, "labels": 0} for row in torch.randn(240, 4)]
 args = TrainingArguments(
     os.path.expandvars(sys.argv[1]),
     use_cpu=True,
+    deepspeed=zero,
     report_to=[],
     disable_tqdm=True,
     max_steps=12,
