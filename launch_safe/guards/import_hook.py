@@ -59,9 +59,23 @@ class _Loader:
         module.__loader__ = self._loader
         if module.__spec__:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        _execute(self._loader, module)
         for guard, patches in self._patches.items():
             _apply(guard, patches, module)
+
+
+def _execute(loader: Any, module: ModuleType) -> None:
+    """Run a module. Trainer's brings in thousands of others, at every start and restart."""
+    import gc
+
+    from launch_safe.util.imports import without_collecting
+
+    # Objects that the script has frozen must stay so.
+    if module.__name__ == "transformers.trainer" and not gc.get_freeze_count():
+        with without_collecting():
+            loader.exec_module(module)
+    else:
+        loader.exec_module(module)
 
 
 def _apply(guard: str, patches: list[str], module: ModuleType) -> None:

@@ -151,10 +151,12 @@ class Supervisor:
             self._warn(text, "late")
             self._processes.kill()
 
-    def _tick(self) -> None:
+    def _tick(self, hurried: bool = False) -> None:
         """Sleep for a moment, and handle the signals, reports and exits of that time."""
         idle = not self._processes.running and (not self._failed or self._result)
-        for number in signals.sleep(0.02 if idle and not self._control.lost else _TICK):
+        for number in signals.sleep(
+            0.02 if hurried or (idle and not self._control.lost) else _TICK
+        ):
             self._on_signal(number)
         self._control.check_liveness()
         self._writer.start_if_asked()
@@ -263,7 +265,7 @@ class Supervisor:
         # it saves nothing once the attempt is over, and never runs in a rank that is stuck.
         held = states and all(state.holds_sigterm for state in states)
         if not result.signal or (result.signal == signal.SIGTERM and held):
-            self._await_exits(_TERM_AFTER)
+            self._await_own_errors()
             self._send(signal.SIGTERM, _KILL_AFTER - _TERM_AFTER)
         elif result.signal == signal.SIGINT and processes.on_terminal:
             self._signalled_ranks = True
@@ -277,6 +279,16 @@ class Supervisor:
         self._await_exits(_UNKILLABLE_AFTER)
         if names := [spec.name for spec in processes.running]:
             say(f"SIGKILL does not end {listed(names)}: a file system or driver is stuck")
+
+    def _await_own_errors(self) -> None:
+        """Wait for the ranks that may yet raise one, and not for those that have lost a peer."""
+        deadline = time.monotonic() + _TERM_AFTER
+        while self._processes.running and time.monotonic() < deadline:
+            raised = self._ranks.exceptions if self._ranks else {}
+            lost_peer = {rank for rank, error in raised.items() if error.collateral}
+            if all(spec.is_rank and spec.rank in lost_peer for spec in self._processes.running):
+                return
+            self._tick(hurried=True)
 
     def _send(self, number: int, timeout: float) -> None:
         self._signalled_ranks = True

@@ -75,6 +75,15 @@ def test_an_exception_is_reported_although_a_thread_keeps_its_rank_alive(deaths)
     assert "KeyError: 'stuck'" in deaths["stuck_exit"]
 
 
+@pytest.mark.matrix
+def test_a_restart_does_not_wait_for_the_exit_of_a_rank_that_has_lost_its_peer(local):
+    patient = "from launch_safe.launcher import supervisor as s; s._TERM_AFTER = 600; s._KILL_AFTER = 605; s._EXIT_TIMEOUT = 600"
+    local.write("patient.py", f"{patient}\nfrom launch_safe.cli import main; exit(main())")
+    line = f"SLOW_EXIT=1 python patient.py --num_processes 2 --max_restarts 1 {FAULTS} kill kill"
+    result = local.run(line, code=137, timeout=90)
+    assert len(result.lines("rank 0 then lost the connection")) == 2
+
+
 def test_the_out_of_memory_killer_is_named(local):
     own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
     need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")

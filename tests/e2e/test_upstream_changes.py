@@ -75,3 +75,18 @@ def test_real_trainer_with_changed_names_trains_and_saves(site):
     result = site.run(f"python copy.py.txt && PYTHONPATH=new srun -N2 launch-safe {train}")
     assert sorted(re.findall(r"the guard (\w+) is off", result.text)) == ["checkpoint", "stop"]
     assert (site.folder / "out/checkpoint-4/optimizer.pt").exists()
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_trainer_is_imported_with_the_collector_paused_and_left_as_it_was(local, freezes):
+    local.use_plain_python()
+    local.write("transformers/__init__.py", "")
+    local.write("transformers/trainer.py", "import gc; during = gc.get_threshold()[0]")
+    local.write(
+        "job.py",
+        f"import gc; gc.set_threshold(900); {freezes} and gc.freeze()\n"
+        "from transformers.trainer import during\n"
+        "print('found', during, gc.get_threshold()[0], gc.get_freeze_count() > 0)",
+    )
+    expected = "found 900 900 True" if freezes else "found 0 900 False"
+    assert local.run(f"{GUARDED_PYTHON} job.py").lines("found ") == [expected]

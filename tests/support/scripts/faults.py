@@ -82,6 +82,8 @@ fault = sys.argv[1 + int(os.environ["LAUNCH_SAFE_ATTEMPT"])]
 dist.init_process_group("gloo")
 is_last = dist.get_world_size() - 1 == RANK
 dist.barrier()
+if "SLOW_EXIT" in os.environ:
+    atexit.register(time.sleep, 600)
 if fault == "alone":
     time.sleep(4)  # Every rank is at some long work of its own.
 for _ in range(1000 if fault == "slow" else 1):
