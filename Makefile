@@ -6,7 +6,7 @@ PIP_FLAGS := --quiet
 # The demos get a small environment of their own, unless the full one is already there.
 DEMO := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo demo-cluster test quick crashes matrix sites gpu benchmarks scale lint
+.PHONY: demo demo-cluster test quick crashes matrix sites gpu benchmarks goodput scale lint
 .PHONY: environments packages
 
 demo demo-cluster: PIP_FLAGS :=
@@ -43,6 +43,9 @@ gpu:
 benchmarks: .venv/.ready .venv/dlrover
 	"$(BIN)/python" benchmarks/speed.py $(ARGS)
 
+goodput: .venv/.ready .venv/ft-launcher
+	"$(BIN)/python" benchmarks/goodput.py $(ARGS)
+
 scale: .venv/.ready
 	"$(BIN)/python" benchmarks/scale.py $(ARGS)
 
@@ -75,6 +78,10 @@ endef
 
 .venv/dlrover: | .venv/.ready
 	$(BIN)/pip install -q --target $@ dlrover==0.6.1 grpcio protobuf
+
+# With no dependencies, since it would fetch another torch.
+.venv/ft-launcher: | .venv/.ready
+	$(BIN)/pip install -q --no-deps --target $@ nvidia-resiliency-ext==0.4.1 defusedxml nvidia-ml-py
 
 .venv/wandb: | .venv/.ready
 	$(BIN)/pip install -q --target $@ wandb==0.32.0
