@@ -1,9 +1,11 @@
 import os
+import re
 import tempfile
+from pathlib import Path
 
 import pytest
 from cluster import Cluster, unavailable
-from harness import SHARED_JOBS, ClusterSite, Site, need, stack
+from harness import SHARED_JOBS, ClusterSite, Site, need, stack, until
 from hypothesis import HealthCheck, settings
 from packaging_fixtures import repository, wheel  # noqa: F401
 from stray_clients import send_strays  # noqa: F401
@@ -98,6 +100,18 @@ def local(tmp_path, local_ports):
     """The same on this machine, with no scheduler."""
     with Site(tmp_path) as made:
         yield made
+
+
+@pytest.fixture
+def memory_cgroup():
+    """The folder of a new, empty cgroup below our own."""
+    own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
+    need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")
+    group = Path(f"/sys/fs/cgroup/memory{own[1]}", f"launch-safe-{os.getpid()}")
+    group.mkdir()
+    yield group
+    until(lambda: not (group / "tasks").read_text())
+    group.rmdir()
 
 
 @pytest.fixture

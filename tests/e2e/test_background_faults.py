@@ -1,13 +1,11 @@
 """A background save meets a dead rank, writer or launcher, a full disk, and too little memory."""
 
 import contextlib
-import os
-import re
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import need, until
+from harness import until
 from runs import Runs, commits
 
 MATRIX = pytest.mark.matrix
@@ -109,20 +107,15 @@ def test_an_error_after_the_scripts_end_fails_the_job(site):
 @pytest.mark.parametrize(
     ("engine", "room"), [("", -50), ("", 60), (', "fsdp": 2', 80)], ids=["none", "ddp", "fsdp"]
 )
-def test_under_a_tight_memory_limit_saves_stay_in_the_foreground(local, engine, room):
+def test_under_a_tight_memory_limit_saves_stay_in_the_foreground(
+    memory_cgroup, local, engine, room
+):
     """With a little room, the buffer runs out of it in the middle of the first save."""
-    own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
-    need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")
-    group = Path(f"/sys/fs/cgroup/memory{own[1]}", f"launch-safe-{os.getpid()}")
-    group.mkdir()
-    try:
-        run = f'"large": true, "max_steps": 3, "save_steps": 1{engine}'
-        tight = f"""'a={{"out": "a", "limits": ["{group}", {room}], {run}}}'"""
-        again = f"""'b={{"out": "b", "resume": "a/checkpoint-1", {run}}}'"""
-        result = local.run(f"echo $$ > {group}/tasks; {TWO} $S/background.py {tight} {again}")
-    finally:
-        until(lambda: not (group / "tasks").read_text())
-        group.rmdir()
+    group = memory_cgroup
+    run = f'"large": true, "max_steps": 3, "save_steps": 1{engine}'
+    tight = f"""'a={{"out": "a", "limits": ["{group}", {room}], {run}}}'"""
+    again = f"""'b={{"out": "b", "resume": "a/checkpoint-1", {run}}}'"""
+    result = local.run(f"echo $$ > {group}/tasks; {TWO} $S/background.py {tight} {again}")
     assert len(result.lines("in the foreground, since memory is short")) == 1
     assert [bool(event.get("pause")) for event in commits(local, "a")] == [room > 0, False, False]
     assert all(rank["a"]["weights"] == rank["b"]["weights"] for rank in local.records())

@@ -1,11 +1,10 @@
 """The job's report names each planted failure: its rank, its node and its cause."""
 
-import os
 import re
 from pathlib import Path
 
 import pytest
-from harness import in_matrix, need, shared_job, until
+from harness import in_matrix, shared_job
 from logs import attempts
 from runs import json_lines
 
@@ -84,14 +83,7 @@ def test_a_restart_does_not_wait_for_the_exit_of_a_rank_that_has_lost_its_peer(l
     assert len(result.lines("rank 0 then lost the connection")) == 2
 
 
-def test_the_out_of_memory_killer_is_named(local):
-    own = re.search(r"(?m):memory:(.*)$", Path("/proc/self/cgroup").read_text())
-    need(own and os.geteuid() == 0, "this test needs root and cgroup v1's memory controller")
-    group = Path(f"/sys/fs/cgroup/memory{own[1]}", f"launch-safe-{os.getpid()}")
-    group.mkdir()
-    try:
-        line = f"echo $$ > {group}/tasks; CGROUP={group} launch-safe --num_processes 2 {FAULTS} oom"
-        assert local.run(line, code=137).lines("was killed by the out-of-memory killer")
-    finally:
-        until(lambda: not (group / "tasks").read_text())
-        group.rmdir()
+def test_the_out_of_memory_killer_is_named(memory_cgroup, local):
+    group = memory_cgroup
+    line = f"echo $$ > {group}/tasks; CGROUP={group} launch-safe --num_processes 2 {FAULTS} oom"
+    assert local.run(line, code=137).lines("was killed by the out-of-memory killer")

@@ -34,3 +34,10 @@ def test_reason_to_stop(measured, request_, left, ahead, reason):
     estimator = DeadlineEstimator(**times)
     estimator.steps.extend([5, 5, 8])
     assert estimator.decide(request_, left, 1, **ahead) == reason
+
+
+def test_the_margin_leaves_time_for_a_save_that_is_in_flight():
+    blocking, background = (
+        DeadlineEstimator(longest_save=40, span=3600, in_background=each) for each in (False, True)
+    )
+    assert background.margin == blocking.margin + 40
