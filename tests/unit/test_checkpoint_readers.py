@@ -7,6 +7,7 @@ from transformers.integrations import integration_utils as trackers
 from launch_safe.guards.trainer.background import _reads_on_save
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Its `__del__`.
 @pytest.mark.parametrize(
     ("name", "attribute", "off", "on"),
     [
