@@ -52,7 +52,7 @@ VALUE = Key[tuple[int, object]]("value")  # and of its number: a rank, and what 
 RESULT = Key[object]("result")
 NODE_RESULT = Key[object]("node-result")  # and of a node
 HANDED_OVER = Key[bool]("handed-over")  # by all ranks, to their writer processes
-ASKED_FIRST = Key[int]("first", logged=False)  # of a name: how many members have asked
+ASKED_FIRST = Key[int]("asked-first", logged=False)  # of a name: how many members have asked
 WRITERS = Name("writers")  # the prefix under which those take the group's further steps
 SAME_TEXT = Exchange[str, bool]("begin")
 

@@ -34,6 +34,7 @@ def test_timeout_of_each_group(guarded, case):
     assert guarded.json()[case] == GUARDED[case]
 
 
+@pytest.mark.matrix
 def test_nothing_changes_if_it_is_not_set(guarded, unguarded):
     assert guarded.json()["not_set"] == unguarded.json()["not_set"]
 
@@ -43,5 +44,6 @@ def test_nothing_is_printed(guarded):
 
 
 @pytest.mark.parametrize("case", UNGUARDED)
+@pytest.mark.matrix
 def test_without_the_guard_groups_keep_their_defaults(unguarded, case):
     assert unguarded.json()[case] == UNGUARDED[case]

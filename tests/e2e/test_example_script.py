@@ -70,6 +70,7 @@ RACE = "$TRAIN --max_steps 40 --save_steps 1 --save_on_each_node true --output_d
 WHOLE = {"config.json", "model.safetensors", "optimizer.pt", "scheduler.pt", "trainer_state.json"}
 
 
+@pytest.mark.matrix
 def test_the_reported_race_of_transformers_4_36(site, old_stack):
     site.use(old_stack)
     site.run(f"srun -N2 launch-safe --num_processes 4 {RACE} out")

@@ -37,6 +37,7 @@ def test_the_rank_that_hangs_is_named_with_its_stack(hung, fault):
     assert 'faults.py", line' in report
 
 
+@pytest.mark.matrix
 def test_a_node_cut_from_the_network_is_named(site):
     site.change("n2", "true", "ip link set eth0 up")
     job = site.start(f"srun -N2 launch-safe --hang-warning 12 {FAULTS} cut")

@@ -72,7 +72,8 @@ def test_an_emptied_record_causes_no_warning(requeued):
 
 def test_checkpoints_go_where_the_link_leads(requeued):
     saved = sorted(path.name for path in requeued.folder.glob("far/out/*"))
-    assert saved == ["checkpoint-20", "final"]
+    # Without its record, the job cannot know that the earlier ranks have ended.
+    assert saved == ["_launch-safe-fence", "checkpoint-20", "final"]
     assert not (requeued.folder / "out").exists()
 
 

@@ -36,6 +36,7 @@ def start_job(local, runs=1, limit="01:00:00"):
     local.env |= {"PBS_JOBID": "12[3].head", "PBS_JOBCOOKIE": f"{runs:032X}"}
 
 
+@pytest.mark.matrix
 def test_a_rerun_resumes(local):
     local.write("train.py", TRAIN)
     start_job(local)

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from harness import until
+from harness import in_matrix, until
 from rank_view import view
 
 PER_ATTEMPT = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
@@ -30,8 +30,10 @@ def test_same_script_same_weights(local):
     ("library", "first", "reason"),
     [
         ("", "import os\nos.environ['X'] = '1'\n", "since torch comes after line 2 of t.py"),
-        ("import os\nos.environ.get('LOCAL_RANK')", "import trl\n", "an import reads LOCAL_RANK"),
-        (
+        in_matrix(
+            "import os\nos.environ.get('LOCAL_RANK')", "import trl\n", "an import reads LOCAL_RANK"
+        ),
+        in_matrix(
             "import threading\nthreading.Thread(None, threading.Event().wait, 'mine', daemon=True).start()",
             "import trl\n",
             "an import has started the thread mine",

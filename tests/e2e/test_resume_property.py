@@ -41,7 +41,7 @@ def draw(rng, is_current, engines):
 @pytest.mark.parametrize(
     ("version", "count", "engines"),
     [
-        (None, 4, ["ddp"]),
+        (None, 2, ["ddp"]),
         in_matrix(None, 8, ["ddp"], id="more"),
         in_matrix(None, 3, ["zero2", "zero3"], id="zero"),
         in_matrix(None, 2, ["fsdp2"], id="fsdp"),

@@ -42,6 +42,7 @@ def test_accelerators_save_writes_each_nodes_own_path(job):
     assert (job.site.folder / "node-1.pt").exists()
 
 
+@pytest.mark.matrix
 def test_partly_shared_disk_gets_one_writer(site):
     site.share_between("n1", "n3")
     assert site.run("srun -N3 launch-safe $S/flag.py $PRIVATE").lines("some nodes share")

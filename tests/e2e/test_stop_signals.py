@@ -48,6 +48,7 @@ def test_sigterm_to_mpirun_outside_a_batch_job_saves(site, line):
     assert len(site.records()) == 2
 
 
+@pytest.mark.matrix
 def test_a_repeat_of_that_signal_does_not_change_mpiruns_exit_code(site):
     """It may come at any moment, and mpirun removes its handlers before it exits."""
     job = site.start("echo $$ >pid; exec launch-safe mpirun -H n1,n2 -- $S/loop.py")
