@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 QSTAT = """\
 #!/bin/sh
 cat <<END
