@@ -181,7 +181,8 @@ def _same_run(launch: Invocation, root: Path, last: StepState) -> RunRecord | No
 def _earlier_run(launch: Invocation, runs: dict[Path, History]) -> RunRecord | None:
     def matching(*names: str) -> list[Path]:
         found = [folder for folder in runs if launch.matches(runs[folder], "script", *names)]
-        return sorted(found, key=lambda folder: runs[folder].began)
+        # Of two that began in one millisecond, the later has the higher number after its name.
+        return sorted(found, key=lambda f: (runs[f].began, len(f.name), f.name))
 
     def is_skipped(folder: Path) -> bool:
         """Return whether it has finished, and the batch script has come to a later run since."""

@@ -42,7 +42,12 @@ def test_a_finished_run_is_not_taken_for_one_that_looks_alike(launch):
     assert launch("t.py --data 2026-01-02", 1).run != done.run
 
 
-def test_runs_that_look_the_same_go_by_their_order_and_trust_no_other_folder(launch):
+@pytest.mark.parametrize("in_one_millisecond", [False, True])
+def test_runs_that_look_the_same_go_by_their_order_and_trust_no_other_folder(
+    launch, monkeypatch, in_one_millisecond
+):
+    if in_one_millisecond:
+        monkeypatch.setattr(time, "time", lambda now=time.time(): now)  # noqa: B008
     runs = [launch("t.py --out 1769851800", code=0), launch("t.py --out 1769851900")]
     assert launch("t.py --out 1769860000", 1).run not in [run.run for run in runs]
     again = launch("t.py --out 1769860100", 1)
