@@ -13,7 +13,6 @@ import mmap
 import os
 import select
 import socket
-import struct
 import time
 from typing import IO
 
@@ -27,8 +26,7 @@ from launch_safe.protocol.checkpoint import Cleanup
 from launch_safe.util.log import debug
 from launch_safe.util.messages import say
 from launch_safe.util.threads import Thread, start_thread
-
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+from launch_safe.util.unix_socket import peer_uid
 
 
 def main(descriptor: int) -> None:
@@ -36,8 +34,7 @@ def main(descriptor: int) -> None:
     served: dict[Thread, socket.socket] = {}
     while descriptor in select.select([descriptor, 0], [], [])[0]:
         connection = listener.accept()[0]
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
+        if peer_uid(connection) == os.geteuid():
             served = {thread: each for thread, each in served.items() if thread.is_alive()}
             served[start_thread("writer.save", functools.partial(_serve, connection))] = connection
     start_thread("writer.launcher", _exit_with_launcher)

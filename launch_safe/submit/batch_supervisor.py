@@ -19,7 +19,6 @@ import enum
 import os
 import signal
 import socket
-import struct
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +31,7 @@ from launch_safe.protocol.plan import Environment
 from launch_safe.protocol.variables import PREFIX, SUPERVISED
 from launch_safe.util import procfs
 from launch_safe.util.log import debug
+from launch_safe.util.unix_socket import peer_uid
 
 STOP_ASKED = PREFIX + "STOP_ASKED"  # by a batch shell that got SIGUSR1 before we ran
 _USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
@@ -40,7 +40,6 @@ _START_TIME = 60.0
 _SECOND_INTERRUPT = 2.0
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 CONTROLLER_TIMEOUT = 600.0
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 Program = enum.Enum("Program", "SRUN OPEN_MPI HYDRA")
 
@@ -200,8 +199,7 @@ def _requested_code(listener: socket.socket) -> int | None:
     with contextlib.suppress(OSError), listener:
         while True:
             with listener.accept()[0] as client:
-                peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                if _CREDENTIALS.unpack(peer)[1] == os.getuid():
+                if peer_uid(client) == os.getuid():
                     data = client.recv(1, socket.MSG_DONTWAIT)
                     if data and data[0] in REQUEUE_CODES:
                         return data[0]

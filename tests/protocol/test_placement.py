@@ -9,7 +9,7 @@ from dataclasses import replace
 import light
 import pytest
 from disks import SITES, disks
-from light import COMMON, LightJob, own_files
+from light import COMMON, LightJob, own_files, resumed
 
 from launch_safe.checkpoint import files, manifest, placement, transfer
 from launch_safe.checkpoint.staging import Mode
@@ -21,15 +21,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:Deprec
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr(placement, "FEW", 1)
-
-
-def resumed(job):
-    """What all ranks have read."""
-    assert not any(job.run())
-    events = job.events("resumed")
-    assert len(events) == job.size
-    (text,) = {text for event in events for text in event["resumed"]}
-    return text
 
 
 def private_job(tmp_path, order="012", **settings):

@@ -10,7 +10,7 @@ import light
 import pytest
 from cluster import unavailable
 from harness import in_matrix, need
-from light import LightJob, own_files, read, write
+from light import LightJob, own_files, read, resumed, write
 
 from launch_safe.checkpoint import layouts, manifest, placement, transfer, validate
 from launch_safe.protocol.checkpoint import State
@@ -28,15 +28,6 @@ def private_job(tmp_path, order="012", **settings):
 
 def save(tmp_path, *steps, **settings):
     assert not any(private_job(tmp_path, steps=steps, **settings).run())
-
-
-def resumed(job):
-    """What all ranks have read."""
-    assert not any(job.run())
-    events = job.events("resumed")
-    assert len(events) == job.size
-    (text,) = {text for event in events for text in event["resumed"]}
-    return text
 
 
 def shard(rank):

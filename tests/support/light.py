@@ -207,6 +207,15 @@ class LightJob:
         pass
 
 
+def resumed(job):
+    """What all ranks have read."""
+    assert not any(job.run())
+    events = job.events("resumed")
+    assert len(events) == job.size
+    (text,) = {text for event in events for text in event["resumed"]}
+    return text
+
+
 def assignment(node, count):
     first = node * count
     return TaskAssignment(f"n{node}", node, first, first, count, 0, count, node, [], None)
