@@ -135,7 +135,7 @@ class Coordinator:
         if not self._ranks.shared.stops or not self._scheduler.job_id():
             return
         # A thousand one-task jobs that never train should not each ask the scheduler.
-        while not any(state.call or state.longest_step for state in self._ranks.states):
+        while not any(state.has_steps or state.longest_step for state in self._ranks.states):
             time.sleep(0.1)
         stop_after, end = control.deadline or math.inf, math.inf
         while True:
@@ -164,7 +164,7 @@ class Coordinator:
             stacks = f"{hangs.stack_lines(groups)}\n{hangs.summary_line(groups)}".strip()
         rows = tuple(
             StatusRow(
-                each.rank, each.host, each.state, each.phase, each.step if each.call else None
+                each.rank, each.host, each.state, each.phase, each.step if each.has_steps else None
             )
             for each in statuses
         )
@@ -221,7 +221,7 @@ class Coordinator:
             event = failure_report.explain(result, reports, decision.message, end.launcher_lost)
             self.record.write(event)
         first = self._ranks.states[0]
-        self.record.write(events.End(result.code, first.step if first.call else None))
+        self.record.write(events.End(result.code, first.step if first.has_steps else None))
         if action == Action.RESTART:
             return RestartDecision(result.code, should_restart=True)
         return RestartDecision(self._end_step(end, action))

@@ -132,6 +132,11 @@ class RankStatus:
     stalled: bool = False  # it has queued a collective that does not finish
     stalled_in_world: bool = False
     terminated: bool = False  # its launcher has received SIGTERM, and waits for a save
+    own_loop: bool = False
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.call or self.own_loop)
 
     @property
     def is_running(self) -> bool:

@@ -63,6 +63,8 @@ class RankState(ctypes.Structure):
         ("progress_count", ctypes.c_int64),  # rises with each sign of progress
         ("call", ctypes.c_int64),  # the number of the latest `train()` call
         ("step", ctypes.c_int64),  # the last one finished
+        ("steps", ctypes.c_int64),  # the one at which the training ends, or 0 if that is unknown
+        ("loss", ctypes.c_double),  # the latest, if `has_loss`
         ("collectives", ctypes.c_int64),  # how many of the whole job's it has entered
         ("tracker_runs", ctypes.c_int64),  # how many times `wandb.init` has been called
         ("longest_step", ctypes.c_double),
@@ -70,6 +72,9 @@ class RankState(ctypes.Structure):
         ("stalled_for", ctypes.c_double),  # the seconds that its queued collectives have not moved
         ("sampled_at", ctypes.c_double),  # when that was measured, in seconds since 1970
         ("stalled_in_world", ctypes.c_bool),  # one of them is in a group that has all ranks
+        ("has_loss", ctypes.c_bool),
+        ("own_loop", ctypes.c_bool),  # `step` is a hand-written loop's, which has no `call`
+        ("stops_at_save", ctypes.c_bool),  # that loop can stop only at its own `save_state`
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # a `StopReason`, once the ranks have agreed to stop
         ("saved", ctypes.c_bool),  # and the checkpoint of that stop is committed
@@ -81,6 +86,10 @@ class RankState(ctypes.Structure):
     @property
     def phase(self) -> Phase:
         return _PHASES[self.phase_number]
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.call or self.own_loop)
 
     def enter(self, phase: Phase) -> None:
         if (number := _PHASES.index(phase)) != self.phase_number:

@@ -67,7 +67,9 @@ def of_exit(
             how = _LOST_PEER if error.collateral else how
     how = _TIMED_OUT if error.timed_out else how
     failure = Failure(spec.rank, host, spec.name, code if code > 0 else 128 - code, how, error)
-    return replace(failure, call=state.call, step=state.step) if state and state.call else failure
+    return (
+        replace(failure, call=state.call, step=state.step) if state and state.has_steps else failure
+    )
 
 
 def _add_abort(error: ExceptionReport, stderr: str, stalled_for: float) -> ExceptionReport:

@@ -76,7 +76,7 @@ class StackGroup:
     @property
     def is_importing(self) -> bool:
         """Whether it is at its first imports, which a cold file system can drag out for minutes."""
-        joined = any(each.collectives or each.call for each in self.members)
+        joined = any(each.collectives or each.has_steps for each in self.members)
         return not joined and any("importlib" in frame.file for frame in self.frames)
 
     @property
@@ -234,7 +234,7 @@ def diagnose(
         message = f"{details}\nstill {phase} after {idle:.0f} s: {summary}"
         return Decision(replace(state, reported=idle), "slow work", message=message)
     live = [each for each in statuses if not each.has_exited]
-    step = min((each.step for each in live if each.call), default=None)
+    step = min((each.step for each in live if each.has_steps), default=None)
     when = "" if step is None else f" after step {step}"
     text = f"no progress for {idle:.0f} s{when}: {summary}"
     message = f"{stack_lines(groups)}\n{_kind_of_hang(groups)}"

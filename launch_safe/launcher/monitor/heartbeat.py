@@ -99,6 +99,7 @@ class LocalRanks:
             stalled=stalled,
             stalled_in_world=stalled and own.stalled_in_world,
             terminated=self.shared.control.stop == StopReason.TERMINATED,
+            own_loop=own.own_loop,
         )
 
     def crash_stack(self, rank: int) -> list[Frame]:
