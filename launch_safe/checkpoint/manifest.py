@@ -45,7 +45,8 @@ def parse(text: bytes) -> Manifest:
     except codec.DecodeError as error:
         raise Damaged(f"has no valid {error.field or 'version'!r}") from None
     sizes = (("size", entry.size) for entry in record.files.values())
-    for key, value in (("version", version), *vars(record).items(), *sizes):
+    of_loop = vars(record.loop).items() if record.loop else ()
+    for key, value in (("version", version), *vars(record).items(), *of_loop, *sizes):
         if isinstance(value, (int, float)) and not 0 <= value < 2**63:
             raise Damaged(f"has no valid {key!r}")
     for name in record.files:
@@ -98,6 +99,8 @@ def write(path: Path, record: Manifest) -> None:
     }
     training = vars(record.training) if record.training else {}
     data = {"version": VERSION, **vars(record), "files": entries, "training": training}
+    if data.pop("loop") and record.loop:
+        data["loop"] = vars(record.loop)
     fs.write(path, json.dumps(data, indent=1) + "\n")
 
 

@@ -147,7 +147,8 @@ class Save:
 
     def event(self, seconds: float, pause: float | None = None) -> events.Commit:
         about, times = self.about, (round(seconds, 3), pause and round(pause, 3))
-        return events.Commit(absolute(self.target), about.step, about.call, *times)
+        step = about.loop.step if about.loop else about.step
+        return events.Commit(absolute(self.target), step, about.call, *times)
 
     def _begin(self) -> SaveStart:
         group, location = self.group, self.location
@@ -270,7 +271,7 @@ class Save:
         for name, size in self._copies.exchange(staged).items():
             entries[name] = replace(self._entry(staged / name, size), copy=True)
         facts = about.kind, about.step, about.ranks, plan.time, about.run, about.call
-        record = Manifest(self._id, *facts, {}, training=about.training)
+        record = Manifest(self._id, *facts, {}, training=about.training, loop=about.loop)
         manifest.write(staged / files.MANIFEST, manifest.for_writer(record, node, entries))
         fs.fsync(staged)
 

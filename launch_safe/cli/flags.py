@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,11 @@ from launch_safe.protocol.exit_codes import LaunchError
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"([0-9]+(?:\.[0-9]+)?) ?([dhms])(?:(?<=m)in|(?<=s)ec)? ?"
-# The guard without which a flag would do nothing.
+# The guards without which a flag would do nothing.
 _NEEDS = {
     **dict.fromkeys(("stop_after", "save_before", "save_every"), "stop"),
     "resume": "resume",
+    "resume_args": "loop checkpoint resume",
     **dict.fromkeys(("hang_warning", "hang_timeout"), "progress"),
 }
 
@@ -80,6 +82,13 @@ def _guards(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_one_of(name, *GUARDS, "all") for name in names if name))
 
 
+def _words(text: str) -> tuple[str, ...]:
+    words = tuple(shlex.split(text))
+    if other := re.search(r"\{(?!checkpoint\})\w*\}", text):
+        raise ValueError(f"write {{checkpoint}} for the path, and not {other[0]}")
+    return words
+
+
 @dataclass(frozen=True)
 class Flag:
     name: str
@@ -95,6 +104,7 @@ class Flag:
 METAVARS: dict[object, str] = {
     **{above_zero: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
     **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false", _auto_on_off: "auto|on|off"},
+    _words: "WORDS",
 }
 FLAGS = (
     Flag("dry_run", _switch, "print the plan and start no rank"),
@@ -143,6 +153,11 @@ FLAGS = (
     Flag("min_nodes", _count, "likewise: after a lost node, go on with as few as N"),
     Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(
+        "resume_args",
+        _words,
+        "the script's own option to resume a hand-written loop, such as '--from {checkpoint}'",
+    ),
+    Flag(
         "hang_warning",
         above_zero,
         f"print the stacks after this long without progress (default {DEFAULT_HANG_WARNING:g})",
@@ -181,7 +196,8 @@ def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
     options = Options(**values, guards=[name for name in GUARDS if not {name, "all"} & off])
     if args.our_json and not options.dry_run:
         raise LaunchError("--json prints the plan of a dry run. Add --dry-run.")
-    for name, guard in _NEEDS.items():
-        if getattr(options, name) and guard not in options.guards:
+    for name, guards in _NEEDS.items():
+        guard = next((each for each in guards.split() if each not in options.guards), None)
+        if getattr(options, name) and guard:
             raise LaunchError(f"--{name.replace('_', '-')} needs the guard {guard}. Turn it on.")
     return options

@@ -127,6 +127,10 @@ GUARDS = {
             "deepspeed": "ZeRO cannot resume from private disks",
         },
     ),
+    "loop": Guard(
+        {"loop.follow_loop": "accelerate.accelerator"},
+        {"accelerate": "a hand-written loop starts again at step 0 after a time limit or a crash"},
+    ),
     "finished": Guard(
         {"trainer.finished.keep_results": "transformers.trainer"},
         {"transformers": "a later attempt trains a finished stage again, over its result"},

@@ -10,6 +10,7 @@ together if all of them turn up, and else each writer commits by itself.
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from launch_safe.checkpoint.staging import Mode
 from launch_safe.checkpoint.storage_groups import locate, measure
 from launch_safe.distributed.group import Group
 from launch_safe.distributed.job import say_once
-from launch_safe.guards import loader, save_on_each_node, sharding
+from launch_safe.guards import loader, loop, save_on_each_node, sharding
+from launch_safe.guards.loop import verify
 from launch_safe.guards.patching import Call, requires, shadowed, wraps
 from launch_safe.protocol import checkpoint as steps
 from launch_safe.protocol import variables
@@ -69,31 +71,50 @@ def commit_states(module: Any) -> None:
     @wraps(module.Accelerator, "save_state")
     def _save_state(call: Call) -> Any:
         accelerator, config = call[0], call[0].project_configuration
-        automatic, iteration = config.automatic_checkpoint_naming, config.iteration
+        automatic = config.automatic_checkpoint_naming
         folder = config.project_dir if automatic else call["output_dir"]
         is_megatron = accelerator.distributed_type == "MEGATRON_LM"
         if folder is None or session.current_save() or is_megatron:
             return call()
         background.finish()
-        timeout = _MAIN_TIMEOUT if accelerator.is_main_process else _TIMEOUT
-        group = _group(accelerator, "save_state", automatic, timeout)
-        if not group or not (save := _plan_save(group, accelerator, folder)):
-            return call()
-        _move_lock(save.location.folder)
-        by_name = shadowed(config, automatic_checkpoint_naming=False)
-        try:
-            with session.staged(save, _offer(accelerator)) as staged, by_name:
-                call["output_dir"] = str(staged)
-                result = call()
-                loader.record(accelerator, staged)
-        except BaseException:
-            config.iteration = iteration
-            raise
-        rotates = automatic and config.total_limit is not None
-        background.clean_up(
-            save, steps.Cleanup(limit=max(config.total_limit, 1) if rotates else None)
-        )
-        return save.target if isinstance(result, Path) else str(save.target)
+        if not (follower := loop.current()):
+            return _commit(call, folder, None)[0]
+        target = Path(folder, _numbered(config) if automatic else ".")
+        with follower.saving(accelerator, target):
+            result, save = _commit(call, folder, follower.origin(accelerator))
+        if save:
+            ranks = accelerator.num_processes
+            follower.loop.saved(save.group, save.target, accelerator.is_main_process, ranks)
+        return result
+
+
+def _commit(call: Call, folder: str, origin: steps.LoopOrigin | None) -> tuple[Any, Save | None]:
+    """Return what `save_state` returns, and the save if this rank has had a part in a commit."""
+    accelerator, config = call[0], call[0].project_configuration
+    automatic, iteration = config.automatic_checkpoint_naming, config.iteration
+    timeout = _MAIN_TIMEOUT if accelerator.is_main_process else _TIMEOUT
+    group = _group(accelerator, "save_state", automatic, timeout)
+    if not group or not (save := _plan_save(group, accelerator, folder, origin)):
+        return call(), None
+    _move_lock(save.location.folder)
+    by_name = shadowed(config, automatic_checkpoint_naming=False)
+    try:
+        with session.staged(save, _offer(accelerator)) as staged, by_name:
+            call["output_dir"] = str(staged)
+            result = call()
+            loader.record(accelerator, staged)
+            if loop.current() and variables.guard_is_on("verify"):
+                verify.record(accelerator, save.group, staged)
+    except BaseException:
+        config.iteration = iteration
+        raise
+    rotates = automatic and config.total_limit is not None
+    background.clean_up(save, steps.Cleanup(limit=max(config.total_limit, 1) if rotates else None))
+    return save.target if isinstance(result, Path) else str(save.target), save
+
+
+def _numbered(config: Any) -> str:
+    return f"{_FOLDER}/checkpoint_{config.iteration}"
 
 
 def _offer(accelerator: Any) -> background.Offer | None:
@@ -105,7 +126,9 @@ def _offer(accelerator: Any) -> background.Offer | None:
     return deferred_writes.offer(accelerator)
 
 
-def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
+def _plan_save(
+    group: Group, accelerator: Any, folder: str, origin: steps.LoopOrigin | None
+) -> Save | None:
     """Return None for a rank that writes only its own RNG state, and has nobody to wait for."""
     config = accelerator.project_configuration
     automatic = config.automatic_checkpoint_naming
@@ -122,9 +145,10 @@ def _plan_save(group: Group, accelerator: Any, folder: str) -> Save | None:
         return None
     step = config.iteration if automatic else None
     about = session.TrainingSession().metadata(layouts.STATE, step, accelerator.num_processes)
+    about = replace(about, loop=origin)
     if not automatic:
         return Save(group, location, ".", about, Mode.MERGE)
-    save = Save(group, location, f"{_FOLDER}/checkpoint_{step}", about, Mode.ASIDE)
+    save = Save(group, location, _numbered(config), about, Mode.ASIDE)
     taken = location.writes and _is_taken(save.target, config.total_limit)
     if group.agree(steps.NAME_IS_TAKEN, taken or None, bool):
         raise ValueError(
@@ -162,6 +186,8 @@ def agree_on_state(module: Any) -> None:
     def _load_state(call: Call) -> Any:
         accelerator, config, given = call[0], call[0].project_configuration, call["input_dir"]
         background.finish()
+        if (follower := loop.current()) and given is None:
+            follower.loads_by_itself()
         known = given is not None or (config.automatic_checkpoint_naming and config.project_dir)
         resumes = bool(accelerator._optimizers) and not _locked
         timeout = _RESUME_TIMEOUT if resumes else _TIMEOUT
@@ -196,6 +222,8 @@ def agree_on_state(module: Any) -> None:
         # Later in a job, a load goes back to other weights, and the data go on.
         if path and resumes and group.size == ranks and variables.guard_is_on("data"):
             loader.restore(group, accelerator, path)
+        if follower and path:
+            follower.loaded(group, accelerator, path, whole)
         return result
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 WEIGHT, MASTER = "weight", "fp32 copy"
+REPLICATING = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
 

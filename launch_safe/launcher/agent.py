@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from launch_safe.launcher import (
     accelerate_cli,
     machine,
     output,
+    resume_args,
     signals,
     summary,
     worker_spec,
@@ -38,7 +40,7 @@ from launch_safe.protocol import variables
 from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
 from launch_safe.protocol.config import RankConfig
 from launch_safe.protocol.plan import Gpus, Placement, Plan, Request, Task
-from launch_safe.protocol.rendezvous import RUN, LocalPlan, RunIdentity
+from launch_safe.protocol.rendezvous import LOOP_CHECKPOINT, RUN, LocalPlan, RunIdentity
 from launch_safe.topology.planner import make_plan
 from launch_safe.util import network
 from launch_safe.util.log import debug
@@ -273,12 +275,30 @@ class _Attempts:
             writer=writer.address,
             shard_copies=self._options.shard_copies,
             under_torchrun=self._specs.via_accelerate,
+            may_restart=self._max_restarts > 0,
+            can_resume_loop=run.resume_words is not None,
             launch=run.launch,
         )
         if self._coordinator:
             config = self._coordinator.add_history(config)
+            config = replace(config, loop=self._coordinator.find_loop_checkpoint(restart))
+        words = self._resume_words(run, restart, config.loop.checkpoint or "")
         env = {**self._env, variables.ATTEMPT: str(run.first_attempt + restart)}
-        return self._specs.make(env, config, restart, self._scratch)
+        specs = self._specs.make(env, config, restart, self._scratch)
+        return [replace(spec, argv=[*spec.argv, *words]) for spec in specs]
+
+    def _resume_words(self, run: RunIdentity, restart: int, checkpoint: str) -> list[str]:
+        """Return what the script of a hand-written loop gets. The lead's `checkpoint` counts."""
+        if not run.resume_words or not (run.first_attempt + restart or self._options.resume):
+            return []
+        if self._rendezvous:
+            checkpoint = broadcast(
+                self._rendezvous, LOOP_CHECKPOINT.of(restart), lambda: checkpoint
+            )
+        words = resume_args.filled(run.resume_words, checkpoint) if checkpoint else []
+        if words and self._coordinator:
+            say(f"resuming from {checkpoint}: the script gets {shlex.join(words)}")
+        return words
 
     def _decide(
         self, supervisor: Supervisor, control: LocalControl, result: AttemptResult, restart: int

@@ -44,6 +44,7 @@ class Options:
     spare_nodes: int | None = None
     min_nodes: int | None = None
     resume: bool = False
+    resume_args: tuple[str, ...] | None = None
     hang_warning: float | None = None
     hang_timeout: float | None = None
     state_dir: str | None = None

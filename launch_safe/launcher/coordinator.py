@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from launch_safe import cluster
 from launch_safe.distributed.store import Store
-from launch_safe.launcher import signals, wrapper_link
+from launch_safe.launcher import resume_args, signals, wrapper_link
 from launch_safe.launcher.command import Command, Options
 from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.graceful_stop import signal_grace
@@ -36,7 +36,7 @@ from launch_safe.protocol.attempt import (
     RestartDecision,
     StatusRow,
 )
-from launch_safe.protocol.config import RankConfig
+from launch_safe.protocol.config import LoopHistory, RankConfig
 from launch_safe.protocol.exit_codes import EXIT_LOST
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
@@ -81,7 +81,8 @@ class Coordinator:
         hosts = list(dict.fromkeys(assignment.host for assignment in plan.shares))
         is_over = "finished" in options.guards and is_finished(launch, record.history, hosts)
         described = identity.describe(launch, record)
-        self.identity = RunIdentity(record.run, record.attempt, described, is_over)
+        self._command, words = command, resume_args.words_for(command)
+        self.identity = RunIdentity(record.run, record.attempt, described, is_over, words)
         if is_over:  # Its record stays as it is, and no other method is called.
             wrapper_link.update(outcome=Outcome.DECIDED)
             return
@@ -143,11 +144,18 @@ class Coordinator:
             deadline = min(end, stop_after)
             debug("the deadline is in %.0f s", deadline - time.time())
             control.deadline = deadline if deadline < math.inf else 0
-            time.sleep(min(max((end - time.time()) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            pause = min(max((end - time.time()) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            until, request = time.monotonic() + pause, control.stop
+            # A preemption moves the end, and comes with a signal.
+            while time.monotonic() < until and control.stop == request:
+                time.sleep(0.2)
 
     def _check_heartbeats(self) -> None:
         """Look for a hang, and record the progress now and then."""
         statuses, watch = self._receiver.receive(), self._watch
+        if statuses and self._ranks.states[0].stops_at_save:  # Rank 0 may be alone in its saves.
+            control = self._ranks.shared.control
+            control.stop = max(control.stop, *(each.request for each in statuses))
         if not statuses or not watch or watch.control.result:
             return
         watch.check(statuses)
@@ -175,6 +183,12 @@ class Coordinator:
         folder = absolute(self.record.folder) if self.record.folder else None
         config = replace(config, record_folder=folder, calls=history.call_histories())
         return replace(config, longest_save=history.longest_save, certain=certain)
+
+    def find_loop_checkpoint(self, restart: int) -> LoopHistory:
+        if "loop" not in self._options.guards:
+            return LoopHistory()
+        search = resume_args.Search(self._command, self.identity, self.record.history)
+        return search.find(bool(self.identity.first_attempt + restart), len(set(self._nodes)))
 
     def begin_attempt(self, restart: int, control: LocalControl) -> None:
         first = self.identity.first_attempt

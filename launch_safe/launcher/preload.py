@@ -89,6 +89,9 @@ class Preloader:
             return "only some of the ranks write to log files"
         with _adopting():
             pass
+        if self._server and self._server.args != first.argv:  # The script is now told to resume.
+            kill_tree(self._server.pid)
+            self._server.wait()
         if self._server and self._server.poll() is not None:
             self._server = None  # A signal to the whole step has ended it.
         if not self._server:

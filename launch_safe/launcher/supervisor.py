@@ -102,8 +102,12 @@ class Supervisor:
             if self._collateral and time.monotonic() >= self._collateral[0]:
                 control.propose(AttemptResult.of(self._collateral[1]))
                 self._collateral = None
-            if self._stop and self._processes.running:
-                self._act_on_stop(self._stop.next_action())
+            if self._stop:
+                action = self._stop.next_action()
+                if action == Action.END_OTHERS:
+                    control.propose(AttemptResult.of_stop(self._stop.reason))
+                elif self._processes.running:
+                    self._act_on_stop(action)
             if not self._processes.running and not self._failed and self._last_save_is_committed():
                 if idle_since is None:
                     idle_since = time.monotonic()
@@ -144,7 +148,7 @@ class Supervisor:
         elif action == Action.INTERRUPT:
             self._interrupt(signal.SIGTERM)
         elif action == Action.WARN:
-            text = "the deadline has passed, and neither a Trainer nor should_stop() is running"
+            text = "the deadline has passed, and no training runs that can be stopped and resumed"
             self._warn(f"{text}, so the script continues", "deadline")
         elif action == Action.KILL:
             text = "the script has not ended in time after its last save, and is killed"
@@ -261,6 +265,12 @@ class Supervisor:
 
     def _end_processes(self, result: AttemptResult) -> None:
         processes, states = self._processes, self._ranks.states if self._ranks else []
+        while (
+            result.stopped
+            and self._stop
+            and any(self._stop.winds_down(spec.rank) for spec in processes.running)
+        ):
+            self._tick()
         # A script's own SIGTERM handler gets the full grace time. The `stop` guard's needs none:
         # it saves nothing once the attempt is over, and never runs in a rank that is stuck.
         held = states and all(state.holds_sigterm for state in states)

@@ -24,6 +24,7 @@ class ExceptionReport:
     traceback: str = field(default="", repr=False)  # empty if the rank has printed it
     collateral: bool = False  # it only lost its connection to another rank
     timed_out: bool = False
+    is_final: bool = False  # a restart would raise it again
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class FailurePoint:
     step: int
     cause: str
 
+    @classmethod
+    def of(cls, call: int, step: Optional[int], cause: str) -> Optional[FailurePoint]:
+        """Return None for a hand-written loop, which may have resumed unseen and count from 0."""
+        return cls(call, step, cause) if call and step is not None else None
+
 
 @dataclass(frozen=True)
 class AttemptResult:
@@ -84,9 +90,9 @@ class AttemptResult:
 
     @classmethod
     def of(cls, failure: Failure) -> AttemptResult:
-        point = FailurePoint(failure.call, failure.step, failure.cause) if failure.step else None
+        point = FailurePoint.of(failure.call, failure.step or None, failure.cause)
         text = f"{failure.name} {failure.how}"
-        return cls(failure.code, text, restartable=True, failure=failure, point=point)
+        return cls(failure.code, text, not failure.error.is_final, failure=failure, point=point)
 
     @classmethod
     def of_stop(cls, reason: Optional[StopReason]) -> AttemptResult:
@@ -133,6 +139,7 @@ class RankStatus:
     stalled_in_world: bool = False
     terminated: bool = False  # its launcher has received SIGTERM, and waits for a save
     own_loop: bool = False
+    request: int = 0  # the `StopReason` that its launcher asks for
 
     @property
     def has_steps(self) -> bool:

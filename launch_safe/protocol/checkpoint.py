@@ -75,6 +75,14 @@ class Training:
 
 
 @dataclass(frozen=True)
+class LoopOrigin:
+    """Describes the hand-written loop that wrote a checkpoint."""
+
+    step: int  # its optimizer steps so far
+    shape: str  # digest of the command without its time stamps
+
+
+@dataclass(frozen=True)
 class Manifest:
     id: str  # the same in every storage group's copy of one save
     kind: str
@@ -88,6 +96,7 @@ class Manifest:
     unlisted_shards: int = 0
     unlisted_random_states: int = 0
     training: Optional[Training] = None
+    loop: Optional[LoopOrigin] = None
 
     @property
     def shards_elsewhere(self) -> int:
@@ -173,6 +182,7 @@ class SaveMetadata:
     checksums: bool = False
     training: Optional[Training] = None
     shard_copies: int = 0
+    loop: Optional[LoopOrigin] = None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,15 @@ class CallHistory:
 
 
 @dataclass(frozen=True)
+class LoopHistory:
+    """What the lead has found of a hand-written loop's earlier saves."""
+
+    checkpoint: Optional[str] = None  # the one to go on from
+    lost: Optional[str] = None  # without one: the last that the run has committed
+    had_finished: bool = False
+
+
+@dataclass(frozen=True)
 class WriterAddress:
     """Where a rank finds the process that writes its background saves."""
 
@@ -70,11 +79,14 @@ class RankConfig:
     writer: Optional[WriterAddress] = None
     shard_copies: int = 0
     under_torchrun: bool = False
+    may_restart: bool = False
+    can_resume_loop: bool = False  # it is known how the script resumes
     launch: Launch = field(default_factory=Launch)
     # The rest comes from earlier attempts, and only the lead's ranks get it.
     record_folder: Optional[str] = None
     longest_save: float = 0.0
     calls: dict[int, CallHistory] = field(default_factory=dict)
+    loop: LoopHistory = LoopHistory()
     certain: bool = True  # that those attempts were this command's, and not a similar one's
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Optional
 
 from launch_safe.protocol.codec import Key
 from launch_safe.protocol.config import Launch
@@ -65,6 +66,8 @@ class RunIdentity:
     first_attempt: int  # of this launch
     launch: Launch
     is_finished: bool = False  # in an earlier attempt, so no rank is started
+    # What makes a hand-written loop resume, if that is known. Any word may hold a secret.
+    resume_words: Optional[tuple[str, ...]] = field(default=None, repr=False)
 
 
 # Followers write these.
@@ -79,5 +82,6 @@ HELLO = Key[Hello]("hello")
 REFUSED = Key[int]("refused")  # the exit code, in place of any plan
 LOCAL_PLAN = Key[LocalPlan]("plan")  # of an index
 RUN = Key[RunIdentity]("run")
+LOOP_CHECKPOINT = Key[str]("loop-checkpoint")  # of a restart; empty if there is none
 GROUP_PORT = Key[int]("port")  # of a restart: where the ranks' process group forms
 EXIT_PORT = Key[int]("exit-port")  # see `JointExit`

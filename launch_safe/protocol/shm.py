@@ -71,13 +71,17 @@ class RankState(ctypes.Structure):
         ("waiting", ctypes.c_double),  # the share of recent time spent waiting for other ranks
         ("stalled_for", ctypes.c_double),  # the seconds that its queued collectives have not moved
         ("sampled_at", ctypes.c_double),  # when that was measured, in seconds since 1970
+        ("next_save", ctypes.c_double),  # on rank 0: when a hand-written loop should commit again
         ("stalled_in_world", ctypes.c_bool),  # one of them is in a group that has all ranks
         ("has_loss", ctypes.c_bool),
         ("own_loop", ctypes.c_bool),  # `step` is a hand-written loop's, which has no `call`
+        ("asks", ctypes.c_bool),  # the script calls `should_stop`, and stops by itself
         ("stops_at_save", ctypes.c_bool),  # that loop can stop only at its own `save_state`
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # a `StopReason`, once the ranks have agreed to stop
         ("saved", ctypes.c_bool),  # and the checkpoint of that stop is committed
+        ("stops_alone", ctypes.c_bool),  # the other ranks were not in that save, and do not know
+        ("is_leaving", ctypes.c_bool),  # and it has come to the step that it does not take
         ("uncommitted", ctypes.c_bool),  # a background save is neither committed nor raised
         ("holds_sigterm", ctypes.c_bool),  # it answers SIGTERM with a save
         ("got_sigterm", ctypes.c_bool),

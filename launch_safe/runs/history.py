@@ -15,6 +15,7 @@ from launch_safe.runs.state_folder import Entry
 
 # These bound what goes into rank 0's environment.
 _MOST_FOLDERS, _MOST_CALLS = 4, 64
+_MOST_LOOP_COMMITS = 16
 
 
 class History:
@@ -30,6 +31,8 @@ class History:
         self.longest_save = 0.0
         self.last_commit: events.Commit | None = None
         self.last_commit_time = 0.0
+        self.loop_commits: list[events.Commit] = []  # the last `save_state` calls, after step 0
+        self._counts_steps = False  # this attempt's hand-written loop has reported its first step
         self.idle_launches = 0  # how many launches in a row, up to now, have saved nothing new
         self.clean_ends = 0  # how many launches have finished or stopped, and so left no rank
         self.faults: Faults = {}
@@ -52,7 +55,7 @@ class History:
             self.plan, self.finished, self.resumable = event, False, True
             self.idle_launches += not event.new_step
         elif isinstance(event, events.Attempt):
-            self.result, self._is_short = None, False
+            self.result, self._is_short, self._counts_steps = None, False, False
         elif isinstance(event, events.Result):
             self.result = event
         elif isinstance(event, events.Short):
@@ -67,7 +70,9 @@ class History:
             self.resumable = False
         elif isinstance(event, events.Stop):
             # It is reported before its save, so it counts only where no commit will be reported.
-            if not event.call or (self.plan and "checkpoint" not in self.plan.guards):
+            if not event.call:
+                self.idle_launches *= self._counts_steps and bool(self.loop_commits)
+            elif self.plan and "checkpoint" not in self.plan.guards:
                 self._count_save(event.call, event.step)
         elif isinstance(event, events.Fault):
             self.faults = {**self.faults, event.node: event.count}
@@ -85,7 +90,9 @@ class History:
         known = filter(None, (event.folder, call.saved_in, *call.folders))
         folders = tuple(dict.fromkeys(known))[:_MOST_FOLDERS]
         call = replace(call, folders=folders, mark=event.mark, training=event.training)
-        self._calls[number] = call
+        if number:
+            self._calls[number] = call
+        self._counts_steps = not number
         if step > self._starts.get(number, step):  # The launch before this one saved a new step.
             self.idle_launches, self._reached[number] = min(self.idle_launches, 1), step
         self._starts[number] = step
@@ -98,11 +105,12 @@ class History:
             call = self._calls[event.call]
             folder = next(iter(call.folders), None)
             self._calls[event.call] = replace(call, saved=event.step, saved_in=folder)
+        elif event.step != 0:
+            self.loop_commits = [*self.loop_commits[1 - _MOST_LOOP_COMMITS :], event]
         self._count_save(event.call, event.step or 0)
 
     def _count_save(self, call: int, step: int) -> None:
-        # A hand-written loop has no call number, and its steps cannot be compared.
-        if not call or step > self._reached.get(call, 0):
+        if not (call or self._counts_steps) or step > self._reached.get(call, 0):
             self.idle_launches, self._reached[call] = 0, step
 
 

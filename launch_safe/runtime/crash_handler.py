@@ -113,5 +113,6 @@ def _report(error: BaseException, printed: bool) -> bool:
         traceback="" if printed else text[-_LONGEST_TRACEBACK:],
         collateral=reports.is_collateral(error),
         timed_out=reports.is_timeout(error),
+        is_final=getattr(error, "is_final", None) is True,
     )
     return reports.send(reports.EXCEPTION, codec.dumps(record))

@@ -91,6 +91,7 @@ def begin(owner: object) -> Iterator[TrainingSession]:
     before, state = of(owner), shm.own()  # Shared memory, since a rank may run several scripts.
     if not before.is_running:  # A loop that starts itself again keeps its number.
         state.call, state.step = state.call + 1, 0
+        state.own_loop = state.stops_at_save = False
     session = TrainingSession(before.call if before.is_running else state.call, is_running=True)
     _sessions.append((weakref.ref(owner), session))
     try:

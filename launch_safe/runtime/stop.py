@@ -42,6 +42,11 @@ class Stopped(SystemExit):
     """The training is saved, and resumes in a later attempt."""
 
 
+def time_to_end(span: float) -> float:
+    """Return the seconds that a job of `span` seconds keeps, to end and requeue itself."""
+    return min(max(span / 50, 10), 60)
+
+
 @dataclass
 class DeadlineEstimator:
     """Decides when to stop, by how long steps, evaluations and saves take. It reads no clock."""
@@ -59,7 +64,7 @@ class DeadlineEstimator:
         """The time to keep for a save, and for the job to end and requeue itself."""
         guess = min(self.parameters * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND, self.span / 4)
         save = (self.longest_save or guess) * (1.5 + self.in_background)
-        return self.save_before or save + min(max(self.span / 50, 10), 60)
+        return self.save_before or save + time_to_end(self.span)
 
     def decide(
         self,
@@ -203,6 +208,7 @@ class _OwnLoop(StopController):
         super().__init__(StepConsensus(keys, rank, title))
         self.estimator.parameters = sys.maxsize  # The model is unknown: guess most cautiously.
         self._calls = self._reason = 0
+        shm.own().asks, shm.own().stops_at_save = True, False
         self._last = time.monotonic()
         hold_signals()
 
@@ -214,7 +220,7 @@ class _OwnLoop(StopController):
             self._calls, self._last = self._calls + 1, now
             self._reason = self.consensus.step(stop_request(), self._decide)
             if self._reason:
-                self.announce(self._reason, self._calls)
+                self.announce(self._reason, shm.own().step if shm.own().own_loop else self._calls)
         return bool(self._reason)
 
     def _decide(self, request: int, ahead: int) -> int:

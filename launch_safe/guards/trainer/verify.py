@@ -19,14 +19,14 @@ from launch_safe.checkpoint import records
 from launch_safe.checkpoint.errors import CheckpointError, collective_errors
 from launch_safe.checkpoint.layouts.records import FINGERPRINT
 from launch_safe.distributed.group import Group
-from launch_safe.guards import fingerprint, tensors
+from launch_safe.guards import fingerprint, tensors, verification
 from launch_safe.guards.patching import Call, intercepted, requires
 from launch_safe.guards.trainer import ENGINES, around_train
 from launch_safe.protocol import codec, events, reports, training
-from launch_safe.protocol.training import Comparison, Fingerprint, RankSamples
-from launch_safe.runtime import context, digests
+from launch_safe.protocol.training import Comparison, Fingerprint
+from launch_safe.runtime import context
 from launch_safe.runtime.session import TrainingSession
-from launch_safe.util.messages import counted, listed
+from launch_safe.util.messages import listed
 from launch_safe.util.paths import absolute
 
 _SETTINGS = """
@@ -34,7 +34,6 @@ _SETTINGS = """
     adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor
     num_train_epochs dataloader_drop_last
     """.split()
-_MOST_NAMED = 3
 
 
 @requires(
@@ -82,29 +81,12 @@ def _settings(trainer: Any) -> dict[str, str]:
 
 
 def _record(trainer: Any, group: Group, folder: Path) -> None:
-    has_optimizer, whole, own = not trainer.args.save_only_model, training.Samples(), None
-    try:
-        parts = [part for part in parts_of(trainer) if has_optimizer or part.is_weight]
-        whole = fingerprint.samples(part for part in parts if not part.is_split)
-        split = fingerprint.samples(part for part in parts if part.is_split)
-        schedule = _schedule(trainer) if has_optimizer else None
-        digest = digests.digest(codec.dumps(whole).encode()) if group.size > 1 else None
-        own = RankSamples(split, digest or "")
-    except Exception as error:  # A model can be anything, and the save matters more.
-        text = (
-            f"warning: the checkpoints get no fingerprint, so a resume is not verified: {error!r}"
-        )
-        group.say_once(text, topic="no fingerprint")
+    def describe() -> tuple[list[tensors.Part], dict[str, object] | None]:
+        if trainer.args.save_only_model:
+            return [part for part in parts_of(trainer) if part.is_weight], None
+        return parts_of(trainer), _schedule(trainer)
 
-    def write(given: dict[int, RankSamples]) -> bool:
-        if is_complete := len(given) == group.size:
-            found = fingerprint.merged([whole, *(each.split for each in given.values())])
-            agree = len({each.whole for each in given.values()}) == 1
-            record = Fingerprint(found, group.size, agree, schedule, _settings(trainer))
-            records.write(folder / FINGERPRINT, record)
-        return is_complete
-
-    group.agree(training.SAMPLE_TENSORS, own, write)
+    verification.record(group, folder, describe, partial(_settings, trainer))
 
 
 class _Check:
@@ -125,11 +107,8 @@ class _Check:
         """Look on both sides of the callbacks: one may load weights, or change them on purpose."""
         found, control = self._compare(), callbacks()
         if found and (found.weights or found.frozen or found.optimizer or found.schedule):
-            after = vars(self._compare() or found)
-            found = Comparison(
-                **{k: [n for n in v if n in after[k]] for k, v in vars(found).items()}
-            )
-        found = self._group.agree(training.COMPARE_TENSORS, found, _united)
+            found = verification.in_both(found, self._compare() or found)
+        found = self._group.agree(training.COMPARE_TENSORS, found, verification.united)
         self._is_due = bool(found.compared)
         self._report(found)
         return control
@@ -157,27 +136,11 @@ class _Check:
         for kind, part in training.PARTS.items():
             if kind in found.compared:
                 own.checks[part] = own.checks.get(part, True) and not getattr(found, kind)
-        lost = (
-            [f"the values of {_named(found.weights, 'trainable weight')}"] if found.weights else []
-        )
-        if found.optimizer:
-            lost.append(f"the optimizer's state for {_named(found.optimizer, 'weight')}")
-        if lost and own.continuation:
+        if (lost := verification.lost(found)) and own.continuation:
             with collective_errors(self._group, "cannot resume", path):
-                raise CheckpointError(
-                    f"cannot resume from {path}: the load has not brought back "
-                    f"{' or '.join(lost)}, so their training would be lost. The checkpoint is "
-                    "unchanged. If the script changes them on purpose, pass --no-guard verify."
-                )
-        if lost:
-            self._warn(f"loading {path} has not brought back {' or '.join(lost)}.")
-        if found.frozen:
-            self._warn(
-                f"the model has other values in {_named(found.frozen, 'frozen weight')} than when "
-                f"{path} was saved. Check the base model, and seed the parts that are new."
-            )
-        if found.schedule:
-            self._warn(f"the schedule is not that of {path}: {listed(found.schedule)}.")
+                raise CheckpointError(verification.refusal(path, lost))
+        for text in verification.warnings(path, found):
+            self._warn(text)
         old, new = self._saved.settings if self._saved else {}, _settings(self._trainer)
         changed = [f"{n} was {old[n]} and is {new[n]}" for n in new if old.get(n, new[n]) != new[n]]
         if changed:
@@ -207,17 +170,3 @@ class _Check:
             if takes_steps and size > 2 and not getattr(model, "find_unused_parameters", True):
                 text += ". DDP sums its first step in another order, so the weights stay only close"
             self._group.say_once(text, topic=f"verified {own.call}")
-
-
-def _united(given: dict[int, Comparison]) -> Comparison:
-    fields = [vars(each) for each in given.values()]
-    return Comparison(
-        **{
-            k: list(dict.fromkeys(n for each in fields for n in each[k]))
-            for k in vars(Comparison())
-        }
-    )
-
-
-def _named(names: list[str], noun: str) -> str:
-    return f"{counted(len(names), noun)} ({listed(names, _MOST_NAMED)})"

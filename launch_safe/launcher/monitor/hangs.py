@@ -246,7 +246,7 @@ def diagnose(
         number = signal.SIGTERM
         result = AttemptResult(128 + number, f"after SIGTERM, {text}", signal=number)
     else:
-        point = None if step is None else FailurePoint(max(r.call for r in live), step, "hang")
+        point = FailurePoint.of(max(r.call for r in live), step, "hang")
         result = AttemptResult(EXIT_HUNG, text, restartable=True, point=point)
     state = replace(state, reported=0)
     return Decision(state, "a hang past its timeout", message=message, event=event, result=result)

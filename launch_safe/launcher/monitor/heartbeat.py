@@ -100,6 +100,7 @@ class LocalRanks:
             stalled_in_world=stalled and own.stalled_in_world,
             terminated=self.shared.control.stop == StopReason.TERMINATED,
             own_loop=own.own_loop,
+            request=self.shared.control.stop,
         )
 
     def crash_stack(self, rank: int) -> list[Frame]:

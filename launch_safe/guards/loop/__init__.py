@@ -1,0 +1,203 @@
+"""The `loop` guard: follows a hand-written Accelerate loop, which has no Trainer.
+
+Upstream, in every version, knows nothing of such a loop's steps or of the time limit. A later
+attempt starts at step 0, over its own checkpoints, unless the user tells the script otherwise.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch_safe.checkpoint import manifest
+from launch_safe.distributed.group import Group
+from launch_safe.guards.loop import verify
+from launch_safe.guards.loop.resume_check import ResumeCheck
+from launch_safe.guards.patching import Call, requires, wraps
+from launch_safe.protocol import config, events, reports, shm, variables
+from launch_safe.protocol.checkpoint import LoopOrigin
+from launch_safe.protocol.shm import Phase
+from launch_safe.runtime import context, session
+from launch_safe.runtime.loop import Loop
+from launch_safe.util.paths import absolute
+
+_LOSS_INTERVAL = 2.0  # To read a loss waits for the GPU.
+_STEP_IN_NAME = re.compile(r"(?:checkpoint-|step[-_]?)([0-9]+)")
+
+_follower: Follower | None = None
+
+
+def current() -> Follower | None:
+    """Return None if the guard is off, in a data loader's worker, and while a Trainer trains."""
+    return None if session.running() or context.is_worker() else _follower
+
+
+class Follower:
+    """Tells the `Loop` what the script does with its Accelerator."""
+
+    def __init__(self) -> None:
+        self.loop, self.arguments = Loop(), list[Any]()
+        self._check, self._differences = ResumeCheck(), list[verify.Load]()
+        self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
+        self._accelerator: Any = None  # from a backward pass until the loop has begun
+        self._loss_at = 0.0
+
+    def before_backward(self, accelerator: Any, loss: Any) -> bool:
+        """Return whether this pass ends a step, in a script whose optimizer is not watched."""
+        self.loop.exit_if_stopped()
+        if time.monotonic() - self._loss_at > _LOSS_INTERVAL and accelerator.is_main_process:
+            self._loss_at = time.monotonic()
+            _publish_loss(loss)
+        if not self.loop.has_begun:
+            self._accelerator = accelerator
+        is_unwatched = accelerator.distributed_type == "DEEPSPEED" or not accelerator._optimizers
+        if ends_step := bool(is_unwatched and accelerator.sync_gradients):
+            self.before_step(None)
+        return ends_step
+
+    def before_step(self, optimizer: Any) -> None:
+        loop, accelerator = self.loop, self._accelerator
+        loop.exit_if_stopped()
+        if not loop.has_begun:
+            self._accelerator = None
+            while self._differences:
+                self._differences.pop().report()
+            if (step := self._check.before_first_step(accelerator, optimizer)) is not None:
+                loop.step = step
+            known = (getattr(each, "max_train_steps", None) for each in self.arguments)
+            loop.steps = next((n for n in known if type(n) is int and 0 < n < 1 << 62), 0)
+            loop.begin()
+
+    def after_step(self, optimizer: Any) -> None:
+        """Count the steps of several optimizers, such as a GAN's, as one."""
+        if not self._stepped or id(optimizer) in self._stepped:
+            self._stepped.clear()
+            self.loop.end_step()
+        self._stepped.add(id(optimizer))
+
+    def origin(self, accelerator: Any) -> LoopOrigin | None:
+        """Describe a save for its manifest; None in a script whose steps cannot be seen."""
+        if not self.loop.has_begun and not accelerator._optimizers:
+            return None
+        return LoopOrigin(self.loop.step, config.current().launch.shape)
+
+    @contextlib.contextmanager
+    def saving(self, accelerator: Any, target: Path) -> Iterator[None]:
+        """Surround all of a `save_state`, on each rank that calls it."""
+        last = self.loop.last_checkpoint
+        with last.saving(target) if last else contextlib.nullcontext():
+            if self.loop.has_begun or not accelerator._optimizers:
+                self._check.before_save(accelerator, target, self.loop.has_begun)
+            yield
+
+    def loads_by_itself(self) -> None:
+        self.loop.can_resume = True
+
+    def loaded(self, group: Group, accelerator: Any, path: Path, with_optimizer: bool) -> None:
+        """All of `group` call it, after `load_state`."""
+        loop, record = self.loop, manifest.peek(path)
+        resumes = not loop.has_begun and bool(accelerator._optimizers)
+        is_own = bool(record and record.run == context.run_id())
+        if not loop.has_begun:
+            self._check.loaded(path, is_own)
+        if resumes:
+            named = _STEP_IN_NAME.fullmatch(path.name)
+            loop.step = (
+                record.loop.step if record and record.loop else int(named[1]) if named else 0
+            )
+            loop.can_resume |= is_own
+            reports.event(events.Resume(absolute(path), 0, loop.step))
+        if variables.guard_is_on("verify"):
+            is_ours = resumes and self._check.has_chosen(path)
+            load = verify.Load(accelerator, path, with_optimizer, loop.step, is_ours)
+            if not load.is_as_saved(group, announce=resumes):
+                # Until its first step, the script may yet load the rest in its own way.
+                self._differences = [load] if resumes else []
+                if not resumes:
+                    load.report()
+
+
+def _publish_loss(loss: Any) -> None:
+    """Leave out a tensor whose value takes a collective or a compilation."""
+    is_plain = type(loss) is torch.Tensor and loss.numel() == 1
+    if is_plain and (
+        loss.is_cpu or (loss.is_cuda and not torch.cuda.is_current_stream_capturing())
+    ):
+        state = shm.own()
+        state.loss, state.has_loss = float(loss.detach().real), True
+
+
+def _leave_training() -> None:
+    """Until the next step, slow work is no hang: it may be an evaluation, or the final upload."""
+    if not session.running():
+        state = shm.own()
+        state.enter(Phase.RUNNING if state.phase == Phase.TRAINING else state.phase)
+
+
+@requires(
+    "Accelerator.backward(loss) Accelerator._optimizers Accelerator._models",
+    "Accelerator.sync_gradients AcceleratedOptimizer.gradient_state",
+    "GradientState._add_dataloader GradientState._remove_dataloader",
+)
+def follow_loop(module: Any) -> None:
+    global _follower
+    # torch.compile would otherwise trace these, and compile again at each new step number.
+    uncompiled = torch._disable_dynamo
+    leave_training = uncompiled(_leave_training)
+
+    @wraps(module.Accelerator, "backward")
+    def _backward(call: Call) -> Any:
+        ends_step = _before_backward(call[0], call[1])
+        result = call()
+        if ends_step:
+            _after_step(None)
+        return result
+
+    @wraps(module.AcceleratedOptimizer, "step")
+    def _step(call: Call) -> Any:
+        steps = _before_step(call[0])
+        result = call()
+        if steps:
+            _after_step(call[0])
+        return result
+
+    @uncompiled
+    def _before_backward(accelerator: Any, loss: Any) -> bool:
+        return bool((follower := current()) and follower.before_backward(accelerator, loss))
+
+    @uncompiled
+    def _before_step(optimizer: Any) -> bool:
+        if not (follower := current()) or not optimizer.gradient_state.sync_gradients:
+            return False
+        follower.before_step(optimizer)
+        return True
+
+    @uncompiled
+    def _after_step(optimizer: Any) -> None:
+        if follower := current():
+            follower.after_step(optimizer)
+
+    def _pause(call: Call) -> Any:
+        if _follower and _follower.loop.has_begun:
+            leave_training()
+        return call()
+
+    wraps(module.GradientState, "_add_dataloader", "_remove_dataloader")(_pause)
+    wraps(torch.nn.Module, "eval")(_pause)
+
+    @wraps(argparse.ArgumentParser, "parse_known_args")
+    def _parse(call: Call) -> Any:
+        """Keep the script's settings: they often say at which step it ends."""
+        result = call()
+        if _follower and hasattr(result[0], "max_train_steps"):
+            _follower.arguments[:] = [result[0]]
+        return result
+
+    _follower = Follower()

@@ -1,0 +1,130 @@
+"""Chooses the words that make a hand-written loop resume by its own option. Runs on the lead."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launch_safe.checkpoint import layouts, loop_checkpoints, manifest, validate
+from launch_safe.checkpoint.resume import skip_warning
+from launch_safe.launcher.command import Command
+from launch_safe.protocol.config import LoopHistory
+from launch_safe.protocol.rendezvous import RunIdentity
+from launch_safe.runs.history import History
+from launch_safe.util.messages import say
+from launch_safe.util.paths import absolute
+
+PLACEHOLDER = "{checkpoint}"
+_USUAL = "--resume_from_checkpoint"
+_NEEDED_GUARDS = {"loop", "checkpoint", "resume"}
+# The options, with dashes or as Hydra spells them, by which scripts name their output folder.
+_OUTPUT = re.compile(
+    r"-o|(--)?out(put)?|(--)?(out(put)?|save)[-_]?path"
+    r"|(--)?(out(put)?|save|project|work|run|exp|ckpt|checkpoints?)[-_]?(dir|folder)"
+)
+
+
+def words_for(command: Command) -> tuple[str, ...] | None:
+    """Return the words that resume this script; None if they are unknown."""
+    options, script = command.options, command.script[0]
+    if not _NEEDED_GUARDS.issubset(options.guards):
+        return None
+    if options.resume_args is not None:
+        return options.resume_args
+    path = Path(script.replace(".", "/") + ".py" if command.args.module else script)
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+        if path.is_file() and not command.args.no_python and has_usual_option(path.read_bytes()):
+            return _USUAL, PLACEHOLDER
+    return None
+
+
+def has_usual_option(source: bytes) -> bool:
+    """Recognize the examples of diffusers and transformers, without running the script."""
+    if _USUAL.encode() not in source or b".load_state(" not in source:
+        return False
+    calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+    return any(
+        any(getattr(argument, "value", None) == _USUAL for argument in call.args)
+        and not any(_takes_no_path(keyword) for keyword in call.keywords)
+        for call in calls
+        if getattr(call.func, "attr", None) == "add_argument"
+    )
+
+
+def _takes_no_path(keyword: ast.keyword) -> bool:
+    if keyword.arg == "type":
+        return not ast.unparse(keyword.value).endswith(("str", "Path"))
+    return keyword.arg in ("action", "choices")
+
+
+def filled(words: Sequence[str], checkpoint: str) -> list[str]:
+    return [word.replace(PLACEHOLDER, checkpoint) for word in words]
+
+
+def named_folders(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:
+    """Yield each argument that is a folder, and whether its option makes it the output folder."""
+    for before, word in zip(["", *arguments], arguments):
+        option, equals, value = word.partition("=")
+        for name, text in ((before, word), *[(option, value)] * bool(equals)):
+            if os.path.isdir(text):
+                yield Path(absolute(text)), bool(_OUTPUT.fullmatch(name))
+
+
+class Search:
+    """Looks for the checkpoint that one attempt goes on from."""
+
+    def __init__(self, command: Command, run: RunIdentity, history: History) -> None:
+        self._command, self._run, self._history = command, run, history
+        self._recorded = [Path(commit.path) for commit in history.loop_commits]
+
+    def find(self, is_later: bool, nodes: int) -> LoopHistory:
+        """`is_later`: the run has had an attempt. `nodes`: how many the job has."""
+        history, resume = self._history, self._command.options.resume
+        last = history.loop_commits[-1] if history.loop_commits else None
+        is_wanted = resume or (is_later and (last or self._run.resume_words is not None))
+        found, has_own = self._newest(resume) if is_wanted else (None, False)
+        if last and not found and not has_own and nodes > 1:
+            found = Path(
+                last.path
+            )  # It may be on another node's disk, and `load_state` fetches it.
+        lost = last.path if last and not found else None
+        return LoopHistory(found and str(found), lost, history.finished)
+
+    def _newest(self, of_any_run: bool) -> tuple[Path | None, bool]:
+        """Return the last commit that is whole, and whether this node has any of the run's."""
+        named = list(named_folders(self._command.script[1:]))
+        outputs = {folder for folder, is_output in named if is_output}
+        homes = {Path.cwd(), *(folder for folder, _ in named), *(p.parent for p in self._recorded)}
+        loop_checkpoints.recover(homes | {folder.parent for folder in outputs})
+        own: dict[Path, float] = {}
+        others: dict[Path, float] = {}
+        for home in homes:
+            for path in loop_checkpoints.around(home):
+                record = manifest.peek(path)
+                if record and record.run == self._run.run:
+                    if record.time >= self._run.launch.since and (
+                        not record.loop or record.loop.step
+                    ):
+                        own[path] = record.time
+                elif of_any_run:
+                    is_alike = (
+                        record and record.loop and record.loop.shape == self._run.launch.shape
+                    )
+                    if is_alike or home in outputs:
+                        others[path] = record.time if record else path.stat().st_mtime
+        times = own or others
+        reads_name = (
+            self._command.options.resume_args is None
+        )  # The usual scripts take the step from it.
+        for path in sorted(
+            times, key=lambda p: (reads_name and p.name[-1:].isdigit(), times[p], p)
+        )[::-1]:
+            found = validate.validate_folder(path, layouts.STATE)
+            if not found.is_torn:
+                return path, bool(own)
+            say(skip_warning(path, found))
+        return None, bool(own)
