@@ -92,7 +92,7 @@ class Search:
                 last.path
             )  # It may be on another node's disk, and `load_state` fetches it.
         lost = last.path if last and not found else None
-        return LoopHistory(found and str(found), lost, history.finished)
+        return LoopHistory(str(found) if found else None, lost, history.finished)
 
     def _newest(self, of_any_run: bool) -> tuple[Path | None, bool]:
         """Return the last commit that is whole, and whether this node has any of the run's."""

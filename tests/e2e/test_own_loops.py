@@ -1,9 +1,7 @@
 """Hand-written Accelerate loops, unedited, through stops, crashes and restarts."""
 
-import shutil
-
 import pytest
-from harness import in_matrix, shared_job, stack, until
+from harness import in_matrix, shared_job, stack
 from loops import OWN, USUAL, add_own, attempts, held, starts, weights
 
 ONE, TWO = "launch-safe --num_processes 1", "launch-safe --num_processes 2"
@@ -21,8 +19,6 @@ def requeued(site, version):
     site.run(f"srun -N2 launch-safe {script} --output_dir unbroken")
     flags = "--max_restarts 2 --state-dir state/launch-safe"
     site.run(f"launch-safe sbatch -N2 -o log -- {flags} {script} --output_dir out {faults}")
-    until(lambda: "PENDING" in str(site.jobs()) and (site.folder / "out.starts").exists())
-    site.run("scontrol update JobId=$(squeue -h -o %i) StartTime=now")
     site.drain()
     print(log := (site.folder / "log").read_text())
     return site, log, attempts(site)
@@ -115,7 +111,7 @@ def test_words_that_the_script_ignores_end_the_job(local):
 @matrix
 @pytest.mark.parametrize(("habit", "first_steps"), [("reads-files", [0, 4]), ("asks", [0, 0])])
 def test_a_script_that_may_have_resumed_unseen_is_warned(local, habit, first_steps):
-    add_own(local)
+    add_own(local, asks=habit == "asks")
     result = local.run(
         f"{ONE} --max_restarts 1 {OWN} --output_dir out --at 6:crash --habit {habit}"
     )
@@ -197,10 +193,7 @@ def test_a_hang_of_one_rank_is_restarted(local):
 @matrix
 def test_a_requeue_needs_no_record_and_no_shared_disk(site):
     script = f"{USUAL} --output_dir $PRIVATE/out --at 2:USR1 --habit alone"
-    site.run(f"launch-safe sbatch -N2 -w n1,n2 -o log -- --state-dir lost {script}")
-    until(lambda: "PENDING" in str(site.jobs()) and (site.folder / "out.starts").exists())
-    shutil.rmtree(site.folder / "lost")
-    site.run("scontrol update JobId=$(squeue -h -o %i) StartTime=now")
+    site.run(f"launch-safe sbatch -N2 -w n1,n2 -o log -- --state-dir /dev/null/state {script}")
     site.drain()
     assert starts(site) == [0, 4] and weights(site)
 

@@ -9,8 +9,10 @@ USUAL = "$S/own_loop.py"
 OWN = "own.py"  # the same with `--from`, an option that launch-safe cannot know
 
 
-def add_own(site):
-    site.write(OWN, (SCRIPTS / "own_loop.py").read_text().replace("resume_from_checkpoint", "from"))
+def add_own(site, asks=False):
+    source = (SCRIPTS / "own_loop.py").read_text().replace("resume_from_checkpoint", "from")
+    call = "import launch_safe; launch_safe.should_stop()" if asks else ""
+    site.write(OWN, source.replace("# A copy asks here.", call))
 
 
 def starts(site, out="out"):

@@ -134,6 +134,22 @@ def _publish_loss(loss: Any) -> None:
         state.loss, state.has_loss = float(loss.detach().real), True
 
 
+def _before_backward(accelerator: Any, loss: Any) -> bool:
+    return bool((follower := current()) and follower.before_backward(accelerator, loss))
+
+
+def _before_step(optimizer: Any) -> bool:
+    if not (follower := current()) or not optimizer.gradient_state.sync_gradients:
+        return False
+    follower.before_step(optimizer)
+    return True
+
+
+def _after_step(optimizer: Any) -> None:
+    if follower := current():
+        follower.after_step(optimizer)
+
+
 def _leave_training() -> None:
     """Until the next step, slow work is no hang: it may be an evaluation, or the final upload."""
     if not session.running():
@@ -149,40 +165,25 @@ def _leave_training() -> None:
 def follow_loop(module: Any) -> None:
     global _follower
     # torch.compile would otherwise trace these, and compile again at each new step number.
-    uncompiled = torch._disable_dynamo
-    leave_training = uncompiled(_leave_training)
+    before_backward, before_step, after_step, leave_training = map(
+        torch._disable_dynamo, (_before_backward, _before_step, _after_step, _leave_training)
+    )
 
     @wraps(module.Accelerator, "backward")
     def _backward(call: Call) -> Any:
-        ends_step = _before_backward(call[0], call[1])
+        ends_step = before_backward(call[0], call[1])
         result = call()
         if ends_step:
-            _after_step(None)
+            after_step(None)
         return result
 
     @wraps(module.AcceleratedOptimizer, "step")
     def _step(call: Call) -> Any:
-        steps = _before_step(call[0])
+        steps = before_step(call[0])
         result = call()
         if steps:
-            _after_step(call[0])
+            after_step(call[0])
         return result
-
-    @uncompiled
-    def _before_backward(accelerator: Any, loss: Any) -> bool:
-        return bool((follower := current()) and follower.before_backward(accelerator, loss))
-
-    @uncompiled
-    def _before_step(optimizer: Any) -> bool:
-        if not (follower := current()) or not optimizer.gradient_state.sync_gradients:
-            return False
-        follower.before_step(optimizer)
-        return True
-
-    @uncompiled
-    def _after_step(optimizer: Any) -> None:
-        if follower := current():
-            follower.after_step(optimizer)
 
     def _pause(call: Call) -> Any:
         if _follower and _follower.loop.has_begun:

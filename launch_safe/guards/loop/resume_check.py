@@ -128,7 +128,7 @@ class ResumeCheck:
 def _steps_taken(optimizer: Any) -> int:
     """Return what the optimizer's state says: Adam's count, 1 for other state, or 0 for none."""
     with contextlib.suppress(Exception):  # An optimizer can be anything.
-        state = next(filter(None, optimizer.state.values()), {})
+        state: Any = next(filter(None, optimizer.state.values()), {})
         return int(state.get("step", bool(state)))
     return 0
 

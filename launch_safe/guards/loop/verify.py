@@ -31,9 +31,8 @@ def _parts(accelerator: Any, with_optimizer: bool) -> list[tensors.Part]:
     optimizers = SimpleNamespace(state=ChainMap(*states))
     for number, model in enumerate(accelerator._models):
         engine = model if is_deepspeed and hasattr(model, "zero_optimization") else None
-        while isinstance(model, tensors.REPLICATING) or model is engine:
-            model = model.module
-        for part in tensors.parts(model, optimizers, engine):
+        inner = model.module if engine or isinstance(model, tensors.REPLICATING) else model
+        for part in tensors.parts(inner, optimizers, engine):
             if with_optimizer or part.is_weight:
                 found.append(replace(part, name=f"{number}:{part.name}") if number else part)
     return found

@@ -95,10 +95,7 @@ while step < args.max_train_steps:
     step += 1
     time.sleep(args.sleep)
     strike("crash", "hang", "USR1", "TERM")
-    if "asks" in habits:
-        import launch_safe
-
-        launch_safe.should_stop()
+    # A copy asks here.
     if step % args.every == 0:
         if accelerator.is_main_process:
             for old in checkpoints()[: max(len(checkpoints()) - args.keep + 1, 0)]:
