@@ -28,4 +28,4 @@ def held(site, out="out"):
 
 
 def attempts(site):
-    return json.loads(site.run("launch-safe report --json").text)["runs"][0]["attempts"]
+    return json.loads(site.run("launch-safe report --json --state-dir state/launch-safe").text)["runs"][0]["attempts"]
