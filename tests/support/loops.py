@@ -28,4 +28,6 @@ def held(site, out="out"):
 
 
 def attempts(site):
-    return json.loads(site.run("launch-safe report --json --state-dir state/launch-safe").text)["runs"][0]["attempts"]
+    return json.loads(site.run("launch-safe report --json --state-dir state/launch-safe").text)[
+        "runs"
+    ][0]["attempts"]

@@ -12,12 +12,15 @@ AGREED = {**TRAINS, "stop": StopReason.TERMINATED}
 SAVED = {**AGREED, "saved": True}
 
 
-def first_action(ranks, terminated=False, deadline=math.inf, scheduled=False, moves=False):
+def first_action(
+    ranks, terminated=False, deadline=math.inf, scheduled=False, moves=False, save_at=None
+):
     """Decide each second for two minutes. Return the first action that is no wait, with its time."""
     state, states = StopState(scheduled=scheduled), [RankState(**fields) for fields in ranks]
     for now in range(120):
         states[0].progress_count += moves
-        state, action, _ = decide(state, states, terminated, deadline - now, now)
+        save_in = save_at and save_at - now
+        state, action, _ = decide(state, states, terminated, deadline - now, now, save_in)
         if action != Action.WAIT:
             return now, action
     return None
@@ -35,7 +38,10 @@ def during(phase):
         ([{"got_sigterm": True}], {}, (0, Action.INTERRUPT)),
         ([{}], {"deadline": 10}, (11, Action.WARN)),
         ([TRAINS], {"deadline": 10}, None),
-        ([{"longest_step": 1}], {"deadline": 10}, None),  # a hand-written loop
+        ([{"asks": True}], {"deadline": 10}, None),
+        ([{"own_loop": True}], {"deadline": 10}, (11, Action.WARN)),
+        ([{**SAVED, "stops_alone": True, "is_leaving": True}, {}], {}, (0, Action.END_OTHERS)),
+        ([{**SAVED, "stops_alone": True}, {}], {}, (61, Action.END_OTHERS)),
         ([SAVED], {}, (61, Action.KILL)),
         ([SAVED], {"deadline": 25}, (21, Action.KILL)),
         ([SAVED], {"deadline": 1}, (6, Action.KILL)),
@@ -54,6 +60,12 @@ def test_without_a_sigterm_to_the_launcher(ranks, more, expected):
         ({**TRAINS, "longest_step": 20}, {}, 61),
         ({"call": 1}, {}, 0),  # The training has ended by itself.
         (AGREED, {}, None),
+        # A hand-written loop, whose save then fails to come.
+        (TRAINS, {"moves": True, "save_at": 10}, 15),
+        (TRAINS, {"moves": True, "save_at": 20}, 0),
+        (TRAINS, {"moves": True, "save_at": 20, "deadline": 90}, 0),
+        (TRAINS, {"moves": True, "save_at": 20, "deadline": 90, "scheduled": True}, 78),
+        (TRAINS, {"moves": True, "save_at": 80, "deadline": 90, "scheduled": True}, 0),
         (during(Phase.SAVING), {}, None),
         (during(Phase.EVALUATING), {}, 31),
         (during(Phase.EVALUATING), {"scheduled": True}, None),

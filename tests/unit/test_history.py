@@ -72,3 +72,21 @@ def test_a_stop_counts_as_a_save_where_no_commit_is_reported(guards, call):
         history.add(plan(guards))
         history.add(Entry(1, 0, events.Stop("SIGUSR1", step, call)))
         assert history.idle_launches == 0
+
+
+@pytest.mark.parametrize(
+    ("launches", "idle"),
+    [
+        ([(0, 20), (20, 40), (40, 60)], [0, 0, 0]),
+        ([(0, 20), (0, 20), (0, 20)], [0, 1, 2]),
+    ],
+)
+def test_a_hand_written_loop_must_save_new_steps_too(launches, idle):
+    history, counts = History(), []
+    for first, saved in launches:
+        history.add(plan(["checkpoint"]))
+        history.add(Entry(1, 0, events.Train(0, first, 0, "", None, False)))
+        history.add(Entry(1, 0, events.Commit("/out/c", saved, 0, 0.1)))
+        history.add(Entry(1, 0, events.Stop("SIGUSR1", saved, 0)))
+        counts.append(history.idle_launches)
+    assert counts == idle
