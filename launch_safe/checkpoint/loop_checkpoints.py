@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,11 +22,15 @@ def kept_name(checkpoint: Path) -> Path:
 
 
 def put_back(checkpoint: Path) -> bool:
-    """Give a kept checkpoint its name again, unless a folder with files has that."""
-    try:
+    """Give a kept checkpoint its name again, unless a later one has that."""
+    with contextlib.suppress(OSError):
+        if kept_name(checkpoint).exists() and fs.listing(checkpoint):
+            staging.recover(checkpoint)
+            if not is_state(checkpoint):  # It was made again, for a save that never came.
+                aside = f"_broken-{checkpoint.name}-{secrets.token_hex(3)}"
+                fs.try_rename(checkpoint, checkpoint.with_name(aside))
         return fs.try_rename(kept_name(checkpoint), checkpoint)
-    except OSError:
-        return False
+    return False
 
 
 def is_state(folder: Path) -> bool:

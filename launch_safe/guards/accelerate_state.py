@@ -80,8 +80,8 @@ def commit_states(module: Any) -> None:
         if not (follower := loop.current()):
             return _commit(call, folder, None)[0]
         target = Path(folder, _numbered(config) if automatic else ".")
-        with follower.saving(accelerator, target):
-            result, save = _commit(call, folder, follower.origin(accelerator))
+        with follower.saving(accelerator, target) as origin:
+            result, save = _commit(call, folder, origin)
         if save:
             ranks = accelerator.num_processes
             follower.loop.saved(save.group, save.target, accelerator.is_main_process, ranks)

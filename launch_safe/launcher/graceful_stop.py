@@ -68,14 +68,17 @@ def decide(
     `save_in`: the seconds to a hand-written loop's next commit, on the lead.
     Whether a slow save is a deadlock takes all ranks' stacks, so `hangs` decides that.
     """
-    alone = [rank for rank in ranks if rank.saved and rank.stops_alone]
-    if state.kill_at == math.inf and (alone or (ranks and all(rank.saved for rank in ranks))):
+    # A hand-written loop runs on to its next step. Instead, it may be writing its final model.
+    loops = [rank for rank in ranks if rank.saved and rank.stops_at_save]
+    is_pressed = terminated or time_left < _TIME_TO_REQUEUE + _SHORTEST_WIND_DOWN
+    is_saved = bool(ranks) and all(rank.saved for rank in ranks)
+    if state.kill_at == math.inf and ((is_pressed or loops[0].is_leaving) if loops else is_saved):
         wind_down = max(min(time_left - _TIME_TO_REQUEUE, _WIND_DOWN), _SHORTEST_WIND_DOWN)
         state = replace(state, kill_at=now + wind_down)
     if not terminated and any(rank.got_sigterm and rank.holds_sigterm for rank in ranks):
         return state, Action.PASS_ON_SIGTERM, "a rank has received SIGTERM"
-    if alone and (alone[0].is_leaving or now > state.kill_at):
-        return state, Action.END_OTHERS, "the main process has saved and stopped alone"
+    if loops and (now > state.kill_at or (loops[0].stops_alone and loops[0].is_leaving)):
+        return state, Action.END_OTHERS, "the loop has saved, and not all its ranks will exit"
     if now > state.kill_at:
         return state, Action.KILL, "the script outlasts its last save"
     is_agreed = any(rank.stop for rank in ranks)

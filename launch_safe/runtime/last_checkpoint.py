@@ -40,27 +40,32 @@ class LastCheckpoint:
         self._last: Path | None = None
         self._pending: Path | None = None  # a save that may still be in the background
         self._deleted: Path | None = None
-        self._is_busy = False
+        self._is_busy = self._is_uncommitted = False
         sys.addaudithook(self._on_event)
         atexit.register(self._at_exit)
 
     @contextlib.contextmanager
     def saving(self, target: Path) -> Iterator[None]:
         """Surround a save to `target`."""
-        deleted, self._is_busy = self._deleted, True
+        deleted, self._is_busy, self._is_uncommitted = self._deleted, True, True
         target = Path(os.path.realpath(absolute(target)))
         try:
             if deleted and not _has_room_beside(kept_name(deleted)):
                 warn(f"there is no room for two checkpoints, so {deleted} goes before the save")
                 self._delete(kept_name(deleted))
-            is_back = bool(deleted and deleted != target and loop_checkpoints.put_back(deleted))
+            is_back = (
+                deleted is not None
+                and deleted != target
+                and not deleted.exists()
+                and loop_checkpoints.put_back(deleted)
+            )
             self._deleted = None if is_back else self._deleted
             yield
         finally:
             self._is_busy = False
 
         def committed() -> None:
-            self._last, self._pending = target, None
+            self._last, self._pending, self._is_uncommitted = target, None, False
             if deleted:
                 self._delete(deleted if is_back else kept_name(deleted))
 
@@ -79,7 +84,7 @@ class LastCheckpoint:
         elif self._deleted and event in _LOOKS and self._is_script_calling():
             is_in_folder = path_of(arguments[0]) == self._deleted.parent
             # A script that tidies up, for an upload perhaps, must find the folder as it left it.
-            if is_in_folder and not self._save_is_due():
+            if is_in_folder and not (self._is_uncommitted or self._save_is_due()):
                 self._delete(kept_name(self._deleted))
 
     def _is_script_calling(self) -> bool:
@@ -92,19 +97,30 @@ class LastCheckpoint:
             return
         self._is_busy = True
         with contextlib.suppress(OSError):  # The script then deletes it, or gets its own error.
-            shutil.rmtree(kept_name(path), ignore_errors=True)
-            if fs.try_rename(path, kept_name(path)):
+            if _set_aside(path):
+                if self._deleted and self._deleted != path:  # Another rank has saved since.
+                    self._delete(kept_name(self._deleted))
                 self._deleted = path
                 path.mkdir()  # For `rmtree` to remove.
         self._is_busy = False
 
     def _at_exit(self) -> None:
+        """The exit code is unknown here, so a save that is due or begun counts as failed."""
         if self._deleted and os.getpid() == self._pid:
-            has_failed = getattr(sys, "last_value", None) is not None
-            if has_failed:
+            if self._is_uncommitted or self._save_is_due() or hasattr(sys, "last_value"):
                 loop_checkpoints.put_back(self._deleted)
             else:
                 self._delete(kept_name(self._deleted))
+
+
+def _set_aside(checkpoint: Path) -> bool:
+    try:
+        return fs.try_rename(checkpoint, kept_name(checkpoint))
+    except OSError:
+        if not loop_checkpoints.is_state(checkpoint):  # Another rank has just set it aside.
+            return False
+    shutil.rmtree(kept_name(checkpoint))  # A killed job has left it.
+    return fs.try_rename(checkpoint, kept_name(checkpoint))
 
 
 def _is_newest(path: Path) -> bool:

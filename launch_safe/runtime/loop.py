@@ -31,6 +31,14 @@ HOW_TO_RESUME = (
 )
 
 
+def stop_may_come() -> bool:
+    """Return whether the job has a scheduler, a deadline, restarts or a request to stop."""
+    told = config.current()
+    return bool(
+        stop.stop_request() or shm.control().deadline or told.launch.job or told.may_restart
+    )
+
+
 @dataclass
 class SaveTimes:
     """Decides whether a save is the last that fits before the deadline. It reads no clock."""
@@ -80,6 +88,8 @@ class Loop:
     def end_step(self) -> None:
         state, now = shm.own(), time.monotonic()
         self.step += 1
+        if self.step > self.steps:  # The script counts otherwise.
+            self.steps = 0
         state.longest_step = max(state.longest_step, now - self._stepped_at)
         self._stepped_at = now
         if not state.call:
@@ -133,7 +143,7 @@ class Loop:
         if shm.own().asks or self._stop_reason:
             return 0
         if not self.can_resume:
-            if request or deadline or told.launch.job or told.may_restart:
+            if stop_may_come():
                 say_once(
                     "warning: no way is known to resume this script from its checkpoints, so it is "
                     f"not stopped for a time limit or a signal. {HOW_TO_RESUME}"
@@ -164,5 +174,5 @@ class Loop:
         if self._stop_reason:  # No step has followed, so that save was the script's last.
             state.stop, state.saved, state.stops_alone = 0, False, False
         record = self._saved_to / files.MANIFEST
-        if 0 < self.steps <= self.step and not state.call and (size := fs.size(record)):
+        if 0 < self.steps == self.step and not state.call and (size := fs.size(record)):
             reports.event(events.Result({os.path.abspath(record): size}, on_each_node=False))

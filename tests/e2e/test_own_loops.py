@@ -85,6 +85,29 @@ def test_the_last_checkpoint_outlives_its_deletion(local, when):
 
 
 @matrix
+@pytest.mark.parametrize("fault", ["kill", "exit"])
+def test_it_outlives_a_save_under_its_own_name(local, fault):
+    line = f"{ONE} --resume --resume-args {{checkpoint}} $S/one_folder.py {fault}"
+    local.run(line, "fails")
+    assert local.run(line).lines("verified against last: the weights, the optimizer")
+
+
+@matrix
+def test_it_outlives_a_deletion_by_every_rank(local):
+    script = f"{USUAL} --output_dir out --habit all-delete --at 8:kill-in-save"
+    local.run(f"{TWO} --max_restarts 1 {script}")
+    assert (starts(local), held(local)) == ([0, 4], ["checkpoint-12"])
+
+
+@matrix
+def test_a_loop_whose_steps_are_unseen_is_resumed_and_warned(local):
+    result = local.run(
+        f"{ONE} --max_restarts 1 {USUAL} --output_dir out --habit unseen --at 6:crash"
+    )
+    assert result.lines("the script's steps are not seen") and starts(local) == [0, 4]
+
+
+@matrix
 def test_a_script_that_tidies_up_finds_its_folder_empty(local):
     local.run(f"{ONE} {USUAL} --output_dir out --habit tidies")
     assert not (local.folder / "out").exists()

@@ -10,6 +10,7 @@ from launch_safe.protocol.shm import Phase, RankState, StopReason
 TRAINS = {"call": 1, "holds_sigterm": True}
 AGREED = {**TRAINS, "stop": StopReason.TERMINATED}
 SAVED = {**AGREED, "saved": True}
+LOOP = {**SAVED, "call": 0, "stops_at_save": True}
 
 
 def first_action(
@@ -40,8 +41,10 @@ def during(phase):
         ([TRAINS], {"deadline": 10}, None),
         ([{"asks": True}], {"deadline": 10}, None),
         ([{"own_loop": True}], {"deadline": 10}, (11, Action.WARN)),
-        ([{**SAVED, "stops_alone": True, "is_leaving": True}, {}], {}, (0, Action.END_OTHERS)),
-        ([{**SAVED, "stops_alone": True}, {}], {}, (61, Action.END_OTHERS)),
+        ([{**LOOP, "stops_alone": True, "is_leaving": True}, {}], {}, (0, Action.END_OTHERS)),
+        ([{**LOOP, "is_leaving": True}], {}, (61, Action.END_OTHERS)),
+        ([LOOP], {}, None),
+        ([LOOP], {"deadline": 100}, (97, Action.END_OTHERS)),
         ([SAVED], {}, (61, Action.KILL)),
         ([SAVED], {"deadline": 25}, (21, Action.KILL)),
         ([SAVED], {"deadline": 1}, (6, Action.KILL)),

@@ -18,14 +18,15 @@ import torch
 
 from launch_safe.checkpoint import manifest
 from launch_safe.distributed.group import Group
+from launch_safe.distributed.job import say_once
 from launch_safe.guards.loop import verify
-from launch_safe.guards.loop.resume_check import ResumeCheck
+from launch_safe.guards.loop.resume_check import ResumeCheck, steps_taken
 from launch_safe.guards.patching import Call, requires, wraps
 from launch_safe.protocol import config, events, reports, shm, variables
 from launch_safe.protocol.checkpoint import LoopOrigin
 from launch_safe.protocol.shm import Phase
 from launch_safe.runtime import context, session
-from launch_safe.runtime.loop import Loop
+from launch_safe.runtime.loop import Loop, stop_may_come
 from launch_safe.util.paths import absolute
 
 _LOSS_INTERVAL = 2.0  # To read a loss waits for the GPU.
@@ -47,7 +48,7 @@ class Follower:
         self._check, self._differences = ResumeCheck(), list[verify.Load]()
         self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
         self._accelerator: Any = None  # from a backward pass until the loop has begun
-        self._loss_at = 0.0
+        self._loss_at, self._has_saved = 0.0, False
 
     def before_backward(self, accelerator: Any, loss: Any) -> bool:
         """Return whether this pass ends a step, in a script whose optimizer is not watched."""
@@ -82,20 +83,24 @@ class Follower:
             self.loop.end_step()
         self._stepped.add(id(optimizer))
 
-    def origin(self, accelerator: Any) -> LoopOrigin | None:
-        """Describe a save for its manifest; None in a script whose steps cannot be seen."""
-        if not self.loop.has_begun and not accelerator._optimizers:
-            return None
-        return LoopOrigin(self.loop.step, config.current().launch.shape)
-
     @contextlib.contextmanager
-    def saving(self, accelerator: Any, target: Path) -> Iterator[None]:
-        """Surround all of a `save_state`, on each rank that calls it."""
-        last = self.loop.last_checkpoint
+    def saving(self, accelerator: Any, target: Path) -> Iterator[LoopOrigin | None]:
+        """Surround all of a `save_state`. Yield its origin, unless the loop's steps are unseen."""
+        loop, optimizers = self.loop, accelerator._optimizers
+        is_initial = not (loop.has_begun or self._has_saved) and bool(optimizers)
+        is_initial = is_initial and steps_taken(optimizers) <= loop.step
+        last, self._has_saved = loop.last_checkpoint, True
         with last.saving(target) if last else contextlib.nullcontext():
-            if self.loop.has_begun or not accelerator._optimizers:
-                self._check.before_save(accelerator, target, self.loop.has_begun)
-            yield
+            if not is_initial:
+                self._check.before_save(accelerator, target, loop.has_begun)
+            if not (is_initial or loop.has_begun) and optimizers and stop_may_come():
+                say_once(
+                    "warning: the script's steps are not seen, so it is not stopped for a time "
+                    "limit or a signal. That needs a step() of the prepared optimizer, outside "
+                    "torch.compile, or accelerator.backward() under DeepSpeed."
+                )
+            is_known = is_initial or loop.has_begun
+            yield LoopOrigin(loop.step, config.current().launch.shape) if is_known else None
 
     def loads_by_itself(self) -> None:
         self.loop.can_resume = True
@@ -164,7 +169,9 @@ def _leave_training() -> None:
 )
 def follow_loop(module: Any) -> None:
     global _follower
-    # torch.compile would otherwise trace these, and compile again at each new step number.
+    is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+    # torch.compile would otherwise trace these, and compile again at each new step number. Only
+    # `backward` breaks its graph anyway, so the other wrappers do nothing while it traces.
     before_backward, before_step, after_step, leave_training = map(
         torch._disable_dynamo, (_before_backward, _before_step, _after_step, _leave_training)
     )
@@ -179,14 +186,14 @@ def follow_loop(module: Any) -> None:
 
     @wraps(module.AcceleratedOptimizer, "step")
     def _step(call: Call) -> Any:
-        steps = before_step(call[0])
+        steps = not is_compiling() and before_step(call[0])
         result = call()
         if steps:
             after_step(call[0])
         return result
 
     def _pause(call: Call) -> Any:
-        if _follower and _follower.loop.has_begun:
+        if not is_compiling() and _follower and _follower.loop.has_begun:
             leave_training()
         return call()
 

@@ -29,7 +29,7 @@ class ResumeCheck:
 
     def __init__(self) -> None:
         told = config.current()
-        self._earlier = told.loop
+        self._earlier, self._pid = told.loop, os.getpid()
         self._is_due = variables.guard_is_on("resume") and (
             told.resume or config.is_later_attempt()
         )
@@ -41,7 +41,9 @@ class ResumeCheck:
             sys.addaudithook(self._on_event)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._is_due and (path := path_of(arguments[0])):
+        if event != "open" or not self._is_due or self._loaded or os.getpid() != self._pid:
+            return
+        if path := path_of(arguments[0]):
             is_ours = "launch-safe" in path.name  # which other guards read
             self._has_read |= self._folder in path.parents and not is_ours
 
@@ -57,7 +59,7 @@ class ResumeCheck:
         if self._error:
             raise self._error
         optimizers = [optimizer] if optimizer else getattr(accelerator, "_optimizers", [])
-        taken = None if self._loaded else max(map(_steps_taken, optimizers), default=0)
+        taken = None if self._loaded else steps_taken(optimizers)
         self._has_state = bool(taken)
         saved = self._earlier.checkpoint or self._earlier.lost
         if self._is_due and saved and self._conclude(accelerator, Path(saved), can_tell=True):
@@ -125,11 +127,11 @@ class ResumeCheck:
         )
 
 
-def _steps_taken(optimizer: Any) -> int:
-    """Return what the optimizer's state says: Adam's count, 1 for other state, or 0 for none."""
+def steps_taken(optimizers: list[Any]) -> int:
+    """Return what their state says: Adam's count, 1 for other state, or 0 for none."""
     with contextlib.suppress(Exception):  # An optimizer can be anything.
-        state: Any = next(filter(None, optimizer.state.values()), {})
-        return int(state.get("step", bool(state)))
+        states: list[Any] = [next(filter(None, each.state.values()), {}) for each in optimizers]
+        return max(int(state.get("step", bool(state))) for state in states)
     return 0
 
 

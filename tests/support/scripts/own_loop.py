@@ -88,7 +88,10 @@ while step < args.max_train_steps:
     with accelerator.accumulate(model):
         batch = torch.randn(2, 4, generator=torch.Generator().manual_seed(seed))
         accelerator.backward(model(batch).square().mean())
-        optimizer.step()
+        if "unseen" not in habits:
+            optimizer.step()
+        elif accelerator.sync_gradients:
+            optimizer.optimizer.step()
         optimizer.zero_grad()
     if not accelerator.sync_gradients:
         continue
@@ -97,7 +100,12 @@ while step < args.max_train_steps:
     strike("crash", "hang", "USR1", "TERM")
     # A copy asks here.
     if step % args.every == 0:
-        if accelerator.is_main_process:
+        if "all-delete" in habits:
+            for old in checkpoints():
+                accelerator.wait_for_everyone()
+                time.sleep(0.3 * accelerator.process_index)
+                rmtree(old, ignore_errors=True)
+        elif accelerator.is_main_process:
             for old in checkpoints()[: max(len(checkpoints()) - args.keep + 1, 0)]:
                 rmtree(old)
                 assert not old.exists()
