@@ -11,7 +11,8 @@ from launch_safe.protocol import events
 from launch_safe.protocol.attempt import JobStatus, ProcessState, StatusRow
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.runs import state_folder, status_channel
-from launch_safe.runs.history import AttemptSummary, History, reasons_of_bad_nodes, summarize
+from launch_safe.runs.history import History
+from launch_safe.runs.summary import AttemptSummary, reasons_of_bad_nodes, summarize
 from launch_safe.util.messages import counted, duration, listed, table, warn
 
 JSON_VERSION = 1

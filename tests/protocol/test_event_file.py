@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from launch_safe.cli import runs
 from launch_safe.protocol import events
 from launch_safe.runs import identity, state_folder
-from launch_safe.runs.history import History, summarize
+from launch_safe.runs.history import History
 from launch_safe.runs.state_folder import Entry
+from launch_safe.runs.summary import summarize
 
 
 def line(name, **more):
