@@ -23,6 +23,8 @@ SUBCOMMANDS = {
     "doctor": ("doctor", "run", "make_parser"),
     "status": ("runs", "run_status", "status_parser"),
     "report": ("runs", "run_report", "report_parser"),
+    "runs": ("runs", "run_runs", "runs_parser"),
+    "logs": ("runs", "run_logs", "logs_parser"),
     "completion": ("completion", "run", "make_parser"),
 }
 
@@ -31,9 +33,13 @@ def main() -> NoReturn:
     argv = sys.argv[1:]
     # A script that has a subcommand's name is still a script, unless a wrapper's `--` follows.
     wraps = "--" in argv and argv[0] in WRAPPERS
-    if wraps or (argv and argv[0] in SUBCOMMANDS and not os.path.isfile(argv[0])):
+    if wraps or (argv and argv[0] in SUBCOMMANDS and not _is_script(argv[0])):
         run_subcommand(argv[0], argv[1:])
     run_subcommand(None, argv)
+
+
+def _is_script(word: str) -> bool:
+    return os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))
 
 
 def run_subcommand(name: str | None, argv: list[str]) -> NoReturn:
@@ -49,6 +55,10 @@ def run_subcommand(name: str | None, argv: list[str]) -> NoReturn:
         code = error.code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        if module != "runs":
+            raise
+        code = 128 + signal.SIGPIPE  # as in `launch-safe logs | head`
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, AttributeError):
             stream.flush()

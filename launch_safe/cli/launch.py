@@ -14,7 +14,8 @@ from launch_safe.util import imports
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
        launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
-       launch-safe template|doctor|status|report|checkpoints|completion   (each has --help)"""
+       launch-safe status|report|runs|logs|checkpoints
+       launch-safe template|doctor|completion   (each has --help)"""
 _DESCRIPTION = """\
 Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
 Every flag of `accelerate launch --help` works here, with dashes or underscores."""

@@ -1,189 +1,211 @@
-"""`launch-safe status` shows what a running job does, and `launch-safe report` sums up a run."""
+"""The commands that look at runs: `status`, `report`, `runs` and `logs`. They import no torch."""
+
+from __future__ import annotations
 
 import argparse
 import itertools
 import json
+import math
+import os
+import shutil
+import sys
 import time
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from launch_safe.protocol import events
-from launch_safe.protocol.attempt import JobStatus, ProcessState, StatusRow
+from launch_safe.cli import status_text
+from launch_safe.cli.report_text import Report
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.runs import state_folder, status_channel
-from launch_safe.runs.history import History
-from launch_safe.runs.summary import AttemptSummary, reasons_of_bad_nodes, summarize
-from launch_safe.util.messages import counted, duration, listed, table, warn
+from launch_safe.runs import state_folder
+from launch_safe.runs.logs import LogCopier
+from launch_safe.runs.observer import Follower, Observer, Run
+from launch_safe.util import fs
+from launch_safe.util.messages import counted, listed, say
+from launch_safe.util.threads import run_in_thread
 
 JSON_VERSION = 1
-_STATUS_TIMEOUT = 20.0
-_MOST_ROWS = 64
-_TIMES = ("starting", "training", "saving")
+_MOST_LISTED = 20
+_LISTING_PATIENCE = 5.0
+_PAUSE = 1.0
+_LINE_INTERVAL = 30.0  # of `--watch` in a pipe, while nothing but the figures changes
+_QUESTION_INTERVAL = 5.0  # of `logs -f`, for whether the run goes on
+_HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
-def status_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("launch-safe status", description="Show a running job.")
-    parser.add_argument("job", nargs="?", metavar="JOB", help="a job or run id (default: the last)")
-    parser.add_argument("--stacks", action="store_true", help="also get each rank's Python stack")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+def _parser(
+    name: str, description: str, job: str = "", json: bool = True
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"launch-safe {name}", description=description)
+    if job:
+        parser.add_argument("job", nargs="?", metavar="JOB", help=f"{job} (default: the last)")
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="as the job was given")
     return parser
 
 
-class _Status:
-    """One run's record, and its job's answer if it is running."""
-
-    def __init__(self, folder: Path, stacks: bool) -> None:
-        try:
-            self.live = status_channel.ask(folder, stacks, _STATUS_TIMEOUT)
-            entries = state_folder.load(folder / state_folder.FILE)
-        except OSError as error:
-            raise LaunchError(f"cannot ask {folder}: {error.strerror}.", 1) from error
-        self._run, self._history = folder.name, History(entries)
-        self._attempt = max(self._history.attempts - 1, 0)
-        self._ending = summarize(entries)[-1].ending if entries else None
-
-    def as_json(self) -> dict[str, object]:
-        commit, when = self._history.last_commit, self._history.last_commit_time
-        live = asdict(self.live or JobStatus())
-        if live["stacks"] is None:
-            del live["stacks"]
-        times = {"time": when, "pause": commit.paused, "seconds": commit.seconds} if commit else {}
-        return {
-            "run": self._run,
-            "running": self.live is not None,
-            "attempt": self._attempt,
-            "ending": self._ending,
-            "checkpoint": commit and {"path": commit.path, "step": commit.step, **times},
-            **live,
-        }
-
-    def as_text(self) -> str:
-        title, live = f"run {self._run}, attempt {self._attempt}", self.live
-        if live:
-            lines = [f"{title}: {counted(len(live.ranks), 'rank')}", *_rows(live.ranks)]
-            slow = next((row for row in live.ranks if row.rank == live.slowest), None)
-            whom = f"rank {slow.rank} ({slow.host})" if slow else "none stands out"
-            lines.append(f"slowest: {whom}")
-            if live.still_for >= 10:
-                lines.append(f"no step or collective for {duration(live.still_for)}")
-        else:
-            ending = self._ending or "no answer; it was killed, or its mount is stuck"
-            lines = [f"{title}: {ending}"]
-        commit = self._history.last_commit
-        age = duration(max(time.time() - self._history.last_commit_time, 0))
-        lines.append("last checkpoint: " + (f"{commit.path}, {age} ago" if commit else "none"))
-        if commit:
-            lines.append(f"its save: {_save_times(commit.paused, commit.seconds)}")
-        return "\n".join(lines + ([live.stacks] if live and live.stacks else []))
+def _as_json(runs: Iterable[dict[str, object]]) -> str:
+    return json.dumps({"version": JSON_VERSION, "runs": list(runs)})
 
 
-def _save_times(pause: float, to_commit: float) -> str:
-    return f"a pause of {pause:.2f} s, and {to_commit:.2f} s to the commit"
+def status_parser() -> argparse.ArgumentParser:
+    parser = _parser("status", "Show a running job.", "a job or run id")
+    parser.add_argument("--stacks", action="store_true", help="also get each rank's Python stack")
+    parser.add_argument("--watch", action="store_true", help="keep it current until the run ends")
+    return parser
 
 
-def _rows(ranks: tuple[StatusRow, ...]) -> list[str]:
-    """Format the ranks. A large job gets one row for each stretch of ranks that are alike."""
-
-    def doing(row: StatusRow) -> str:
-        phase = row.phase if row.state == ProcessState.RUNNING else row.state
-        return f"{'-' if row.step is None else row.step:>8}  {phase}"
-
-    stretches = [[rank] for rank in ranks]
-    if len(ranks) > _MOST_ROWS:
-        stretches = [list(alike) for _, alike in itertools.groupby(ranks, doing)]
-    cells = [("rank", "host", f"{'step':>8}  phase")]
-    for stretch in stretches:
-        numbers = "-".join(dict.fromkeys(str(row.rank) for row in (stretch[0], stretch[-1])))
-        hosts = listed(dict.fromkeys(row.host for row in stretch), limit=2)
-        cells.append((numbers, hosts, doing(stretch[0])))
-    first, second = (max(len(row[n]) for row in cells) for n in (0, 1))
-    return [f"{numbers:>{first}}  {hosts:<{second}}{rest}" for numbers, hosts, rest in cells]
+def _shown(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.live] or runs[:1]
 
 
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
-    found = [_Status(folder, args.stacks) for folder in state_folder.find(args.job, args.state_dir)]
-    running = [status for status in found if status.live]
-    shown = running or found[:1]
-    as_json = json.dumps({"version": JSON_VERSION, "runs": [each.as_json() for each in shown]})
-    print(as_json if args.json else "\n\n".join(each.as_text() for each in shown))
-    return 0 if running else 1
+    if args.watch:
+        return _watch(Follower(args.job, args.state_dir), args.stacks, args.json)
+    shown = _shown(Observer().look(state_folder.find(args.job, args.state_dir), args.stacks))
+    if args.json:
+        print(_as_json(map(status_text.as_json, shown)))
+    else:
+        print("\n\n".join(map(status_text.as_text, shown)))
+    return 0 if shown[0].live else 1
+
+
+def _watch(follower: Follower, stacks: bool, as_json: bool) -> int:
+    redraws = sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb" and not as_json
+    printed, printed_at = None, -math.inf
+    for turn in itertools.count():
+        goes_on = follower.update(stacks)
+        shown, job, clock = _shown(follower.runs), follower.job, time.strftime("%H:%M:%S")
+        waiting = [status_text.of_job(job)] if job and not any(run.job for run in shown) else []
+        news = waiting, [status_text.news(run) for run in shown]
+        if redraws:
+            text = "\n\n".join([*map(status_text.as_text, shown), *waiting])
+            _redraw(f"{text}\nas of {clock}", is_first=not turn)
+        elif news != printed or time.monotonic() - printed_at >= _LINE_INTERVAL:
+            printed, printed_at = news, time.monotonic()
+            lines = [f"{clock} {line}" for line in (*map(status_text.as_line, shown), *waiting)]
+            text = _as_json(map(status_text.as_json, shown)) if as_json else "\n".join(lines)
+            print(text, flush=True)
+        if not goes_on:
+            break
+        time.sleep(_PAUSE)
+    return 0 if all(run.has_finished for run in follower.runs) else 1
+
+
+def _redraw(text: str, is_first: bool) -> None:
+    """Draw over the screen. What was on it at first is scrolled away, and not erased."""
+    (width, height), lines = shutil.get_terminal_size(), text.splitlines()
+    lines = [line[n : n + width - 1] for line in lines for n in range(0, len(line) or 1, width - 1)]
+    if len(lines) >= height > 6:
+        lines[height - 6 : -4] = [f"({len(lines) - height + 2} more lines)"]
+    start = "\n" * height * is_first + _HOME
+    print(start + "".join(f"{line}{_CLEAR_LINE}\n" for line in lines), end=_CLEAR_BELOW, flush=True)
 
 
 def report_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("launch-safe report", description="Sum up a run's attempts.")
-    parser.add_argument(
-        "job", nargs="?", metavar="JOB", help="a job id, run id or event file (default: the last)"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="as the job was given")
+    parser = _parser("report", "Sum up a run's attempts.", "a job id, run id or event file")
+    parser.add_argument("--html", metavar="FILE", help="also write it as one page, with charts")
     return parser
-
-
-def _read(path: Path) -> tuple[str, list[AttemptSummary], dict[str, list[str]]]:
-    try:
-        entries = state_folder.load(path)
-    except OSError as error:
-        raise LaunchError(f"cannot read {path}: {error.strerror}.", 1) from error
-    if not entries:
-        raise LaunchError(f"{path} holds no events. Name a job, or a run's {state_folder.FILE}.", 1)
-    if any(entry.version > state_folder.VERSION for entry in entries):
-        warn(f"a later launch-safe wrote {path}, so this report may leave things out.")
-    first = entries[0].event
-    run = (isinstance(first, events.Plan) and first.run) or path.parent.name
-    return run, summarize(entries), reasons_of_bad_nodes(entries)
-
-
-def _row(attempt: AttemptSummary) -> list[str]:
-    steps = "-" if attempt.first_step is None else f"{attempt.first_step}-{attempt.last_step}"
-    return [
-        str(attempt.number),
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.began)),
-        attempt.cause,
-        *(duration(getattr(attempt, name)) for name in _TIMES),
-        steps,
-        str(attempt.steps_redone),
-        attempt.ending or "running, or killed",
-    ]
-
-
-def _report_text(
-    path: Path, run: str, attempts: list[AttemptSummary], bad: dict[str, list[str]]
-) -> str:
-    title = f"run {run}: {counted(len(attempts), 'attempt')}, recorded in {path}"
-    heads = ["attempt", "began", "cause", *_TIMES, "steps", "redone", "ending"]
-    totals = [f"{duration(sum(getattr(a, name) for a in attempts))} {name}" for name in _TIMES]
-    totals.append(counted(sum(attempt.checkpoints for attempt in attempts), "checkpoint"))
-    totals.append(counted(sum(attempt.steps_redone for attempt in attempts), "step") + " redone")
-    checks = [_checks(attempt) for attempt in attempts if attempt.verified or attempt.differs]
-    if count := sum(attempt.checkpoints for attempt in attempts):
-        means = (sum(getattr(a, n) for a in attempts) / count for n in ("saving", "committing"))
-        checks.append(f"a mean save: {_save_times(*means)}")
-    checks += [f"bad node {node}: {listed(reasons)}" for node, reasons in bad.items()]
-    rows = table([heads, *map(_row, attempts)])
-    return "\n".join([title, *rows, *checks, "in all: " + ", ".join(totals)])
-
-
-def _checks(attempt: AttemptSummary) -> str:
-    differs = f"; not as saved: {listed(attempt.differs)}" if attempt.differs else ""
-    return f"attempt {attempt.number} verified {listed(attempt.verified) or 'nothing'}{differs}"
 
 
 def run_report(argv: list[str]) -> int:
     args = report_parser().parse_args(argv)
     given = [Path(args.job), Path(args.job, state_folder.FILE)] if args.job else []
+    if args.html is not None:
+        _check_page(Path(args.html))
     if not (paths := [path for path in given if path.is_file()]):
         found = state_folder.find(args.job, args.state_dir)
         paths = [folder / state_folder.FILE for folder in reversed(found)]
-    runs = [(path, *_read(path)) for path in paths]
+    reports = [Report(path) for path in paths]
+    if args.html is not None:
+        _write_page(Path(args.html), reports)
     if args.json:
-        listing = [
-            {"run": name, "events": str(path), "attempts": list(map(asdict, attempts))}
-            | {"bad_nodes": bad}
-            for path, name, attempts, bad in runs
-        ]
-        print(json.dumps({"version": JSON_VERSION, "runs": listing}))
+        print(_as_json(report.as_json() for report in reports))
     else:
-        print("\n\n".join(_report_text(*run) for run in runs))
+        print("\n\n".join(report.as_text() for report in reports))
     return 0
+
+
+def _check_page(path: Path) -> None:
+    """Keep `report --html events.jsonl` from replacing the record."""
+    try:
+        head = fs.read_head(path, 64).lower() if path.is_file() else b""
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error.strerror}.", 1) from error
+    if head and not head.startswith((b"<!doctype html", b"<html")):
+        raise LaunchError(
+            f"{path} exists and is no web page, so it is left as it is. --html takes the file to "
+            "write: `launch-safe report --html report.html JOB`."
+        )
+
+
+def _write_page(path: Path, reports: Sequence[Report]) -> None:
+    from launch_safe.cli import report_page  # It imports an XML library.
+
+    try:
+        path.write_text(report_page.render(reports), "utf-8", "backslashreplace")
+    except OSError as error:
+        raise LaunchError(f"cannot write {path}: {error.strerror}.", 1) from error
+    say(f"wrote {path}")
+
+
+def runs_parser() -> argparse.ArgumentParser:
+    parser = _parser("runs", "List your runs, the latest first.")
+    parser.add_argument("--all", action="store_true", help=f"not only the last {_MOST_LISTED}")
+    return parser
+
+
+def run_runs(argv: list[str]) -> int:
+    args = runs_parser().parse_args(argv)
+    folders = state_folder.launched(None, args.state_dir)
+    latest = state_folder.newest_first(folders if args.all else folders[:_MOST_LISTED])
+    found = Observer(_LISTING_PATIENCE).look(latest, skip_errors=True)
+    found.sort(key=lambda run: run.record.history.began, reverse=True)
+    if args.json:
+        print(_as_json(map(status_text.listed_as_json, found)))
+    elif found:
+        print(status_text.listed_as_text(found), flush=True)
+    else:
+        places = listed(state_folder.roots(args.state_dir))
+        say(f"there is no run in {places}. If jobs were given --state-dir, name it here.")
+    if not args.all and len(folders) > _MOST_LISTED:
+        say(f"--all also lists {counted(len(folders) - _MOST_LISTED, 'older run')}")
+    return 0
+
+
+def logs_parser() -> argparse.ArgumentParser:
+    parser = _parser("logs", "Print a run's output, of all attempts.", "a job or run id", False)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    return parser
+
+
+def run_logs(argv: list[str]) -> int:
+    args = logs_parser().parse_args(argv)
+    follower, copier = Follower(args.job, args.state_dir), LogCopier(sys.stdout.buffer)
+
+    def copy(is_starting: bool) -> None:
+        for folder, record in follower.records():
+            copier.copy(folder.name, record.entries, is_starting)
+
+    def until_the_end() -> None:
+        while follower.update():
+            time.sleep(_QUESTION_INTERVAL if follower.folders else _PAUSE)
+
+    if args.follow:
+        follower.find()
+        if follower.job:
+            say(f"{status_text.of_job(follower.job)}; waiting for launch-safe to start in it")
+        end = run_in_thread("logs.questions", until_the_end)  # An answer can take long.
+        while not end.done():
+            copy(is_starting=True)
+            time.sleep(_PAUSE / 2)
+        end.result()
+        time.sleep(_PAUSE)  # The last lines follow the last event.
+    else:
+        follower.folders = state_folder.find(args.job, args.state_dir)
+    copy(is_starting=False)
+    records = [record for _, record in follower.records()]
+    if not args.follow and all(record.last and record.last.summary.ending for record in records):
+        copier.warn_of_later_writes(record.entries for record in records)
+    return 0 if copier.has_found_any else 1

@@ -49,6 +49,8 @@ def run_srun(argv: list[str]) -> int:
     def step(flags: srun.Components, step_env: Environment) -> list[str]:
         return ["srun", *srun.step_flags(flags, step_env, args.words), *command]
 
+    is_redirected = srun.values_of(components[0]).keys() & {"output", "error"}
+    told = {} if is_redirected else _own_output(args)
     asked, job = limits.read(args.words, env), env.get("SLURM_JOB_ID")
     in_job = job and srun.values_of(components[0]).get("jobid", job) == job
     if asked.chooses_nodes and not in_job:
@@ -57,14 +59,14 @@ def run_srun(argv: list[str]) -> int:
             "run this under `salloc --no-kill`."
         )
     if not (in_job and (batch_supervisor.is_wanted() or asked.chooses_nodes or asked.max_restarts)):
-        return _start(args, Program.SRUN, step(components, env), env, {})
+        return _start(args, Program.SRUN, step(components, env), env | told, {})
     place = StepNodes(components, env, asked)
     if args.dry_run:
         return _start(args, Program.SRUN, step(place.components(place.first), env), env, {})
     _require("srun")
     from launch_safe.submit.steps import Steps  # It imports psutil.
 
-    return Steps(place, step, env, asked, contained=in_container or bool(args.prefix)).run()
+    return Steps(place, step, env | told, asked, contained=in_container or bool(args.prefix)).run()
 
 
 def run_mpirun(argv: list[str]) -> int:
@@ -74,10 +76,19 @@ def run_mpirun(argv: list[str]) -> int:
     env = batch_supervisor.prepare()
     if not {"wdir", "wd"} & {word.lstrip("-") for word in args.flags}:
         args.check_script()
+    env |= _own_output(args)
     name = commands.find_mpirun(if_missing=_NO_MPIRUN)
     program = Program.OPEN_MPI if commands.is_open_mpi(name) else Program.HYDRA
     flags, more = (mpirun.hydra if program == Program.HYDRA else mpirun.open_mpi)(args.flags, env)
     return _start(args, program, [name, *flags, *_as_one_word(args.launcher(), env)], env, more)
+
+
+def _own_output(args: WrapperArgs) -> dict[str, str]:
+    if args.dry_run:
+        return {}
+    from launch_safe.runs import output  # Only here, since it takes a while to import.
+
+    return output.for_launchers()
 
 
 def run_sbatch(argv: list[str]) -> int:

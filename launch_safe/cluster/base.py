@@ -31,6 +31,17 @@ class JobInfo:
     aliases: tuple[str, ...] = ()  # all that the user may call it in `status` and `report`
 
 
+@dataclass(frozen=True)
+class QueuedJob:
+    """A job that has not ended, as a login node sees it."""
+
+    id: str
+    names: tuple[str, ...]  # all that the user may call it
+    state: str  # for the user: "pending (Priority)"
+    waits: bool  # its script is not running
+    submitted: float
+
+
 class Scheduler:
     """What launch-safe asks of the scheduler whose job it runs in. Outside a job, this is used.
 
@@ -128,6 +139,28 @@ class Scheduler:
     def launcher_env(self) -> dict[str, str]:
         """Ask for what launchers in a container cannot, and add it to the environment."""
         return dict(self.env)
+
+    # For `logs`, `runs` and `status`:
+
+    def starter_pid(self) -> int | None:
+        """Return the process that carries this step's output, if it runs on this host."""
+        return None
+
+    def log_files(self) -> list[str]:
+        """Ask for the paths of the batch job's output."""
+        return []
+
+    def appends_to_logs(self) -> bool:
+        """Ask whether a requeued job keeps what those files hold."""
+        return True
+
+    def queued_jobs(self) -> list[QueuedJob]:
+        """Ask for this user's jobs, from outside them. It may raise `CommandError`."""
+        return []
+
+    def first_job(self, job: str) -> str:
+        """Ask for the `JobInfo.id` of a queued job, which differs if `requeue` has submitted it."""
+        return job
 
     # The same for all schedulers:
 

@@ -28,6 +28,7 @@ from launch_safe.util.threads import repeat
 _INTERVAL = 0.2
 _SMOOTHING = 0.02
 _CONNECT_TIMEOUT = 3.0
+_ENDLESS = 1e15  # steps
 
 
 def _as_phase(owner: Any, phase: Phase, *methods: str) -> None:
@@ -71,8 +72,13 @@ def follow_trainer(module: Any) -> None:
         elif event == "on_step_begin":
             own.enter(Phase.TRAINING)
         elif event == "on_train_begin":
-            own.step = state.global_step
+            own.step, own.has_loss = state.global_step, False
+            own.steps = int(state.max_steps) if 0 < state.max_steps < _ENDLESS else 0
             own.enter(Phase.REPLAYING if state.global_step else Phase.TRAINING)
+        elif event == "on_log" and isinstance(logs := call.kwargs.get("logs"), dict):
+            loss = logs.get("loss")
+            if isinstance(loss, float):  # To read a tensor would wait for the GPU.
+                own.loss, own.has_loss = loss, True
         return call()
 
 

@@ -17,6 +17,7 @@ from launch_safe.launcher.control import LocalControl
 from launch_safe.launcher.graceful_stop import signal_grace
 from launch_safe.launcher.monitor import failure_report, hangs
 from launch_safe.launcher.monitor.heartbeat import HeartbeatReceiver, LocalRanks
+from launch_safe.launcher.monitor.progress import ProgressWatch, loss_of
 from launch_safe.launcher.restart_policy import (
     Action,
     AttemptEnd,
@@ -35,14 +36,14 @@ from launch_safe.protocol.attempt import (
     RankStatus,
     RestartDecision,
     StatusRow,
+    TrainingStatus,
 )
 from launch_safe.protocol.config import LoopHistory, RankConfig
 from launch_safe.protocol.exit_codes import EXIT_LOST
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
-from launch_safe.protocol.shm import Phase
 from launch_safe.protocol.steps import MOST_FAULTS, WAS_LOST, Outcome, bad_nodes
-from launch_safe.runs import identity
+from launch_safe.runs import identity, output
 from launch_safe.runs.finished import is_finished
 from launch_safe.runs.status_channel import StatusServer
 from launch_safe.util.log import debug
@@ -53,7 +54,6 @@ from launch_safe.util.threads import repeat, start_thread
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 1800.0  # between two questions for the job's end time
 _MOST_LOGGED = 64
 _LOG_DELAY = 0.5  # A requeue ends the batch script's `tee` too.
-_PROGRESS_INTERVAL = 60.0
 # A rank is the slowest if the others wait for this much more of their time than it does.
 _CLEARLY_LESS = 0.1
 
@@ -88,7 +88,10 @@ class Coordinator:
             return
         earlier_hosts = record.history.plan.hosts if record.history.plan else []
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
-        record.write(event, signals.STARTED)
+        if self._job and self._job.batch:
+            name, number = self._scheduler.name, self._scheduler.job_id()
+            event = replace(event, scheduler=name, scheduler_job=number)
+        record.write(replace(event, gpus=plan.gpus), signals.STARTED)
         if described.follows_loss:
             self._record_bad_nodes(earlier_hosts)
         if options.stop_after and ranks.shared.stops:
@@ -98,7 +101,8 @@ class Coordinator:
             warn("--requeue cannot requeue this job. After a stop, run this again with --resume.")
         self._receiver = HeartbeatReceiver(store, len(plan.shares), ranks)
         self._watch: _HangWatch | None = None
-        self._recorded_at, self._recorded_step = time.monotonic(), 0
+        self._progress = ProgressWatch(self._step.elapsed if self._step else 0)
+        self._output_search = start_thread("coordinator.output", self._record_output)
         self._status_server = StatusServer(record.folder, self._status) if record.folder else None
 
     def _invocation(self, script: list[str]) -> identity.Invocation:
@@ -116,6 +120,10 @@ class Coordinator:
             found |= dict.fromkeys(self._scheduler.failed_nodes(left), WAS_LOST)
         for node in sorted(found.keys() - bad_nodes(self.record.history.faults)):
             self.write(events.Fault(node, found[node], MOST_FAULTS))
+
+    def _record_output(self) -> None:
+        for event in output.find(self._scheduler, self._job) if self.record.folder else ():
+            self.record.write(event, signals.STARTED)
 
     def write(self, event: events.Event, when: float | None = None) -> None:
         """Record an event, and keep the wrapper up to date: this launcher may die at any time."""
@@ -159,11 +167,9 @@ class Coordinator:
         if not statuses or not watch or watch.control.result:
             return
         watch.check(statuses)
-        first = statuses[0]
-        is_new = first.phase == Phase.TRAINING and first.step != self._recorded_step
-        if is_new and time.monotonic() - self._recorded_at >= _PROGRESS_INTERVAL:
-            self._recorded_at, self._recorded_step = time.monotonic(), first.step
-            self.record.write(events.Progress(first.call, first.step))
+        for first in self._ranks.states[:1]:
+            if event := self._progress.sample(first, self.record.attempt, time.monotonic()):
+                self.record.write(event)
 
     def _status(self, with_stacks: bool) -> JobStatus:
         statuses, watch, stacks = self._receiver.statuses, self._watch, None
@@ -176,7 +182,17 @@ class Coordinator:
             )
             for each in statuses
         )
-        return JobStatus(rows, _slowest(statuses), watch.state.idle if watch else 0, stacks)
+        idle = watch.state.idle if watch else 0
+        return JobStatus(rows, _slowest(statuses), idle, stacks, self._training_status())
+
+    def _training_status(self) -> TrainingStatus | None:
+        if not (states := self._ranks.states):
+            return None
+        options, job, deadline = self._options, self._job, self._ranks.shared.control.deadline
+        longest_save = self.record.history.longest_save
+        found = self._progress.describe(states[0], deadline, options.save_before, longest_save)
+        left = options.max_requeues - job.requeues if options.requeue and job and job.batch else 0
+        return replace(found, requeues_left=max(left, 0))
 
     def add_history(self, config: RankConfig) -> RankConfig:
         history, certain = self.record.history, self.record.certain
@@ -235,7 +251,9 @@ class Coordinator:
             event = failure_report.explain(result, reports, decision.message, end.launcher_lost)
             self.record.write(event)
         first = self._ranks.states[0]
-        self.record.write(events.End(result.code, first.step if first.has_steps else None))
+        self._output_search.join(1.0)  # The shortest of scripts may have outrun it.
+        step = first.step if first.has_steps else None
+        self.record.write(events.End(result.code, step, *loss_of(first)))
         if action == Action.RESTART:
             return RestartDecision(result.code, should_restart=True)
         return RestartDecision(self._end_step(end, action))

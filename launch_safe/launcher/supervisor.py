@@ -17,6 +17,7 @@ from launch_safe.launcher.save_writer import SaveWriter
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import AttemptResult, Failure, NodeReport, StackDump
 from launch_safe.protocol.shm import Phase
+from launch_safe.util import cgroup
 from launch_safe.util.log import debug
 from launch_safe.util.messages import listed, say
 
@@ -48,7 +49,7 @@ class Supervisor:
         self._host, self._ranks, self._record, self._stderr_tail = host, ranks, record, stderr_tail
         self._writer, self._writer_died = writer or SaveWriter(False), False
         self._stop = GracefulStop(ranks.shared) if ranks else None
-        self._start, self._oom_kills = time.monotonic(), failure_report.oom_kills()
+        self._start, self._oom_kills = time.monotonic(), cgroup.oom_kills()
         self._stub_unseen: dict[int, str] = {}  # the names of ranks, by their numbers
         self._raised_at: dict[int, float] = {}
         self._failures: dict[int, Failure] = {}
@@ -216,7 +217,7 @@ class Supervisor:
             return
         if self._signalled_ranks and spec.rank not in self._raised_at:
             return  # We ended it.
-        oom = failure_report.oom_kills() > self._oom_kills
+        oom = cgroup.oom_kills() > self._oom_kills
         code = 1 if self._signalled_ranks else code
         stderr = self._stderr_tail(spec) if code == -signal.SIGABRT else ""
         failure = failure_report.of_exit(spec, code, self._host, self._ranks, oom, stderr)

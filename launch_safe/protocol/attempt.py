@@ -28,6 +28,17 @@ class ExceptionReport:
 
 
 @dataclass(frozen=True)
+class MemoryUse:
+    """What a launcher knows of a rank that SIGKILL has ended. Sizes are in bytes."""
+
+    ran_out: bool  # the kernel has killed something for memory
+    limit: int
+    is_jobs_limit: bool  # and not the node's memory
+    rank: Optional[int] = None  # at the last heartbeat
+    all_ranks: Optional[int] = None  # of its launcher, if that has others
+
+
+@dataclass(frozen=True)
 class Failure:
     rank: int
     host: str
@@ -37,6 +48,7 @@ class Failure:
     error: ExceptionReport = ExceptionReport()
     call: int = 0
     step: Optional[int] = None  # the last one finished
+    memory: Optional[MemoryUse] = None
 
     @property
     def when(self) -> str:
@@ -227,11 +239,27 @@ class StatusRow:
 
 
 @dataclass(frozen=True)
+class TrainingStatus:
+    """Its fields are the keys of `training` in `status --json`. Times are in seconds from now."""
+
+    step: Optional[int] = None
+    steps: Optional[int] = None
+    loss: Optional[float] = None
+    diverged: bool = False
+    steps_per_second: Optional[float] = None
+    time_to_finish: Optional[float] = None
+    time_to_limit: Optional[float] = None
+    requeues_needed: Optional[int] = None
+    requeues_left: Optional[int] = None
+
+
+@dataclass(frozen=True)
 class JobStatus:
     ranks: tuple[StatusRow, ...] = ()
     slowest: Optional[int] = None
     still_for: float = 0  # the seconds without progress
     stacks: Optional[str] = None
+    training: Optional[TrainingStatus] = None
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,22 @@ class Plan(Event, name="plan"):
     shape: str
     env: str
     new_step: Optional[bool] = None  # it follows a step of the same launch
+    gpus: Optional[int] = None
+    scheduler: Optional[str] = None  # these two only in a batch job that can be requeued
+    scheduler_job: Optional[str] = None  # its present id
+
+
+@dataclass(frozen=True)
+class Output(Event, name="output"):
+    """One place that a launch's output goes to."""
+
+    FILE, TERMINAL, NOWHERE, UNKNOWN = "file", "terminal", "nowhere", "unknown"
+
+    to: str
+    host: str
+    path: Optional[str] = None
+    inode: Optional[int] = None  # It finds the file after a rename.
+    appends: Optional[bool] = None  # The launch has kept what the file held.
 
 
 @dataclass(frozen=True)
@@ -130,6 +146,8 @@ class Attempt(Event, name="attempt"):
 class Progress(Event, name="progress"):
     call: int
     step: int
+    loss: Optional[float] = None  # the latest that was logged
+    diverged: Optional[bool] = None  # that one is NaN or infinite
 
 
 @dataclass(frozen=True)
@@ -160,6 +178,8 @@ class RankFailure(Failure, name="failure"):
     step: Optional[int]
     type: str
     place: str
+    memory: Optional[int] = None  # after SIGKILL: the bytes that it last used, and the limit
+    memory_limit: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -175,3 +195,5 @@ class Fault(Event, name="fault"):
 class End(Event, name="end"):
     code: Optional[int]
     step: Optional[int]
+    loss: Optional[float] = None
+    diverged: Optional[bool] = None

@@ -95,17 +95,21 @@ def _launches(root: Path) -> Iterator[tuple[float, str, list[str]]]:
                 yield last, run, aliases
 
 
-def find(name: str | None, chosen: str | None) -> list[Path]:
-    """Return a job's runs, the latest first. `name` may be a run's id, or None for the last."""
-    places = roots(chosen)
+def launched(name: str | None, chosen: str | None) -> list[Path]:
+    """Return a job's runs, or with None all, the one that was launched last first."""
     launches = [
         (when, root, run)
-        for root in places
+        for root in roots(chosen)
         for when, run, aliases in _launches(root)
         if not name or name == run or name in aliases
     ]
-    latest = list(dict.fromkeys((root, run) for _, root, run in sorted(launches, reverse=True)))
-    runs = newest_first(root / run for root, run in (latest if name else latest[:_MOST_RECENT]))
+    return list(dict.fromkeys(root / run for _, root, run in sorted(launches, reverse=True)))
+
+
+def find(name: str | None, chosen: str | None) -> list[Path]:
+    """Return a job's runs, the latest first. `name` may be a run's id, or None for the last."""
+    latest, places = launched(name, chosen), roots(chosen)
+    runs = newest_first(latest if name else latest[:_MOST_RECENT])
     runs = runs if name else runs[:1]
     if not runs:
         raise LaunchError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,3 +41,18 @@ def memory() -> list[tuple[int, int]]:
                 if limit < machine.total:
                     found.append((limit, limit - used + cache))
     return found
+
+
+def oom_kills() -> int:
+    """Count the processes killed for memory: in the nearest group that counts, or on this node."""
+    files: list[Path] = []
+    with contextlib.suppress(OSError):
+        files += (
+            group / ("memory.oom_control" if version is _V1 else "memory.events")
+            for group, version in _groups()
+        )
+    for file in (*files, Path("/proc/vmstat")):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"(?m)^oom_kill ([0-9]+)", file.read_text()):
+                return int(count[1])
+    return 0

@@ -18,9 +18,44 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in entries if name}
 
 
+def _numbers(folder: str) -> list[int]:
+    try:
+        return [int(entry) for entry in os.listdir(folder) if entry.isdecimal()]
+    except OSError:
+        return []
+
+
+def pids() -> list[int]:
+    return _numbers("/proc")
+
+
+def parent(pid: int) -> int:
+    return int(field(pid, "status", "PPid") or 0)
+
+
+def link(pid: int, fd: int) -> str:
+    """Return what a descriptor is open on: a path, `pipe:[123]` or the like, or nothing."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}")
+    except OSError:
+        return ""
+
+
+def links(pid: int) -> dict[int, str]:
+    return {fd: link(pid, fd) for fd in _numbers(f"/proc/{pid}/fd")}
+
+
+def listens(pid: int, port: int) -> bool:
+    """Return whether a process listens on a TCP port of our own network namespace."""
+    rows = map(
+        str.split, (read(os.getpid(), "net/tcp") + read(os.getpid(), "net/tcp6")).splitlines()
+    )
+    sockets = {f"socket:[{r[9]}]" for r in rows if r[1].endswith(f":{port:04X}") and r[3] == "0A"}
+    return not sockets.isdisjoint(links(pid).values())
+
+
 def having(name: str, value: str) -> list[int]:
-    pids = (int(entry) for entry in os.listdir("/proc") if entry.isdecimal())
-    return [pid for pid in pids if f"\0{name}={value}\0" in "\0" + read(pid, "environ")]
+    return [pid for pid in pids() if f"\0{name}={value}\0" in "\0" + read(pid, "environ")]
 
 
 def field(pid: int, file: str, name: str) -> str:

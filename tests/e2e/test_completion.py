@@ -18,6 +18,7 @@ def script(local):
         ("--mixed_precision b", "bf16"),
         ("--no-guard nes", "nested_launcher"),
         ("srun --se", "--setup"),
+        ("logs --f", "--follow"),
         ("template zero", "zero3.json"),
     ],
 )

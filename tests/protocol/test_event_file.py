@@ -10,7 +10,8 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch_safe.cli import runs
+from launch_safe.cli import report_page, runs
+from launch_safe.cli.report_text import Report
 from launch_safe.protocol import events
 from launch_safe.runs import identity, state_folder
 from launch_safe.runs.history import History
@@ -36,12 +37,12 @@ def test_version_1_event_file_opens_with_a_torn_line(tmp_path, capsys):
 
 
 FIELDS = st.dictionaries(
-    st.sampled_from(["step", "call", "seconds", "folder", "code", "reason", "time", "attempt"]),
+    st.sampled_from("step steps loss call seconds pause folder code reason time attempt".split()),
     st.none() | st.integers(-1, 3) | st.floats() | st.text(max_size=2) | st.lists(st.none()),
 )
 
 
-NAMES = st.sampled_from(["plan", "attempt", "train", "trained", "commit", "stop", "failure", "end"])
+NAMES = st.sampled_from("plan attempt train trained progress commit stop hang failure end".split())
 
 
 @given(st.lists(st.tuples(NAMES, FIELDS)))
@@ -54,8 +55,11 @@ def test_any_event_file_can_be_read(tmp_path_factory, records):
     assert {attempt.number for attempt in summarize(sound)} == numbers
     intact = [record for record in records if not record[1]]
     assert len(intact) <= len(sound) <= len(records)
-    for attempt in summarize(sound):
-        assert len(runs._row(attempt)) == 9
+    if sound:
+        report = Report(path)
+        assert min(report.costs.time.values()) >= 0
+        assert report.as_text().startswith("run ")
+        assert report_page.render([report]).count("<tr") > len(numbers)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from launch_safe.util.threads import repeat
 
 ROW = {"rank": 0, "host": "n1", "state": "running", "phase": "training", "step": None}
 KEYS = ["run", "running", "attempt", "ending", "checkpoint", "ranks", "slowest", "still_for"]
+LATER_KEYS = ["training", "job_state"]
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def running(tmp_path):
 def test_stacks_are_a_key_only_if_asked_for(running, capsys, flags, keys):
     assert runs.run_status(running + flags) == 0
     (status,) = json.loads(capsys.readouterr().out)["runs"]
-    assert (list(status), status["ranks"]) == (keys, [ROW])
+    assert (list(status), status["ranks"]) == (keys + LATER_KEYS, [ROW])
 
 
 def test_reply_of_0_1_0_is_read():

@@ -9,9 +9,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 from launch_safe.cluster import base
-from launch_safe.cluster.slurm import job, nodes, requeue
+from launch_safe.cluster.slurm import job, nodes, queue, requeue
 from launch_safe.protocol.plan import Allocation, Environment, Placement, Resubmission, Starter
 from launch_safe.topology.hosts import env_number, expand_hostlist, number_in
+from launch_safe.util import procfs
 
 _END_TIME = "SLURM_JOB_END_TIME"
 # A container may be given only some of the variables.
@@ -185,6 +186,31 @@ class Slurm(base.Scheduler):
                 if value:
                     env[name] = str(value)
         return env
+
+    def starter_pid(self) -> int | None:
+        """Find this step's srun among others, by SLURM_SRUN_COMM_PORT=41233."""
+        if not (port := number_in(self.env.get("SLURM_SRUN_COMM_PORT"))):
+            return None
+        sruns = [pid for pid in procfs.pids() if procfs.read(pid, "comm") == "srun\n"]
+        parents = (pid for pid in sruns if procfs.parent(pid) not in sruns)  # Each has a fork.
+        return next((pid for pid in parents if procfs.listens(pid, port)), None)
+
+    def log_files(self) -> list[str]:
+        with contextlib.suppress(*job.ERRORS):
+            own = job.Job(self.env)
+            return [requeue.log_path(own, stream) for stream in ("StdOut", "StdErr")]
+        return []
+
+    def appends_to_logs(self) -> bool:
+        with contextlib.suppress(*job.ERRORS):
+            return requeue.appends(job.Job(self.env))
+        return True
+
+    def queued_jobs(self) -> list[base.QueuedJob]:
+        return queue.jobs(self.env)
+
+    def first_job(self, job: str) -> str:
+        return queue.first_job(self.env, job)
 
 
 def unbind_gpus(given: Mapping[str, str], env: Environment) -> list[str]:

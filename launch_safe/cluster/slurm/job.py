@@ -14,12 +14,12 @@ from launch_safe.util.messages import say
 
 ERRORS = (base.CommandError, KeyError, ValueError)  # no answer, or one without a field or number
 NO_LIMIT = 365 * 86400  # Slurm ends a job without a limit after a year.
-_LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
+LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")
 _FIELD = re.compile(r"(?:^|\s)(\w+)=(\S*)")
 # These have a line to themselves, and may hold spaces.
 _PATH_FIELD = re.compile(r"^   (WorkDir|StdOut|StdErr)=(.*)$", re.MULTILINE)
 # What Slurm's commands say of a controller that is busy, restarting or limiting the rate.
-_BUSY = re.compile(
+BUSY = re.compile(
     "unable to contact slurm controller|timed out|zero bytes were|rate limit|standby mode", re.I
 )
 _WARNING = re.compile(r"--signal[= ]+\W?(?:[RB]+:)?(?:(?:SIG)?TERM|15)\b(?:@([0-9]+))?", re.I)
@@ -64,7 +64,7 @@ class Job(dict[str, str]):
         if not self["EndTime"].isdecimal():
             return None
         end = int(self["EndTime"])
-        if self._is_preempted() or self["JobState"] not in _LIVE:
+        if self._is_preempted() or self["JobState"] not in LIVE:
             return end
         if self["TimeLimit"] == "UNLIMITED" or end - int(self["StartTime"]) >= NO_LIMIT:
             return None
@@ -78,11 +78,11 @@ class Job(dict[str, str]):
 
     def is_superseded(self) -> bool:
         """Return whether it was requeued and has begun again, as a node that was cut off finds."""
-        return self["JobState"] in _LIVE and int(self["Restarts"]) > restarts(self.env)
+        return self["JobState"] in LIVE and int(self["Restarts"]) > restarts(self.env)
 
     def goes_on(self) -> bool:
         """Return whether this run of the job is neither ending nor preempted."""
-        return self["JobState"] in _LIVE and not (self.is_superseded() or self._is_preempted())
+        return self["JobState"] in LIVE and not (self.is_superseded() or self._is_preempted())
 
     def is_requeued(self) -> bool:
         if self["JobState"] == "COMPLETING":
@@ -91,7 +91,7 @@ class Job(dict[str, str]):
 
     def is_cancelled(self) -> bool:
         """Return whether the job is ending for a reason other than its limit or a preemption."""
-        if self["JobState"] in (*_LIVE, "TIMEOUT", "PREEMPTED") or self.is_requeued():
+        if self["JobState"] in (*LIVE, "TIMEOUT", "PREEMPTED") or self.is_requeued():
             return False
         # A job that is cancelled, timed out or preempted is COMPLETING until its processes end.
         if self["JobState"] != "COMPLETING":
@@ -106,7 +106,7 @@ class Job(dict[str, str]):
 
     def explains_sigterm(self) -> bool:
         """Return whether Slurm itself has a reason to send one."""
-        if self["JobState"] not in _LIVE or self._is_preempted():
+        if self["JobState"] not in LIVE or self._is_preempted():
             return True
         # `#SBATCH --signal=TERM@300` announces the limit, up to 60 s earlier than it says.
         lines = self.batch_script().splitlines()
@@ -140,7 +140,7 @@ class Job(dict[str, str]):
         try:
             return base.run(argv, env, timeout, feed)
         except base.CommandError as error:
-            raise base.NoAnswer(error) if _BUSY.search(str(error)) else error from None
+            raise base.NoAnswer(error) if BUSY.search(str(error)) else error from None
 
     def pause_or_raise(self, error: base.NoAnswer) -> None:
         """Wait before a command's next try, if there is time for one."""

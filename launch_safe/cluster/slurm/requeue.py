@@ -136,6 +136,14 @@ def resubmission_line(record: Resubmission) -> str:
     return _EXPORT + shlex.quote(json.dumps(record))
 
 
+def first_job(script: str) -> str:
+    """Return the id of the job that a resubmitted batch script goes back to, or nothing."""
+    with contextlib.suppress(ValueError, IndexError):
+        line = re.findall(f"(?m)^{re.escape(_EXPORT)}(.*)$", script)[0]
+        return codec.loads(tuple[list[str], str, int], shlex.split(line)[0])[1]
+    return ""
+
+
 def _resubmit(job: Job, cause: str, bad: Sequence[str]) -> bool:
     refusal = f"Slurm will not requeue job {job.name} ({cause})"
     if not (own := resubmission(job.env)):
@@ -189,7 +197,7 @@ def rename_logs(job: Job) -> dict[str, str]:
     Unlike a copy, that also keeps the lines which the job has yet to write.
     """
     paths = list(_redirections(job["JobId"]))
-    if not _appends(job):
+    if not appends(job):
         paths += (log_path(job, stream) for stream in ("StdOut", "StdErr"))
     renamed = {}
     for path in filter(os.path.isfile, dict.fromkeys(map(os.path.realpath, paths))):
@@ -215,7 +223,7 @@ def _restore_logs(renamed: dict[str, str]) -> None:
             say(f"the log is {path} again")
 
 
-def _appends(job: Job) -> bool:
+def appends(job: Job) -> bool:
     if mode := job.env.get("SLURM_OPEN_MODE"):
         return mode.startswith("a")
     with contextlib.suppress(CommandError):

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from launch_safe.launcher import signals
 from launch_safe.launcher.monitor import hangs
 from launch_safe.launcher.monitor.heartbeat import LocalRanks
 from launch_safe.launcher.processes import Spec
 from launch_safe.protocol import events
-from launch_safe.protocol.attempt import AttemptResult, ExceptionReport, Failure, NodeReport
+from launch_safe.protocol.attempt import (
+    AttemptResult,
+    ExceptionReport,
+    Failure,
+    MemoryUse,
+    NodeReport,
+)
 from launch_safe.protocol.reports import tells_of_lost_peer, tells_of_timeout
-from launch_safe.util.messages import listed, say, show
+from launch_safe.util import cgroup
+from launch_safe.util.messages import byte_size, listed, say, show
 
 _MOST_OTHERS = 2
 _TIMED_OUT, _LOST_PEER = "timed out in a collective", "lost its connection to another rank"
@@ -26,23 +31,14 @@ _UNCAUGHT = re.compile(r"terminate called after throwing an instance of '(.*)'\s
 _WATCHDOG = re.compile(r".*watchdog thread terminated with exception: ")
 _ASSERTION = re.compile(r"(?m)^.*thread: \[[0-9,]+\] Assertion .* failed\.")  # a kernel's own line
 _LONGEST_LINE = 500
-
-
-def oom_kills() -> int:
-    """Count the processes killed for memory: in our cgroup, or else on this node."""
-    files: list[str] = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers == "memory":
-                files.insert(0, f"/sys/fs/cgroup/memory{path}/memory.oom_control")
-            elif not controllers:
-                files.append(f"/sys/fs/cgroup{path}/memory.events")
-    for file in (*files, "/proc/vmstat"):
-        with contextlib.suppress(OSError):
-            if count := re.search(r"^oom_kill ([0-9]+)", Path(file).read_text(), re.MULTILINE):
-                return int(count[1])
-    return 0
+_OUT_OF_MEMORY = (
+    "each data loader worker holds its own copy of the data, each rank loads the whole model "
+    "before it moves to the GPU, a save gathers it on one rank, or files fill /dev/shm"
+)
+_OTHER_KILLERS = (
+    "`kill -9` by a person or a script, a site's own watchdog for memory such as earlyoom, or a "
+    "limit on processor time (`ulimit -t`). The kernel has counted no kill for lack of memory"
+)
 
 
 def of_exit(
@@ -67,9 +63,27 @@ def of_exit(
             how = _LOST_PEER if error.collateral else how
     how = _TIMED_OUT if error.timed_out else how
     failure = Failure(spec.rank, host, spec.name, code if code > 0 else 128 - code, how, error)
+    if -code == signal.SIGKILL:
+        failure = replace(failure, memory=_memory_use(spec, ranks, oom))
     return (
         replace(failure, call=state.call, step=state.step) if state and state.has_steps else failure
     )
+
+
+def _memory_use(spec: Spec, ranks: LocalRanks | None, oom: bool) -> MemoryUse:
+    machine, *groups = (limit for limit, _ in cgroup.memory())
+    used = dict(ranks.memory) if ranks and spec.is_rank else {}
+    together = sum(used.values()) if len(used) > 1 else None
+    return MemoryUse(oom, min(groups, default=machine), bool(groups), used.get(spec.rank), together)
+
+
+def _print_memory(failure: Failure, use: MemoryUse) -> None:
+    whose = "the job's limit" if use.is_jobs_limit else "the job has no limit, and the memory"
+    text = f"{whose} on {failure.host} is {byte_size(use.limit)}"
+    if use.rank:
+        others = f", and its launcher's ranks {byte_size(use.all_ranks)}" if use.all_ranks else ""
+        text = f"{failure.name} last used {byte_size(use.rank)} of memory{others}; {text}"
+    say(f"{text}\nlikely causes: {_OUT_OF_MEMORY if use.ran_out else _OTHER_KILLERS}")
 
 
 def _add_abort(error: ExceptionReport, stderr: str, stalled_for: float) -> ExceptionReport:
@@ -105,9 +119,12 @@ def explain(
             say(f"{result.text}; {outlook}")
         return events.Failure(result.text, result.code)
     cause = _print_stragglers(reports) if first.error.timed_out else ""
+    if use := first.memory:
+        _print_memory(first, use)
     say(f"{result.text}{first.when}{cause}; {outlook}")
     about = (first.rank, first.host, first.step, first.error.type, first.error.place)
-    return events.RankFailure(result.text + cause, result.code, *about)
+    event = events.RankFailure(result.text + cause, result.code, *about)
+    return replace(event, memory=use.rank, memory_limit=use.limit) if use else event
 
 
 def print_failures(first: Failure | None, reports: Sequence[NodeReport]) -> None:

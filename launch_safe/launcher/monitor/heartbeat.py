@@ -52,13 +52,14 @@ class LocalRanks:
         self._folder, self._numbers, self._dumping = folder, numbers, threading.Lock()
         self.pids: dict[int, int] = {}
         self.exceptions: dict[int, attempt.ExceptionReport] = {}
+        self.memory: dict[int, int] = {}  # each rank's resident bytes, when it was last seen alive
 
     @property
     def states(self) -> list[RankState]:
         return list(self.shared.ranks.values())
 
     def begin_attempt(self) -> None:
-        self.pids, self.exceptions = {}, {}
+        self.pids, self.exceptions, self.memory = {}, {}, {}
         self.shared.reset(self._numbers)
         for rank in self._numbers:
             with contextlib.suppress(OSError):
@@ -86,7 +87,10 @@ class LocalRanks:
 
     def _status(self, rank: int, own: RankState) -> RankStatus:
         try:
-            state = _STATES.get(psutil.Process(self.pids[rank]).status(), ProcessState.RUNNING)
+            process = psutil.Process(self.pids[rank])
+            state = _STATES.get(process.status(), ProcessState.RUNNING)
+            if resident := process.memory_info().rss:  # A dying process has none.
+                self.memory[rank] = resident
         except (KeyError, psutil.AccessDenied):
             state = ProcessState.RUNNING
         except psutil.Error:
