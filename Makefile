@@ -7,7 +7,7 @@ PIP_FLAGS := --quiet
 DEMO := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
 .PHONY: demo demo-cluster test quick crashes matrix sites gpu benchmarks goodput scale lint
-.PHONY: environments packages
+.PHONY: environments packages browser
 
 demo demo-cluster: PIP_FLAGS :=
 
@@ -28,7 +28,7 @@ crashes: .venv/.ready packages
 	CRASH_POINTS=$${CRASH_POINTS:-all} "$(BIN)/pytest" --matrix tests/protocol/test_crashes.py
 
 # `make test` runs the two ends. This runs the versions between, and the slower tests.
-matrix: environments packages .venv/wandb $(foreach v,torch-2.1 4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
+matrix: environments packages browser .venv/wandb $(foreach v,torch-2.1 4.37 4.38 4.39 4.57,.venv-$(v)/.ready)
 	"$(BIN)/pytest" -n 2 --dist loadgroup --matrix -m matrix $(ARGS)
 
 # Real network file systems and Open MPI 5. Needs root.
@@ -59,6 +59,9 @@ environments: .venv/.ready .venv/triton .venv-4.36/.ready
 
 packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages; fi
+
+browser: packages
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then slurm/install-packages chromium; fi
 
 # torch goes in first and alone, so that no other package chooses its build.
 define make-environment

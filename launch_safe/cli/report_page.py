@@ -105,7 +105,7 @@ def _timeline(report: Report, name: str) -> Element:
         title = tag("title", f"attempt {summary.number}: {summary.ending or NO_ENDING}")
         place = {"x": x.percent(summary.began), "y": 22, "height": 40}
         shapes.append(tag("rect", title, width=f"{(x(attempt.last) - at) / 10:.2f}%", **place))
-        if at - labelled >= 60 and at < SIDE - 20:
+        if at - labelled >= 90 and at < SIDE - 20:
             labelled = at
             shapes.append(tag("text", f"#{summary.number}", x=place["x"], y=12))
     for attempt in attempts:

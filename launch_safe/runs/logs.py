@@ -116,7 +116,7 @@ class LogCopier:
                     f"the output of {whose} is lost: the next launch has overwritten "
                     f"{output.path}. Use `#SBATCH --open-mode=append`, `>>` and `tee -a`."
                 )
-            elif output not in self._complete:
+            elif place.is_current or output not in self._complete:
                 self._copy_place(output, output.path, whose, place.is_current)
 
     def _copy_place(self, output: Output, path: str, whose: str, is_current: bool) -> None:
@@ -129,9 +129,10 @@ class LogCopier:
                 )
             self._names[output] = name = name or path
             self._copy_file(name, f"{name}, from {whose}:")
-            if not is_current:
-                self._complete.add(output)
-            elif name != path and os.path.isfile(path):  # A launch may fail before its record.
+            (self._complete.discard if is_current else self._complete.add)(output)
+            if (
+                is_current and name != path and os.path.isfile(path)
+            ):  # A launch may fail before its record.
                 self._copy_file(path, f"{path}, since {whose}:")
         except BrokenPipeError:
             raise

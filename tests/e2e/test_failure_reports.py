@@ -63,6 +63,8 @@ def test_a_segfault_is_reported_with_its_stack(deaths):
 
 def test_a_killed_rank_is_named(deaths):
     assert "rank 1 (n2) was killed by SIGKILL" in deaths["kill"]
+    assert "likely causes: `kill -9` by a person" in deaths["kill"]
+    assert "likely causes" not in deaths["segfault"]
 
 
 def test_a_rank_that_exits_early_is_named(deaths):
@@ -86,4 +88,11 @@ def test_a_restart_does_not_wait_for_the_exit_of_a_rank_that_has_lost_its_peer(l
 def test_the_out_of_memory_killer_is_named(memory_cgroup, local):
     group = memory_cgroup
     line = f"echo $$ > {group}/tasks; CGROUP={group} launch-safe --num_processes 2 {FAULTS} oom"
-    assert local.run(line, code=137).lines("was killed by the out-of-memory killer")
+    result = local.run(line, code=137)
+    assert result.lines("was killed by the out-of-memory killer")
+    assert result.lines("likely causes: each data loader worker")
+    (used,) = re.findall(r"rank 1 .* last used ([\d.]+) MB .* limit on \S+ is 1.1 GB", result.text)
+    (path,) = local.folder.rglob("events.jsonl")
+    (failure,) = (event for event in json_lines(path) if event["event"] == "failure")
+    assert (failure["memory"] > 4e8, failure["memory_limit"]) == (True, 2**30)
+    assert float(used) == pytest.approx(failure["memory"] / 1e6, abs=0.1)

@@ -25,7 +25,8 @@ def jobs(env: Environment) -> list[base.QueuedJob]:
         base.QueuedJob(
             id=number,
             names=(number, name, array),
-            state=state.lower() + (f" ({reason})" if state == "PENDING" else ""),
+            state=state.lower()
+            + (f" ({reason})" if state == "PENDING" and reason != "None" else ""),
             waits=state not in job.LIVE,
             submitted=number_in(submitted) or 0,
         )

@@ -78,8 +78,9 @@ def _memory_use(spec: Spec, ranks: LocalRanks | None, oom: bool) -> MemoryUse:
 
 
 def _print_memory(failure: Failure, use: MemoryUse) -> None:
-    whose = "the job's limit" if use.is_jobs_limit else "the job has no limit, and the memory"
-    text = f"{whose} on {failure.host} is {byte_size(use.limit)}"
+    text = f"the job's limit on {failure.host} is {byte_size(use.limit)}"
+    if not use.is_jobs_limit:
+        text = f"{failure.host} has {byte_size(use.limit)}, and no cgroup gives the job less"
     if use.rank:
         others = f", and its launcher's ranks {byte_size(use.all_ranks)}" if use.all_ranks else ""
         text = f"{failure.name} last used {byte_size(use.rank)} of memory{others}; {text}"

@@ -94,7 +94,7 @@ class ProgressWatch:
     ) -> TrainingStatus:
         """Estimate what is left. Called on another thread than `sample`."""
         left = max(deadline - time.time(), 0) if deadline else None
-        if not state.has_steps:
+        if not (state.has_steps and (state.step or state.phase in _IN_LOOP)):  # It may be loading.
             return TrainingStatus(time_to_limit=left)
         (loss, diverged), pace = loss_of(state), self._pace
         found = TrainingStatus(state.step, state.steps or None, loss, bool(diverged))

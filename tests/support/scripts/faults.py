@@ -52,7 +52,9 @@ def cut():
 def oom():
     with open(os.environ["CGROUP"] + "/memory.limit_in_bytes", "w") as file:
         file.write(str(2**30))
-    return b"x" * 2**31
+    held = b"x" * 2**28
+    time.sleep(2.5)  # Until its launcher has seen that.
+    return held * 8
 
 
 class Data(torch.utils.data.Dataset):
