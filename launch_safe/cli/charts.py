@@ -104,7 +104,7 @@ def curve(points: Sequence[tuple[float, float]], kind: str) -> Element:
 
 
 def x_labels(labels: Iterable[tuple[float, str]], x: Scale, y: object) -> list[Element]:
-    return [tag("text", text, x=x.percent(at), y=y, dy="1.3em", class_="x") for at, text in labels]
+    return [tag("text", text, x=x.percent(at), y=y, dy="1.5em", class_="x") for at, text in labels]
 
 
 def marker(x: str, y: object, title: str, link: str) -> Element:

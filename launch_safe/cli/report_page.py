@@ -71,7 +71,7 @@ def _table(heads: Sequence[str], rows: Iterable[Element]) -> Element:
 def _figures(report: Report) -> Iterator[tuple[str, str]]:
     costs = report.costs
     if costs.goodput is not None:
-        yield "goodput", f"{costs.goodput:.1%}"
+        yield "goodput on the nodes", f"{costs.goodput:.1%}"
     for stretch in [each for attempt in report.attempts for each in attempt.stretches][-1:]:
         yield (
             f"of {stretch.steps:,} steps" if stretch.steps else "steps",
@@ -210,14 +210,14 @@ def _failures(report: Report, name: str) -> Iterator[Element]:
         yield tag("tr", *row, id=f"{name}-{summary.number}")
 
 
-def _details(failure: events.Failure) -> Iterator[Element]:
+def _details(failure: events.Failure) -> Iterator[Element | str]:
     if not isinstance(failure, events.RankFailure):
         return
     if where := " at ".join(filter(None, (failure.type, failure.place))):
-        yield tag("code", where)
+        yield from (" ", tag("code", where))
     if failure.memory and failure.memory_limit:
         used, limit = byte_size(failure.memory), byte_size(failure.memory_limit)
-        yield tag("small", f"it last used {used} of memory, of {limit}")
+        yield from (" ", tag("small", f"it last used {used} of {limit} of memory"))
 
 
 def _attempts(report: Report) -> Iterator[Element]:

@@ -71,7 +71,8 @@ class Report:
         totals = [] if costs.goodput is None else [f"goodput {costs.goodput:.1%}"]
         used = {"node": costs.node_hours, "GPU": costs.gpu_hours}
         totals += [f"{hours(count)} {name} hours" for name, count in used.items() if count]
-        return "\n".join(filter(None, [*lines, ", ".join(totals), self.advice()]))
+        used_up = f"on the nodes: {', '.join(totals)}" if totals else ""
+        return "\n".join(filter(None, [*lines, used_up, self.advice()]))
 
     def parts(self) -> dict[Part, tuple[str, str, str]]:
         """Return each part's name, time and share, rounded so that they still add up."""
