@@ -39,7 +39,7 @@ from launch_safe.protocol.attempt import (
     TrainingStatus,
 )
 from launch_safe.protocol.config import LoopHistory, RankConfig
-from launch_safe.protocol.exit_codes import EXIT_LOST
+from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.protocol.steps import MOST_FAULTS, WAS_LOST, Outcome, bad_nodes
@@ -91,7 +91,7 @@ class Coordinator:
         if self._job and self._job.batch:
             name, number = self._scheduler.name, self._scheduler.job_id()
             event = replace(event, scheduler=name, scheduler_job=number)
-        record.write(replace(event, gpus=plan.gpus), signals.STARTED)
+        record.write(replace(event, gpus=self._gpus_held(plan)), signals.STARTED)
         if described.follows_loss:
             self._record_bad_nodes(earlier_hosts)
         if options.stop_after and ranks.shared.stops:
@@ -120,6 +120,15 @@ class Coordinator:
             found |= dict.fromkeys(self._scheduler.failed_nodes(left), WAS_LOST)
         for node in sorted(found.keys() - bad_nodes(self.record.history.faults)):
             self.write(events.Fault(node, found[node], MOST_FAULTS))
+
+    def _gpus_held(self, plan: Plan) -> int:
+        """Count all that a scheduler's job sees. Where others share them, count those in use."""
+        try:
+            step = self._scheduler.placement()
+        except LaunchError:  # An MPI task may have only some of the step's variables.
+            step = None
+        is_whole_job = self._scheduler.job_id() and not (step and step.tasks > len(plan.shares))
+        return plan.gpus if is_whole_job else sum(len(share.gpus) for share in plan.shares)
 
     def _record_output(self) -> None:
         for event in output.find(self._scheduler, self._job) if self.record.folder else ():

@@ -134,7 +134,7 @@ class Plan:
     count_source: str
     warnings: list[str]
     node_names: tuple[str, ...] = ()  # the scheduler's, for each task
-    gpus: int = 0  # all that a scheduler gives the tasks; without one, those that have a rank
+    gpus: int = 0  # all that the tasks see
 
     @property
     def world_size(self) -> int:

@@ -108,7 +108,8 @@ def find(scheduler: Scheduler, job: JobInfo | None) -> list[Output]:
         found = _passed_on(found, onward, Output.TERMINAL, Output.UNKNOWN)
     else:  # Open MPI gives each task a terminal.
         found = _passed_on(found, _of_wrapper(scheduler), Output.TERMINAL, Output.UNKNOWN)
-    if not (job and job.batch):
+    # A thousand tasks that are each a run of their own should not each ask the scheduler.
+    if not (job and job.batch) or scheduler.task_number() not in ("", "0"):
         return found
     if any(each.to == Output.UNKNOWN for each in found):
         found = _passed_on(found, list(_of_scheduler(scheduler)), Output.UNKNOWN)

@@ -83,9 +83,7 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     if placement.scheduled:
         warnings += _contradictions(placement, tasks, ordered, len(members))
     warnings += _idle_gpus(by_node) + _single_cores(placement, by_node)
-    given = sum(_count_gpus(peers) for peers, _ in by_node)
-    used = sum(len(share.gpus) for share in ordered)
-    return Plan(ordered, source, warnings, gpus=given if placement.scheduled else used)
+    return Plan(ordered, source, warnings, gpus=sum(_count_gpus(peers) for peers, _ in by_node))
 
 
 def _number_nodes(tasks: Sequence[Task]) -> list[int]:

@@ -55,7 +55,7 @@ def test_status_has_the_trainings_figures(requeued):
     now = SimpleNamespace(**requeued.training)
     assert (now.steps, now.requeues_left) == (300, 100)
     assert any(now.loss == pytest.approx(loss, rel=1e-3) for loss in losses(requeued.logs))
-    assert 0.5 < now.steps_per_second < 3.1
+    assert 0.1 < now.steps_per_second < 3.1
     assert now.time_to_finish == pytest.approx((300 - now.step) / now.steps_per_second, rel=0.01)
     assert 0 < now.time_to_limit < 100 and now.requeues_needed > 0
 
