@@ -25,6 +25,8 @@ SUBCOMMANDS = {
     "report": ("runs", "run_report", "report_parser"),
     "runs": ("runs", "run_runs", "runs_parser"),
     "logs": ("runs", "run_logs", "logs_parser"),
+    "save": ("steer", "run_save", "save_parser"),
+    "stop": ("steer", "run_stop", "stop_parser"),
     "completion": ("completion", "run", "make_parser"),
 }
 

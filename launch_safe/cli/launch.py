@@ -14,8 +14,8 @@ from launch_safe.util import imports
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
        launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
-       launch-safe status|report|runs|logs|checkpoints
-       launch-safe template|doctor|completion   (each has --help)"""
+       launch-safe status|save|stop|logs|report [JOB]
+       launch-safe runs|checkpoints|template|doctor|completion   (each has --help)"""
 _DESCRIPTION = """\
 Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
 Every flag of `accelerate launch --help` works here, with dashes or underscores."""

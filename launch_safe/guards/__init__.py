@@ -150,6 +150,7 @@ GUARDS = {
     "stop": Guard(
         {
             "dataloader.spare_workers": "torch.utils.data._utils.signal_handling",
+            "dataloader.spare_workers_ctrl_c": "torch.utils.data._utils.signal_handling",
             "trainer.stop.stop_in_time": "transformers.trainer",
         },
         {"accelerate": "a job dies unsaved of SIGUSR1, SIGTERM and its time limit"},

@@ -33,6 +33,21 @@ def spare_workers(module: Any) -> None:
             start_thread("dataloader.sigterm", lambda: _watch_worker(reader))
 
 
+def spare_workers_ctrl_c(module: Any) -> None:
+    """Keep workers alive for the save after a Ctrl-C, which a lone rank's terminal sends to all."""
+    if not shm.control().shares_terminal:
+        return
+
+    @wraps(module, "_set_worker_signal_handlers")
+    def _set(call: Call) -> None:
+        from launch_safe.runtime import stop  # Not while torch is being imported.
+
+        call()
+        with contextlib.suppress(ValueError):
+            if stop.has_plain_sigint():
+                signal.signal(signal.SIGINT, stop.interrupt_unless_saving)
+
+
 def _watch_worker(reader: int) -> None:
     control, rank = shm.control(), shm.of_rank()
 

@@ -26,6 +26,7 @@ from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.control import ControlClient, JointExit, LocalControl, broadcast
 from launch_safe.launcher.coordinator import Coordinator
+from launch_safe.launcher.ctrl_c import CtrlC
 from launch_safe.launcher.graceful_stop import signal_grace
 from launch_safe.launcher.monitor import failure_report, heartbeat
 from launch_safe.launcher.preload import Preloader
@@ -39,6 +40,7 @@ from launch_safe.launcher.worker_spec import WorkerSpecs
 from launch_safe.protocol import variables
 from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
 from launch_safe.protocol.config import RankConfig
+from launch_safe.protocol.exit_codes import EXIT_ORDERED
 from launch_safe.protocol.plan import Gpus, Placement, Plan, Request, Task
 from launch_safe.protocol.rendezvous import LOOP_CHECKPOINT, RUN, LocalPlan, RunIdentity
 from launch_safe.topology.planner import make_plan
@@ -194,9 +196,9 @@ class _Attempts:
     def run(self) -> int:
         rendezvous, env, restart = self._rendezvous, self._env, 0
         run = broadcast(rendezvous, RUN, self._identity) if rendezvous else self._identity()
-        if run.is_finished:
+        if run.is_finished or run.is_stopped:
             self._reaper.close()
-            return 0
+            return EXIT_ORDERED if run.is_stopped else 0
         worker_spec.add_guards(env, self._options, self._scratch, run.run)
         worker_spec.name_tracker_run(env, self._options, self._max_restarts)
         self._start_threads()
@@ -234,6 +236,10 @@ class _Attempts:
         writer.env = specs[0].env
         control = ControlClient(rendezvous, restart, signals.wake) if rendezvous else LocalControl()
         on_terminal = self._local.world_size == 1 and os.isatty(0)
+        ctrl_c = None
+        # On a shared terminal, a program between us and the script would die of the first Ctrl-C.
+        if self._coordinator and (specs[0].is_rank or not on_terminal):
+            ctrl_c = CtrlC(self._coordinator.steering, ranks.shared, on_terminal)
         supervisor = Supervisor(
             Processes(self._reaper, on_terminal, ranks.shared.stops),
             control,
@@ -242,6 +248,7 @@ class _Attempts:
             self._coordinator.write if self._coordinator else lambda *_: None,
             self._relay.stderr_tail,
             writer,
+            ctrl_c,
         )
         ranks.begin_attempt()
         if self._coordinator:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launch_safe import cluster
+from launch_safe.cluster.slurm import queued
 from launch_safe.distributed.store import Store
 from launch_safe.launcher import resume_args, signals, wrapper_link
 from launch_safe.launcher.command import Command, Options
@@ -25,6 +26,7 @@ from launch_safe.launcher.restart_policy import (
     decide_restart,
     no_requeue_after_loss,
 )
+from launch_safe.launcher.steering import Steering
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import (
     AttemptResult,
@@ -39,11 +41,11 @@ from launch_safe.protocol.attempt import (
     TrainingStatus,
 )
 from launch_safe.protocol.config import LoopHistory, RankConfig
-from launch_safe.protocol.exit_codes import EXIT_LOST, LaunchError
+from launch_safe.protocol.exit_codes import EXIT_LOST, EXIT_ORDERED, LaunchError
 from launch_safe.protocol.plan import Plan
 from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.protocol.steps import MOST_FAULTS, WAS_LOST, Outcome, bad_nodes
-from launch_safe.runs import identity, output
+from launch_safe.runs import identity, output, steering_channel
 from launch_safe.runs.finished import is_finished
 from launch_safe.runs.status_channel import StatusServer
 from launch_safe.util.log import debug
@@ -82,10 +84,18 @@ class Coordinator:
         is_over = "finished" in options.guards and is_finished(launch, record.history, hosts)
         described = identity.describe(launch, record)
         self._command, words = command, resume_args.words_for(command)
-        self.identity = RunIdentity(record.run, record.attempt, described, is_over, words)
+        self.identity = RunIdentity(record.run, record.attempt, described, is_over, resume_words=words)
         if is_over:  # Its record stays as it is, and no other method is called.
             wrapper_link.update(outcome=Outcome.DECIDED)
             return
+        batch = self._job if self._job and self._job.batch else None
+        if batch and (stop := steering_channel.find_stop(record, batch.id, batch.cluster)):
+            say(f"`launch-safe stop` has ended this job, so nothing runs. To undo, delete {stop}")
+            self.identity = replace(self.identity, is_stopped=True)
+            wrapper_link.update(outcome=Outcome.DECIDED, code=EXIT_ORDERED)
+            return
+        in_queue = queued.describe(os.environ) if batch else None
+        self.steering = Steering(ranks.shared, options.guards, self._hang, record.folder, in_queue)
         earlier_hosts = record.history.plan.hosts if record.history.plan else []
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
         if self._job and self._job.batch:
@@ -137,6 +147,7 @@ class Coordinator:
     def write(self, event: events.Event, when: float | None = None) -> None:
         """Record an event, and keep the wrapper up to date: this launcher may die at any time."""
         self.record.write(event, when)
+        self.steering.note(event)
         history = self.record.history
         obstacle = no_requeue_after_loss(history, self._options, self._job)
         wrapper_link.update(no_requeue=obstacle, faults=history.faults)
@@ -146,6 +157,10 @@ class Coordinator:
         repeat("coordinator.monitor", self._check_heartbeats, self._receiver.interval)
         if self._status_server:  # On its own thread, since its file system can freeze.
             repeat("coordinator.status", self._status_server.serve, 1.0)
+            repeat("coordinator.steering", self.steering.serve, 1.0)
+
+    def _hang(self) -> hangs.HangState | None:
+        return watch.state if (watch := self._watch) else None
 
     def _follow_deadline(self) -> None:
         """Keep the ranks' deadline up to date, since limits get extended."""
@@ -218,6 +233,7 @@ class Coordinator:
     def begin_attempt(self, restart: int, control: LocalControl) -> None:
         first = self.identity.first_attempt
         self.record.attempt = first + restart
+        self.steering.begin_attempt()
         used, nodes = self._earlier_restarts + restart, tuple(dict.fromkeys(self._nodes))
         wrapper_link.update(attempt=first + restart, restarts=used, nodes=nodes)
         is_restart = restart or (self._step and self._step.last.attempt >= 0)
@@ -232,6 +248,7 @@ class Coordinator:
     ) -> RestartDecision:
         """Report and record how an attempt has ended, and decide what follows."""
         reports = control.reports()
+        self.steering.end_attempt(result)
         self._watch = None
         received = self._record_signals(reports)
         ending = frozenset(n for n in signals.STOPPING if signals.name(n) in received)
@@ -248,6 +265,7 @@ class Coordinator:
             ending_signals=ending,
             scope=wrapper_link.scope(),
             can_move=bool(has_bad_node and self._step and self._step.spares),
+            for_good=self.steering.for_good,
         )
         action = Action.EXIT
         if result.stopped:

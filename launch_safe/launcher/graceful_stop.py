@@ -120,13 +120,13 @@ class GracefulStop:
         trains = any(rank.holds_sigterm for rank in self._shared.ranks.values())
         at_save = any(rank.stops_at_save for rank in self._shared.ranks.values())
         if number == signal.SIGTERM and trains:
-            self._control.stop = StopReason.TERMINATED
+            self._shared.ask_to_stop(StopReason.TERMINATED)
             if at_save:
                 return "received SIGTERM: the job ends now, unless the script's next save is near"
             return "received SIGTERM: the job ends after its next step is saved. Ctrl-C ends it now"
         if number != signal.SIGUSR1:
             return None
-        self._control.stop = max(self._control.stop, StopReason.ASKED)
+        self._shared.ask_to_stop(StopReason.ASKED)
         if not self._shared.stops:
             return None
         if at_save:

@@ -47,6 +47,7 @@ class AttemptEnd:
     ending_signals: frozenset[int] = frozenset()  # that any launcher has received
     scope: str = "job"  # what a lost launcher ends
     can_move: bool = False  # a node is bad, and the wrapper has a spare
+    for_good: bool = False  # `launch-safe stop` has been accepted
 
     @property
     def terminated(self) -> bool:
@@ -60,7 +61,7 @@ def decide_restart(end: AttemptEnd) -> Decision:
         "not restartable": not result.restartable,
         "a launcher is lost": end.launcher_lost,
         "ranks still run": not end.all_exited,
-        "told to end": bool(end.ending_signals),
+        "told to end": bool(end.ending_signals) or end.for_good,
         "no restarts left": left <= 0,
     }
     if reason := next(filter(obstacles.get, obstacles), None):
@@ -84,6 +85,9 @@ def decide_requeue(
     if not end.result.stopped and end.result.signal != signal.SIGTERM:
         is_ambiguous = supervised and code in _REQUEUE_CODES  # It is the script's own.
         return Decision(Action.EXIT, 1 if is_ambiguous else code, "the job was not stopped")
+    if end.for_good:  # The ranks may have stopped for the deadline or a SIGTERM all the same.
+        text = _resume_advice(history) if history.resumable else ""
+        return Decision(Action.EXIT, exit_codes.EXIT_ORDERED, "stopped for good", text)
     if not history.resumable:  # The ranks have said why.
         text = "not requeued: no later attempt could resume from this stop"
         return Decision(Action.EXIT, code, "not resumable", text if options.requeue else "")

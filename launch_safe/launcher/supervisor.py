@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from launch_safe.launcher import signals
 from launch_safe.launcher.control import LocalControl
+from launch_safe.launcher.ctrl_c import CtrlC
 from launch_safe.launcher.graceful_stop import Action, GracefulStop, signal_grace
 from launch_safe.launcher.monitor import failure_report
 from launch_safe.launcher.monitor.heartbeat import LocalRanks, Recorder
@@ -43,12 +44,13 @@ class Supervisor:
         record: Recorder = lambda *_: None,
         stderr_tail: Callable[[Spec], str] = lambda _: "",
         writer: SaveWriter | None = None,
+        ctrl_c: CtrlC | None = None,
     ) -> None:
         """`ranks` is None if the processes are no ranks, or run without guards."""
         self._processes, self._control = processes, control
         self._host, self._ranks, self._record, self._stderr_tail = host, ranks, record, stderr_tail
         self._writer, self._writer_died = writer or SaveWriter(False), False
-        self._stop = GracefulStop(ranks.shared) if ranks else None
+        self._stop, self._ctrl_c = GracefulStop(ranks.shared) if ranks else None, ctrl_c
         self._start, self._oom_kills = time.monotonic(), cgroup.oom_kills()
         self._stub_unseen: dict[int, str] = {}  # the names of ranks, by their numbers
         self._raised_at: dict[int, float] = {}
@@ -103,6 +105,8 @@ class Supervisor:
             if self._collateral and time.monotonic() >= self._collateral[0]:
                 control.propose(AttemptResult.of(self._collateral[1]))
                 self._collateral = None
+            if self._ctrl_c and not self._result and self._ctrl_c.save_has_ended():
+                self._interrupt(signal.SIGINT)
             if self._stop:
                 action = self._stop.next_action()
                 if action == Action.END_OTHERS:
@@ -240,10 +244,21 @@ class Supervisor:
             self._control.say(message, name)
         elif number in signals.PASSED_ON:
             return
+        elif number == signal.SIGINT:
+            self._on_sigint()
         elif not self.interrupted:
             self._interrupt(number)
-        elif number == signal.SIGINT and self.interrupted.signal == signal.SIGINT:
-            self._processes.kill()  # The second Ctrl-C.
+
+    def _on_sigint(self) -> None:
+        ctrl_c, earlier = self._ctrl_c, self.interrupted
+        is_second = (ctrl_c and ctrl_c.was_pressed) or (earlier and earlier.signal == signal.SIGINT)
+        if not is_second and not self._result and ctrl_c and ctrl_c.begin_save():
+            return
+        if not earlier:
+            self._interrupt(signal.SIGINT)
+        if is_second:
+            self._signalled_ranks = True
+            self._processes.kill()
             self._writer.kill()
 
     def _interrupt(self, number: int) -> None:
@@ -280,6 +295,8 @@ class Supervisor:
             self._send(signal.SIGTERM, _KILL_AFTER - _TERM_AFTER)
         elif result.signal == signal.SIGINT and processes.on_terminal:
             self._signalled_ranks = True
+            if any(state.delayed_sigint for state in states):
+                processes.send(signal.SIGINT)
             self._await_exits(_KILL_AFTER)  # The terminal has sent it to the rank as well.
             self._send(signal.SIGTERM, _KILL_AFTER)
         else:

@@ -82,7 +82,9 @@ def update(**changes: Any) -> None:
     """Change fields of the `StepState`, and send it if it is new. Any thread may call this."""
     global _state
     with _lock:
-        if (state := replace(_state, **changes)) != _state:
+        if (state := replace(_state, **changes)).for_good:
+            state = replace(state, no_requeue="`launch-safe stop` has ended the job")
+        if state != _state:
             _state = state
             _send()
 

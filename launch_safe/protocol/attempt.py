@@ -9,7 +9,7 @@ from typing import Optional
 
 from launch_safe.protocol import codec, shm
 from launch_safe.protocol.codec import Key, TextEnum
-from launch_safe.protocol.exit_codes import EXIT_STOPPED
+from launch_safe.protocol.exit_codes import EXIT_ORDERED, EXIT_STOPPED
 from launch_safe.protocol.shm import Phase, StopReason
 from launch_safe.util.stacks import Frame
 
@@ -113,6 +113,7 @@ class AttemptResult:
             return cls(0)
         number = signal.SIGTERM if reason == StopReason.TERMINATED else 0
         code = 128 + number if number else EXIT_STOPPED
+        code = EXIT_ORDERED if reason == StopReason.ORDERED else code
         return cls(code, f"stopped by {shm.REASONS[reason]}", signal=number, stopped=True)
 
 

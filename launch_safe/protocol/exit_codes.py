@@ -4,6 +4,7 @@ EXIT_LOST = 1
 EXIT_REFUSED = 2
 EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 EXIT_HUNG = 124  # as `timeout` has it
+EXIT_ORDERED = 143  # after `launch-safe stop`, as after scancel. A script may resubmit itself at 75
 
 # Private. With these, launchers ask the batch supervisor for a requeue.
 REQUEUE_STOPPED = 76

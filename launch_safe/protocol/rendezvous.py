@@ -66,6 +66,7 @@ class RunIdentity:
     first_attempt: int  # of this launch
     launch: Launch
     is_finished: bool = False  # in an earlier attempt, so no rank is started
+    is_stopped: bool = False  # the same, since `launch-safe stop` has ended the job
     # What makes a hand-written loop resume, if that is known. Any word may hold a secret.
     resume_words: Optional[tuple[str, ...]] = field(default=None, repr=False)
 

@@ -12,6 +12,7 @@ import enum
 import functools
 import mmap
 import os
+import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -45,14 +46,25 @@ class StopReason(enum.IntEnum):
 
     DEADLINE = 1
     ASKED = 2
-    TERMINATED = 3
+    ORDERED = 3  # by `launch-safe stop`
+    TERMINATED = 4
 
 
 REASONS: dict[int, str] = {
     StopReason.DEADLINE: "the deadline",
     StopReason.ASKED: "SIGUSR1",
+    StopReason.ORDERED: "`launch-safe stop`",
     StopReason.TERMINATED: "SIGTERM",
 }
+
+
+class Loop(enum.IntEnum):
+    """What in a rank looks for orders at each step."""
+
+    NONE = 0
+    TRAINER = 1  # it obeys a stop and a save
+    SHOULD_STOP = 2  # only a stop
+    SEARCH = 3  # a Trainer's hyperparameter search obeys neither
 
 
 class RankState(ctypes.Structure):
@@ -85,6 +97,12 @@ class RankState(ctypes.Structure):
         ("uncommitted", ctypes.c_bool),  # a background save is neither committed nor raised
         ("holds_sigterm", ctypes.c_bool),  # it answers SIGTERM with a save
         ("got_sigterm", ctypes.c_bool),
+        ("loop", ctypes.c_int8),  # a `Loop`
+        ("plain_sigint", ctypes.c_bool),  # rank 0's script has no SIGINT handler of its own
+        ("delayed_sigint", ctypes.c_bool),  # it has dropped one, which the launcher sends again
+        ("save_number", ctypes.c_int64),  # the last `Control.save` that rank 0 has obeyed
+        ("save_call", ctypes.c_int64),  # and the call and step of that save
+        ("save_step", ctypes.c_int64),  # -1 if no commit will be reported
     )
 
     @property
@@ -109,6 +127,9 @@ class Control(ctypes.Structure):
         ("deadline", ctypes.c_double),  # seconds since 1970, or 0
         ("stop", ctypes.c_int8),  # a `StopReason`
         ("ending", ctypes.c_bool),  # the attempt is over, so SIGTERM must end the rank
+        ("shares_terminal", ctypes.c_bool),  # a Ctrl-C reaches the rank as well as the launcher
+        ("delays_sigint", ctypes.c_bool),  # the launcher has answered one with a save
+        ("save", ctypes.c_int64),  # rises with each order to save; 0 if none is pending
     )
 
 
@@ -135,10 +156,16 @@ class NodeState:
         self.control = _map(Control, folder, _CONTROL_FILE)
         self.ranks: dict[int, RankState] = {}
         self.stops = True  # the ranks have the guard that obeys a stop
+        self._stopping = threading.Lock()
+
+    def ask_to_stop(self, reason: StopReason) -> None:
+        """Keep the most urgent reason. Any thread may call this."""
+        with self._stopping:
+            self.control.stop = max(self.control.stop, reason)
 
     def reset(self, ranks: list[int]) -> None:
         """Give each rank a clean state, for a new attempt."""
-        self.control.ending = False
+        self.control.ending, self.control.save = False, 0
         for rank in ranks:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.folder, f"{_STATE_FILE}{rank}"))

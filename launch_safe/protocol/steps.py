@@ -42,6 +42,7 @@ class StepState:
     max_restarts: int = 0
     no_requeue: Optional[str] = None  # why a loss must not lead to one
     faults: dict[str, int] = field(default_factory=dict)
+    for_good: bool = False  # `launch-safe stop` has been accepted, so nothing follows this step
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ _TIMESTAMP = re.compile(
 )
 # The fingerprints that must agree, from the closest match to the loosest.
 _MATCHES = (("command", "env"), ("shape", "env"), ("command",), ("shape",))
-_SUPERSEDED = "superseded"  # in the folder of an older job that had the same id
+SUPERSEDED = "superseded"  # in the folder of an older job that had the same id
 _CLOCK_SKEW = 60.0
 _MOST_OTHERS = 256  # Bounds what goes into the ranks' environment.
 
@@ -159,13 +159,13 @@ def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], l
         return {}, []
     found = state_folder.newest_first(root.glob(glob.escape(launch.job) + "-*"))
     if launch.requeues:
-        superseded = [folder for folder in found if (folder / _SUPERSEDED).exists()]
+        superseded = [folder for folder in found if (folder / SUPERSEDED).exists()]
         return {each: _history(each) for each in found if each not in superseded}, superseded
     # A cluster that is set up anew counts its jobs from 1 again.
     began = launch.began() if found else None
     for folder in found:
         if began and state_folder.changed(folder) < began - _CLOCK_SKEW:
-            (folder / _SUPERSEDED).touch()
+            (folder / SUPERSEDED).touch()
     return {}, []
 
 
@@ -213,7 +213,7 @@ def _new_run(launch: Invocation, root: Path, name: str) -> RunRecord:
             folder.mkdir()
         except FileExistsError:
             # A run whose record was emptied keeps its id, which older manifests are known by.
-            if not launch.requeues or (folder / _SUPERSEDED).exists() or _history(folder).began:
+            if not launch.requeues or (folder / SUPERSEDED).exists() or _history(folder).began:
                 continue
         if _claim(launch, folder):
             break

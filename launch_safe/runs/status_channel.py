@@ -8,6 +8,7 @@ to whoever opens an old one.
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -28,6 +29,11 @@ def _read(kind: type[T], path: Path) -> T | None:
     with contextlib.suppress(OSError, ValueError, RecursionError):
         return codec.loads(kind, fs.read_head(path, _LONGEST_REPLY))
     return None
+
+
+def is_open(folder: Path) -> bool:
+    """Return whether the run's job is running, or was killed."""
+    return os.path.exists(folder / _REQUEST)
 
 
 def ask(folder: Path, stacks: bool, timeout: float) -> JobStatus | None:

@@ -21,7 +21,7 @@ from launch_safe.distributed.step_consensus import StepConsensus
 from launch_safe.distributed.store import Store
 from launch_safe.protocol import config, events, ranks, reports, shm, variables
 from launch_safe.protocol.exit_codes import EXIT_STOPPED
-from launch_safe.protocol.shm import StopReason
+from launch_safe.protocol.shm import Loop, StopReason
 from launch_safe.runtime import context
 from launch_safe.util.polling import poll
 
@@ -142,11 +142,12 @@ def note_save(seconds: float, in_background: bool = False) -> None:
     _longest_save, _in_background = max(_longest_save, seconds), _in_background or in_background
 
 
-def hold_signals() -> None:
+def hold_signals(can_save: bool = False) -> None:
     """Handle those of SIGTERM and SIGUSR1 that the script has left alone.
 
     A launcher's ranks keep ignoring SIGUSR1, and hear of it through shared memory. With a handler,
-    the programs that they start would die of it.
+    the programs that they start would die of it. A loop that `can_save` at any step also handles
+    a terminal's SIGINT.
     """
     global _holding
     if _holding or threading.current_thread() is not threading.main_thread():
@@ -156,6 +157,8 @@ def hold_signals() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             _replaced[number] = signal.signal(number, _on_signal)
             signal.siginterrupt(number, False)
+    if can_save and shm.control().shares_terminal and has_plain_sigint():
+        _replaced[signal.SIGINT] = signal.signal(signal.SIGINT, _on_signal)
     shm.own().holds_sigterm = signal.SIGTERM in _replaced
     # At exit, multiprocessing ends the workers with SIGTERM, and waits until they obey.
     util.Finalize(None, setattr, (shm.own(), "holds_sigterm", False), exitpriority=0)
@@ -180,12 +183,29 @@ os.register_at_fork(after_in_child=release_signals)
 def _on_signal(number: int, _: object) -> None:
     """Take note of the signal. A save or a collective must not run in a handler."""
     global _received
+    if number == signal.SIGINT:
+        interrupt_unless_saving()
+        shm.own().delayed_sigint = True
+        return
     if number == signal.SIGTERM:
         if _sigterm_is_final():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
         shm.own().got_sigterm = True
     _received = max(_received, _REASONS[signal.Signals(number)])
+
+
+def has_plain_sigint() -> bool:
+    """Return whether the script has left SIGINT to raise `KeyboardInterrupt`."""
+    return signal.getsignal(signal.SIGINT) in (signal.default_int_handler, _on_signal)
+
+
+def interrupt_unless_saving(*_: object) -> None:
+    """Raise for a Ctrl-C, unless the launcher, which has received it too, answers with a save."""
+    control = shm.control()
+    poll(lambda: control.delays_sigint or control.ending, timeout=1)
+    if control.ending or not control.delays_sigint:
+        raise KeyboardInterrupt
 
 
 def _sigterm_is_final() -> bool:
@@ -211,6 +231,7 @@ class _OwnLoop(StopController):
         shm.own().asks, shm.own().stops_at_save = True, False
         self._last = time.monotonic()
         hold_signals()
+        shm.own().loop = shm.own().loop or Loop.SHOULD_STOP
 
     def should_stop(self) -> bool:
         if not self._reason:

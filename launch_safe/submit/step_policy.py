@@ -69,6 +69,9 @@ def decide(end: StepEnd) -> Decision:
     state, lost = end.state, [node for node in end.nodes if node in end.lost]
     sound = [node for node in (*end.nodes, *end.spares) if node not in end.lost]
     nodes = choose_nodes(sound, state.faults, len(end.nodes))
+    if state.for_good:
+        text = "no new step and no requeue, since `launch-safe stop` has ended the job"
+        return Decision(Action.EXIT, end.plain_code, "stopped for good", text)
     if lost:
         what = f"{listed(lost)} {'is' if len(lost) == 1 else 'are'} lost"
         if len(nodes) < (end.min_nodes or len(end.nodes)):

@@ -19,6 +19,7 @@ def script(local):
         ("--no-guard nes", "nested_launcher"),
         ("srun --se", "--setup"),
         ("logs --f", "--follow"),
+        ("stop --st", "--state-dir --state_dir"),
         ("template zero", "zero3.json"),
     ],
 )

@@ -76,3 +76,12 @@ def test_commands_print_what_the_release_prints(local):
         new = local.run(f"launch-safe {command}", code=old.code)
         assert_contains(new.json(), old.json(), command)
         assert "checkpoint-20" in new.text or "finished" in new.text
+
+
+def test_a_job_of_the_release_is_said_not_to_know_stop(site):
+    export_release(site)
+    job = site.start("PYTHONPATH=$PWD/released launch-safe --num_processes 1 $S/waiting.py")
+    site.await_records(1)
+    assert site.run("launch-safe stop", 1).lines("an earlier release")
+    site.write("end-0", "")
+    job.wait()

@@ -47,6 +47,8 @@ COMMANDS = {
     "report": "--json --html --state-dir",
     "runs": "--all --json --state-dir",
     "logs": "-f --follow --state-dir",
+    "save": "--json --state-dir",
+    "stop": "--json --state-dir",
     "checkpoints": "--json --latest --verify",
     "template": "--help",
     "completion": "bash",

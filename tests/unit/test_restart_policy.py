@@ -36,6 +36,7 @@ EXIT, RESTART, REQUEUE = Action.EXIT, Action.RESTART, Action.REQUEUE
         (CRASH, {"all_exited": False}, EXIT, "ranks still run"),
         (CRASH, {"launcher_lost": True}, EXIT, "a launcher is lost"),
         (CRASH, {"ending_signals": {SIGINT}}, EXIT, "told to end"),
+        (CRASH, {"for_good": True, "can_move": True}, EXIT, "told to end"),
         (AttemptResult(126), {}, EXIT, "not restartable"),
         (CRASH, {"can_move": True, "previous_point": POINT}, Action.MOVE, "a node is bad"),
         (CRASH, {"can_move": True, "restart": 2}, EXIT, "no restarts left"),
@@ -78,6 +79,14 @@ def requeue(result, recorded=(COMMIT,), job=BATCH, supervised=False, received=()
 def test_requeue(result, state, expected):
     decision = requeue(result, **state)
     assert (decision.action, decision.code, decision.reason) == expected
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+@pytest.mark.parametrize("result", [STOP, PREEMPTED, AttemptResult(143, signal=SIGTERM)])
+def test_no_requeue_once_a_stop_is_ordered(result, supervised):
+    end, history = AttemptEnd(result, for_good=True), History([Entry(1, 0, COMMIT)])
+    decision = decide_requeue(end, history, Options(requeue=True), BATCH, supervised)
+    assert (decision.action, decision.code) == (EXIT, 143)
 
 
 @pytest.mark.parametrize(

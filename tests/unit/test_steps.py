@@ -34,6 +34,8 @@ def variables(text):
         ({"faults": {"a": 2}}, {"spares": "c"}, "step 1 bc 1"),
         ({"faults": {"a": 2}}, {"min_nodes": 1}, "step 1 ba 1"),
         ({"restarts": 1}, {}, "requeue 1  0"),
+        ({"for_good": True}, {}, "exit 1  0"),
+        ({"for_good": True}, {"lost": "a", "spares": "c"}, "exit 1  0"),
         ({"restarts": 1, "no_requeue": "off"}, {}, "exit 1  0"),
         ({"restarts": 1}, {"lost": "a", "spares": "cd"}, "step 1 bc 1"),
         ({}, {"lost": "ac", "spares": "cd"}, "step 1 bd 0"),

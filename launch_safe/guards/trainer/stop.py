@@ -22,7 +22,7 @@ from launch_safe.guards import sharding
 from launch_safe.guards.patching import Call, intercepted, requires, shadowed, wraps
 from launch_safe.guards.trainer import around_train, sessions_with
 from launch_safe.protocol import config, events, ranks, reports, shm
-from launch_safe.protocol.shm import Phase, StopReason
+from launch_safe.protocol.shm import Loop, Phase, StopReason
 from launch_safe.runtime import background, context, session, stop
 from launch_safe.util.messages import say, warn
 
@@ -58,6 +58,9 @@ def _control(call: Call, own: session.TrainingSession) -> Iterator[None]:
     # A search cannot be resumed, nor can a training that a callback of another one runs.
     trainer, is_nested = call[0], any(other.stop for _, other in session.running())
     can_stop = call["trial"] is None and not is_nested
+    state = shm.own()
+    if not is_nested:
+        state.loop = Loop.NONE if can_stop else Loop.SEARCH
     if not can_stop or not (group := context.group_for(trainer.args.world_size, "stop")):
         yield
         return
@@ -67,6 +70,7 @@ def _control(call: Call, own: session.TrainingSession) -> Iterator[None]:
         with intercepted(trainer, _maybe_log_save_evaluate=step_end, _save_checkpoint=timed_save):
             yield
     finally:
+        state.loop = Loop.NONE
         if not stop.has_stopped():
             stop.release_signals()
 
@@ -79,6 +83,7 @@ class _TrainerStop(stop.StopController):
         self._batches = StepConsensus(batches, group.rank, "an evaluation")
         self._trainer, self._session, self._group = trainer, own, group
         self._step = self._saved_step = -1
+        self._order = 0  # the `Control.save` that rank 0 is obeying
         self._last_step_end = self._last_save = time.monotonic()
         self._may_cut_short = self._is_due = self._was_eventful = False
 
@@ -86,8 +91,10 @@ class _TrainerStop(stop.StopController):
         """Run `_maybe_log_save_evaluate`, which follows each step and each epoch, and decide."""
         state, control, estimator = self._trainer.state, self._trainer.control, self.estimator
         began, is_new = time.monotonic(), state.global_step != self._step
-        stop.hold_signals()  # Before the first step there was nothing to save.
-        if is_new and self._step >= 0:
+        stop.hold_signals(can_save=True)  # Before the first step there was nothing to save.
+        if self._step < 0:
+            shm.own().loop, shm.own().plain_sigint = Loop.TRAINER, stop.has_plain_sigint()
+        elif is_new:
             self.note_step(began - self._last_step_end)
         self._step, evaluates = state.global_step, control.should_evaluate
         if evaluates:
@@ -117,6 +124,7 @@ class _TrainerStop(stop.StopController):
             self._is_due = self._was_eventful = False
             if action == stop.SAVE:
                 self._save()
+                self._answer_order()
             elif action == stop.RAISE:
                 background.finish()
             elif action:
@@ -135,7 +143,20 @@ class _TrainerStop(stop.StopController):
             request = estimator.decide(request, left, ahead, to_go, self._evaluates_within(ahead))
         every = config.current().save_every
         is_due = every and time.monotonic() - self._last_save >= every
-        return request or (stop.SAVE if is_due else 0)
+        own, order = shm.own(), shm.control().save
+        own.plain_sigint = stop.has_plain_sigint()  # A callback or a debugger may have changed it.
+        self._order = order if order > own.save_number else 0
+        return request or (stop.SAVE if is_due or self._order else 0)
+
+    def _answer_order(self) -> None:
+        """Tell the launcher which commit answers its order to save."""
+        if self._trainer.args.save_only_model:  # The step may have an earlier one, of the weights.
+            background.finish()
+        if self._order:
+            own, step, save = shm.own(), self._step, self._session.last_save
+            own.save_call = self._session.call
+            own.save_step = step if save and save.about.step == step else -1
+            own.save_number = self._order
 
     def _evaluates_within(self, ahead: int) -> bool:
         args, state = self._trainer.args, self._trainer.state
