@@ -93,7 +93,7 @@ def _choose(job: str | None, state_dir: str | None) -> Path:
         raise _ambiguous(found)
     running = [folder for folder in runs[:_MOST_RECENT] if status_channel.is_open(folder)]
     if len(running) > 1:  # Some may have been killed.
-        say(f"looking which of {len(running)} runs are running")
+        say(f"looking which of {len(running)} runs are running; a run's id would skip this")
         asks = (functools.partial(status_channel.ask, f, False, _ANSWER_TIMEOUT) for f in running)
         answers = [run_in_thread("steer.look", ask) for ask in asks]
         running = [f for f, got in zip(running, answers) if not got.exception() and got.result()]

@@ -238,7 +238,8 @@ class _Attempts:
         on_terminal = self._local.world_size == 1 and os.isatty(0)
         ctrl_c = None
         # On a shared terminal, a program between us and the script would die of the first Ctrl-C.
-        if self._coordinator and (specs[0].is_rank or not on_terminal):
+        is_indirect = self._specs.via_accelerate or self._specs.resolved.args.no_python
+        if self._coordinator and not (on_terminal and is_indirect):
             ctrl_c = CtrlC(self._coordinator.steering, ranks.shared, on_terminal)
         supervisor = Supervisor(
             Processes(self._reaper, on_terminal, ranks.shared.stops),

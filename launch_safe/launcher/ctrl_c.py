@@ -46,6 +46,5 @@ class CtrlC:
         self._steering.follow()
         if not self._ticket.is_pending:
             reply = self._ticket.reply
-            where = f" in {reply.path}. To resume, add --resume" if reply.path else ""
-            say(reply.text + where)
+            say(f"{reply.text} in {reply.path}" if reply.path else reply.text)
         return not self._ticket.is_pending

@@ -167,11 +167,12 @@ class Steering:
         first = self._first
         if first.save_number >= ticket.number:
             if first.save_step < 0:
-                text = "the Trainer has saved in its own way, so launch-safe knows of no commit"
+                text = "the save was not guarded, so no commit is known. Look in the output folder"
                 return Reply(Progress.FAILED, text)
             for commit in reversed(self._commits):
                 if (commit.call, commit.step) == (first.save_call, first.save_step):
-                    return _done(f"step {commit.step} is saved", commit)
+                    lacks = " without its optimizer" * first.saves_weights_only
+                    return _done(f"step {commit.step} is saved{lacks}", commit)
             if not job.hangs:
                 return Reply(Progress.PENDING, f"step {first.save_step} is being written")
         if job.is_ending:

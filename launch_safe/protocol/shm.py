@@ -103,6 +103,7 @@ class RankState(ctypes.Structure):
         ("save_number", ctypes.c_int64),  # the last `Control.save` that rank 0 has obeyed
         ("save_call", ctypes.c_int64),  # and the call and step of that save
         ("save_step", ctypes.c_int64),  # -1 if no commit will be reported
+        ("saves_weights_only", ctypes.c_bool),  # so no training can resume from it
     )
 
     @property

@@ -28,9 +28,12 @@ class Terminal:
             self._text += os.read(self._ours, 4096).decode(errors="replace")
         return self._text
 
-    def ctrl_c_after(self, text):
+    def type_after(self, text, keys):
         until(lambda: text in self.text)
-        os.write(self._ours, b"\x03")
+        os.write(self._ours, keys)
+
+    def ctrl_c_after(self, text):
+        self.type_after(text, b"\x03")
 
     def wait(self, timeout=90):
         until(lambda: self.text and self.process.poll() is not None, timeout)
@@ -94,7 +97,7 @@ def test_the_second_ends_the_job_at_once(local, terminal, ranks):
         ("--num_processes 2 $S/steered.py handler", "its own handler ran"),
         ("--num_processes 1 --no-guard stop $S/steered.py catches", "cleaned up"),
         ("--num_processes 1 --no-guard checkpoint $S/steered.py worker catches", "cleaned up"),
-        ("--num_processes 1 $S/steered.py search catches", "cleaned up"),
+        ("--num_processes 1 $S/steered.py search", "KeyboardInterrupt"),
     ],
 )
 def test_where_no_save_is_due_the_script_gets_it_at_once(local, terminal, words, effect):
@@ -102,6 +105,16 @@ def test_where_no_save_is_due_the_script_gets_it_at_once(local, terminal, words,
     job.ctrl_c_after("stepping")
     assert job.wait() == 130
     assert effect in job.text and OFFER not in job.text and not checkpoints(local)
+
+
+@MATRIX
+def test_stdin_stays_the_debuggers(local, terminal):
+    job = terminal("launch-safe --num_processes 1 $S/steered.py pdb")
+    job.ctrl_c_after("(Pdb)")
+    job.type_after(OFFER, b"p 6000 * 7\n")
+    job.type_after("42000", b"c\n")
+    assert job.wait() == 130
+    assert checkpoints(local)
 
 
 @MATRIX

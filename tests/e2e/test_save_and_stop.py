@@ -87,6 +87,13 @@ def test_saves_leave_the_weights_as_they_would_be(local, any_stack):
 
 
 @MATRIX
+def test_a_save_has_the_optimizer_also_under_save_only_model(local):
+    job = local.start("launch-safe --num_processes 1 --background-saves on $S/steered.py weights")
+    until(lambda: "stepping" in job.text)
+    local.run('test -s "$(launch-safe save)/optimizer.pt"')
+
+
+@MATRIX
 @pytest.mark.parametrize("victim", ["rank", "launcher", "lead", "time-limit"])
 def test_nothing_follows_a_failure_during_a_stop(site, victim):
     job = site.submit(f"{SBATCH} -N2 -t 10 -- --max_restarts 2 $S/steered.py stuck")
@@ -167,7 +174,7 @@ def test_a_job_that_waits_between_two_attempts_is_cancelled(site):
         ("--no-guard stop $S/steered.py", "stop", "`stop` guard is off"),
         ("--no-guard all $S/steered.py", "save", "`stop` guard is off"),
         ("$S/steered.py search", "stop", "hyperparameter search"),
-        ("$S/steered.py unguarded", "save", "saved in its own way"),
+        ("$S/steered.py unguarded", "save", "was not guarded"),
         ("$S/waiting.py", "stop", "not training yet"),
     ],
 )

@@ -149,14 +149,19 @@ class _TrainerStop(stop.StopController):
         return request or (stop.SAVE if is_due or self._order else 0)
 
     def _answer_order(self) -> None:
-        """Tell the launcher which commit answers its order to save."""
-        if self._trainer.args.save_only_model:  # The step may have an earlier one, of the weights.
-            background.finish()
-        if self._order:
-            own, step, save = shm.own(), self._step, self._session.last_save
+        """Tell the launcher which commit answers its order to save. Only rank 0 has one."""
+        own, order, step, save = shm.own(), self._order, self._step, self._session.last_save
+
+        def answer() -> None:
             own.save_call = self._session.call
             own.save_step = step if save and save.about.step == step else -1
-            own.save_number = self._order
+            own.saves_weights_only = sharding.by_transformers(self._trainer)
+            own.save_number = order
+
+        if order and self._trainer.args.save_only_model:
+            background.after_commit(answer)  # The step may have an earlier one, of the weights.
+        elif order:
+            answer()
 
     def _evaluates_within(self, ahead: int) -> bool:
         args, state = self._trainer.args, self._trainer.state

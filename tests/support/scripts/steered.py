@@ -4,6 +4,7 @@ It prints `stepping` in its third step, and the last rank hangs once the file `h
 """
 
 import os
+import pdb
 import signal
 import sys
 import time
@@ -25,6 +26,8 @@ class Pace(TrainerCallback):
         if state.global_step == self.first + 2:
             record()
             print("stepping", flush=True)
+            if "pdb" in PLANTS:
+                pdb.Pdb(nosigint=True).set_trace()
         while os.path.exists("hang") and args.world_size - 1 == RANK:
             time.sleep(0.1)
         time.sleep(0 if os.path.exists("hurry") else 0.4)
@@ -49,13 +52,22 @@ def train(folder, callbacks):
     model, data = model_and_data()
     common = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "learning_rate": 1e-2}
     more = {"save_strategy": "no", "dataloader_num_workers": int("worker" in PLANTS)}
+    if "weights" in PLANTS:
+        more |= {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
     args = TrainingArguments(folder, max_steps=200, per_device_train_batch_size=1, **common, **more)
     kind = Stuck if "stuck" in PLANTS else Unguarded if "unguarded" in PLANTS else Trainer
     if "search" in PLANTS:
-        kind = type("Search", (Trainer,), {"_hp_search_setup": lambda *_: None})
+        search = Trainer(
+            args=args,
+            train_dataset=data,
+            eval_dataset=data[:2],
+            model_init=lambda: model,
+            callbacks=callbacks,
+        )
+        return search.hyperparameter_search(lambda _: {}, lambda _: 0, n_trials=1, backend="optuna")
     trainer = kind(model=model, args=args, train_dataset=data, callbacks=callbacks)
     try:
-        trainer.train(trial={} if "search" in PLANTS else None)
+        trainer.train()
     except KeyboardInterrupt:
         if "catches" not in PLANTS:
             raise
