@@ -144,7 +144,7 @@ def test_a_stopped_job_that_comes_back_runs_nothing_until_the_stop_is_undone(sit
     assert site.run(f"launch-safe save {job}", 1).lines("saves only when its own code does")
     assert site.run(f"launch-safe stop {job}").lines("next call of should_stop()")
     site.drain()
-    assert (log(site).count("saved\n"), site.jobs()[job]) == (2, ("FAILED", 0))
+    assert (log(site).count("\nsaved"), site.jobs()[job]) == (2, ("FAILED", 0))
     again = f"scontrol requeue {job} && scontrol update JobId={job} StartTime=now"
     site.run(again)
     site.drain()
