@@ -67,7 +67,7 @@ browser: packages
 define make-environment
 	@echo "== installing $< into $(@D)"
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install $(PIP_FLAGS) "$$(grep '^torch' $<)"
+	$(@D)/bin/pip install $(PIP_FLAGS) "$$(grep '^torch==' $<)"
 	$(@D)/bin/pip install $(PIP_FLAGS) -r $< -e .
 	touch $@
 endef

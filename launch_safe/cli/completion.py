@@ -5,6 +5,7 @@ from importlib import import_module
 
 from launch_safe.cli import SUBCOMMANDS, flags
 from launch_safe.guards import GUARDS
+from launch_safe.protocol import other_commands
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.submit import sbatch
 
@@ -19,6 +20,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _whole_command() -> argparse.ArgumentParser:
     """Describe all of the command line as one parser."""
+    from torch.distributed.run import get_args_parser
+
     from launch_safe.launcher import accelerate_cli
 
     whole = argparse.ArgumentParser("launch-safe")
@@ -37,6 +40,9 @@ def _whole_command() -> argparse.ArgumentParser:
         if name == "template":
             parser._actions[-1].choices = sbatch.template_names()
         commands.add_parser(name, parents=[parser], add_help=False, help=name)
+    for name in other_commands.NAMES:
+        parents = [get_args_parser()] if name == "torchrun" else []
+        commands.add_parser(name, parents=parents, add_help=False, help=name)
     return whole
 
 

@@ -1,5 +1,7 @@
 """`launch-safe [flags] script [arguments]`."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import signal
@@ -9,16 +11,21 @@ from launch_safe import __version__
 from launch_safe.cli import flags
 from launch_safe.cluster.block_sigterm import FORWARDED_SIGTERM
 from launch_safe.launcher import signals
+from launch_safe.launcher.command import Command, Options
+from launch_safe.protocol import other_commands
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util import imports
 
 _USAGE = """launch-safe [flags of accelerate launch] [flags below] script [arguments]
+       launch-safe [flags below] torchrun|deepspeed [its flags] script [arguments]
+       launch-safe [flags below] trl|axolotl|llamafactory-cli [its arguments]
        launch-safe srun|mpirun|sbatch [its flags] -- [flags] script [arguments]
        launch-safe status|save|stop|logs|report [JOB]
        launch-safe runs|checkpoints|template|doctor|completion   (each has --help)"""
 _DESCRIPTION = """\
 Type it in place of `accelerate launch`. Under srun or mpirun it needs no rank flags.
-Every flag of `accelerate launch --help` works here, with dashes or underscores."""
+Every flag of `accelerate launch --help` works here, with dashes or underscores.
+Or type it in front of another launcher, with the flags below and --max-restarts between the two."""
 _EPILOG = "Each flag can also be set as a variable: --join-timeout as LAUNCH_SAFE_JOIN_TIMEOUT."
 
 
@@ -57,11 +64,36 @@ def run(argv: list[str]) -> int:
         _import_torch_quietly()
         signal.signal(signal.SIGTERM, _terminated)
 
-        from launch_safe.launcher import accelerate_cli, main
-        from launch_safe.launcher.command import Command
+        from launch_safe.launcher import main
 
-        parser = accelerate_cli.parser()
-    flags.add_to(parser)
+        command = _read_other(argv) or _read_accelerate(argv)
+    return main.launch(command)
+
+
+def _read_other(argv: list[str]) -> Command | None:
+    """Read a command that names another launcher, or a front end, after our own flags."""
+    own, place = _own_parser(), 0
+    own.add_argument("--max-restarts", "--max_restarts", type=int)
+    while place < len(argv):
+        name, equals, _ = argv[place].partition("=")
+        if not (action := own._option_string_actions.get(name)):
+            break
+        place += 1 if equals or action.nargs == 0 else 2
+    if place >= len(argv) or not other_commands.is_named(argv[place]):
+        return None
+    from launch_safe.cli.other_commands import read
+
+    vars(own).update(error=_refuse)
+    return read(argv, place, own.parse_args(argv[:place]), _read_accelerate)
+
+
+def _read_accelerate(argv: list[str], options: Options | None = None) -> Command:
+    """Read Accelerate's flags, and ours among them unless `options` has those."""
+    from launch_safe.launcher import accelerate_cli
+
+    own, parser = _own_parser(), accelerate_cli.parser()
+    if not options:
+        flags.add_to(parser)
     vars(parser).update(error=_refuse, print_help=own.print_help)
     args = parser.parse_args(argv)
     # argparse may drop a `--` beside the script's name, so count back from the end.
@@ -70,7 +102,7 @@ def run(argv: list[str]) -> int:
         script -= 1
     head = [word for word in argv[:script] if word != "--"]
     theirs = [_with_underscores(word) for word in own.parse_known_args(head)[1]]
-    return main.launch(Command(argv, flags.read(args, os.environ), args, theirs, argv[script:]))
+    return Command(argv, options or flags.read(args, os.environ), args, theirs, argv[script:])
 
 
 def _with_underscores(word: str) -> str:

@@ -96,6 +96,7 @@ GUARDS = {
     ),
     "data": Guard(
         {
+            "axolotl.keep_token_count": "axolotl.utils.callbacks.tokens_per_second",
             "loader.follow_loaders": "accelerate.data_loader",
             "loader.follow_prepared": "accelerate.accelerator",
             "trainer.data.follow_data": "transformers.trainer",

@@ -149,7 +149,7 @@ class Agent:
         """Resolve Accelerate's arguments for this plan, and return what it would give a rank."""
         is_one_rank = local.world_size == local.tasks and not self._via_accelerate
         env = worker_spec.inherited(os.environ, is_one_rank)
-        if self._via_accelerate:
+        if self._via_accelerate or self._command.other:
             return env
         with accelerate_cli.environment(env):
             self._resolved = accelerate_cli.resolve(
@@ -161,7 +161,13 @@ class Agent:
         self, env: dict[str, str], local: LocalPlan, rendezvous: RendezvousResult | None
     ) -> dict[str, str]:
         """Add the variables that choose the ranks' GPUs and network interfaces."""
-        if visible := local.assignment.visible or (local.assignment.gpus if self._slots else None):
+        share = local.assignment
+        # `deepspeed` shows a node's ranks their own devices and no others, also on CPU.
+        is_narrowed = self._command.deepspeed and share.count == share.local_world_size
+        own = share.gpus if self._slots or is_narrowed else None
+        if is_narrowed and not own:
+            own = [str(slot) for slot in self._slots or range(share.count)]
+        if visible := share.visible or own:
             env = {**env, **machine.show_gpus(env, self._device_variables, visible)}
         if rendezvous:
             env = {**network.pin(local.pinned, rendezvous.own_address), **env}

@@ -1,4 +1,4 @@
-"""The user's command line, taken apart: our options, Accelerate's flags, and the script."""
+"""The user's command line, taken apart: our options, a launcher's flags, and the script."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from launch_safe.protocol import other_commands
 from launch_safe.protocol.exit_codes import LaunchError
+from launch_safe.protocol.plan import Request
 
 DEFAULT_JOIN_TIMEOUT = 900.0
 DEFAULT_HANG_WARNING = 300.0
@@ -18,10 +21,7 @@ _HINTS = {
     "checkpoint": "To list checkpoints, run `launch-safe checkpoints DIR`.",
     "launch": "launch-safe stands for both words of `accelerate launch`: leave `launch` out.",
     **dict.fromkeys(("python", "python3"), "Name the script alone: launch-safe runs Python."),
-    **dict.fromkeys(("accelerate", "torchrun", "deepspeed"), "launch-safe takes that one's place."),
-    "trl": "For `trl sft`, run `launch-safe -m trl.scripts.sft`.",
-    "axolotl": "For `axolotl train`, run `launch-safe -m axolotl.cli.train`.",
-    "llamafactory-cli": "For its `train`, run `launch-safe -m llamafactory.launcher`.",
+    "accelerate": "launch-safe takes that one's place.",
 }
 
 
@@ -54,12 +54,70 @@ class Options:
 
 
 @dataclass(frozen=True)
+class DeepSpeedJob:
+    passes_local_rank: bool
+    log_folder: str | None
+    slots: list[int] | None  # this node's devices
+    starter: str | None  # the `--launcher` with which this process must start the `hosts`
+    hosts: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class OtherLauncher:
+    """A command line of torchrun or `deepspeed`. Accelerate has no part in such a job."""
+
+    args: argparse.Namespace  # see `settings`
+    request: Request
+    is_plain: bool = False  # a front end would have started the script with no launcher
+    run_id: str = "none"
+    deepspeed: DeepSpeedJob | None = None
+
+
+def settings(**given: object) -> argparse.Namespace:
+    """Return another launcher's settings, under the names that Accelerate has for them."""
+    logs = {"log_dir": None, "redirects": "0", "tee": "0", "role": "default", "quiet": False}
+    rest = {"max_restarts": 0, "rdzv_conf": "", "cpu": False, "gpu_ids": None}
+    return argparse.Namespace(**logs | rest | given)
+
+
+def parse_with(
+    name: str, parse: Callable[[list[str]], argparse.Namespace], words: list[str]
+) -> argparse.Namespace:
+    """Call a launcher's own parser, which prints its help or its error."""
+    try:
+        return parse(words)
+    except SystemExit as end:
+        hint = f"{name} refuses this command line. launch-safe's own flags go before `{name}`."
+        raise (LaunchError(hint) if end.code else LaunchError("", 0)) from None
+
+
+def refuse_unknown(
+    name: str,
+    args: argparse.Namespace,
+    defaults: argparse.Namespace,
+    known: Sequence[str],
+    prefix: str = "",
+) -> None:
+    """Refuse each setting but the `known` ones, so that no later release's is lost in silence."""
+    for flag, value in vars(args).items():
+        if flag not in known and value != getattr(defaults, flag):
+            variable = prefix + flag.upper()
+            source = variable if prefix and variable in os.environ else f"--{flag}"
+            raise LaunchError(
+                f"launch-safe cannot honour {name}'s {source}. Leave it out, or run this job "
+                f"under {name} itself."
+            )
+
+
+@dataclass(frozen=True)
 class Command:
     argv: list[str]  # all of it, as typed
     options: Options
     args: argparse.Namespace  # Accelerate's reading of it
     flags: list[str]  # Accelerate's flags alone
     script: list[str]  # the script and its arguments
+    other: OtherLauncher | None = None  # then `args` are its settings
+    added: frozenset[str] = frozenset()  # the variables that a front end has added to ours
 
     @property
     def join_timeout(self) -> float:
@@ -74,10 +132,13 @@ class Command:
     def is_doctor(self) -> bool:
         return self.script[0] == "launch_safe.doctor"
 
-    def again(self, *more_flags: str) -> list[str]:
+    @property
+    def deepspeed(self) -> DeepSpeedJob | None:
+        return self.other.deepspeed if self.other else None
+
+    def again(self) -> list[str]:
         """Return this command, for another launcher."""
-        flags = self.argv[: -len(self.script)]
-        return [sys.executable, "-m", "launch_safe", *flags, *more_flags, *self.script]
+        return [sys.executable, "-m", "launch_safe", *self.argv]
 
     def stock(self, *more_flags: str) -> list[str]:
         """Return this command, for `accelerate launch`."""
@@ -89,6 +150,11 @@ class Command:
         script = self.args.training_script
         if self.args.no_python and not shutil.which(script):
             raise LaunchError(f"{script} is not an executable program. Check its path and mode.")
+        if not (self.args.no_python or self.args.module) and other_commands.is_named(script):
+            raise LaunchError(
+                f"only launch-safe's own flags can stand before `{script}`. Give the others to "
+                f"{script}, as it spells them."
+            )
         if not (self.args.no_python or self.args.module or script == "-" or os.path.exists(script)):
             raise LaunchError(
                 f"there is no script {script} in {os.getcwd()} on {os.uname().nodename}. "

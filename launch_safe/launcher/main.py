@@ -21,9 +21,9 @@ from launch_safe.launcher.accelerate_cli import AccelerateArgs, Mode
 from launch_safe.launcher.agent import Agent
 from launch_safe.launcher.command import Command
 from launch_safe.launcher.processes import Spec
-from launch_safe.protocol import codec, variables
+from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
-from launch_safe.protocol.plan import Allocation, Environment, Placement, RemoteStart, Request
+from launch_safe.protocol.plan import Allocation, Environment, Placement, Request
 from launch_safe.topology import locate
 from launch_safe.util.log import debug
 from launch_safe.util.messages import say, warn
@@ -34,8 +34,15 @@ _PEER_START_WAIT = 3.0
 
 
 def launch(command: Command) -> int:
-    request = wrapper_link.shrunk(accelerate_cli.read_request(command.args))
-    resolved = accelerate_cli.resolve(command.args)
+    if other := command.other:
+        request = other.request
+        resolved = AccelerateArgs(Mode.SIMPLE if other.is_plain else Mode.TORCHRUN, other.args)
+        if output.needs_stock(other.args):
+            raise LaunchError("under launch-safe, --tee, --redirects and --log_dir need torch 2.3.")
+    else:
+        request = accelerate_cli.read_request(command.args)
+        resolved = accelerate_cli.resolve(command.args)
+    request = wrapper_link.shrunk(request)
     if resolved.mode == Mode.STOCK and accelerate_cli.is_supported():
         return _run_stock(command, resolved)
     if resolved.mode == Mode.STOCK or output.needs_stock(command.args):
@@ -50,10 +57,16 @@ def launch(command: Command) -> int:
     if nested and variables.guard_is_on(nested_launch.NAME) and not command.options.dry_run:
         _refuse_copies(command, request, resolved)
     env = {} if nested else cluster.corrected_env(os.environ, machine.ancestors())
-    text = os.environ.get(variables.STARTED)
-    started = None if text is None else codec.loads(RemoteStart, text)
+    if (started := remote_start.started()) and started.nodes:
+        place = {"num_machines": started.nodes, "machine_rank": started.node}
+        flags = replace(request.flags, main_process_ip=started.address, **place)
+        request = replace(request, flags=flags)
     task = cluster.detect(env)
     debug("task: %s; inside a rank: %s; started by a launcher: %s", task, nested, bool(started))
+    if command.deepspeed and (starter := command.deepspeed.starter):
+        wrapper_link.detach(command.options)
+        hosts = command.deepspeed.hosts
+        return remote_start.on_hosts(command, request, starter, list(hosts), list(hosts.values()))
     if not started and (launcher := remote_start.hostfile_launcher(resolved, request, task)):
         wrapper_link.detach(command.options)
         if request.flags.machine_rank:
@@ -64,7 +77,7 @@ def launch(command: Command) -> int:
     allocation = cluster.scheduler(env).allocation()
     if started and task:
         located = locate.Located(task)
-    elif _torchrun_joins(command, request, resolved.mode, env, task):
+    elif not other and _torchrun_joins(command, request, resolved.mode, env, task):
         if locate.is_elastic(env, request):
             warn(
                 f"PET_NNODES={env['PET_NNODES']} makes the job elastic, so Accelerate runs it, "
@@ -90,6 +103,8 @@ def launch(command: Command) -> int:
     else:
         wrapper_link.detach(command.options)
     slots = started.slots[placement.task or 0] if started and started.slots else None
+    if command.deepspeed:
+        slots = command.deepspeed.slots
     with wrapper_link.reporting_errors():
         return Agent(command, request, resolved, placement, slots).run()
 
@@ -115,6 +130,10 @@ def _count_gpus(resolved: AccelerateArgs) -> int:
 
 def _refuse_copies(command: Command, request: Request, resolved: AccelerateArgs) -> None:
     processes = request.merged.num_processes or request.machines * max(_count_gpus(resolved), 1)
+    if command.deepspeed and command.deepspeed.hosts:
+        processes = sum(map(len, command.deepspeed.hosts.values()))
+    elif request.counts_per_node and request.merged.num_processes:
+        processes *= request.machines
     script = nested_launch.spelled(command.args.module, command.args.no_python, command.script)
     try:
         nested_launch.refuse_copies(nested_launch.outer_job(), script, processes, request.machines)

@@ -140,7 +140,8 @@ def _terminal_like(fd: int) -> tuple[int, int] | None:
 
 
 def wants_logs(args: argparse.Namespace) -> bool:
-    return bool(args.log_dir or args.tee != "0" or args.redirects != "0")
+    is_filtered = getattr(args, "local_ranks_filter", "")
+    return bool(args.log_dir or args.tee != "0" or args.redirects != "0" or is_filtered)
 
 
 def needs_stock(args: argparse.Namespace) -> bool:
@@ -161,9 +162,12 @@ class Logs:
         self._role = args.role
         try:
             redirects, tee = Std.from_str(args.redirects), Std.from_str(args.tee)
-            self._specs = DefaultLogsSpecs(args.log_dir, redirects, tee)
+            shown = getattr(args, "local_ranks_filter", "")  # Only torchrun has it.
+            ranks = set(map(int, shown.split(","))) if shown else None
+            self._specs = DefaultLogsSpecs(args.log_dir, redirects, tee, ranks)
         except (ValueError, OSError) as error:
-            raise LaunchError(f"cannot use --tee {args.tee} or --log_dir: {error}") from error
+            flags = f"--tee {args.tee}, --redirects, --log_dir or --local_ranks_filter"
+            raise LaunchError(f"cannot use {flags}: {error}") from error
 
     def open(self, specs: Sequence[Spec]) -> None:
         """Give each rank of one attempt its files."""

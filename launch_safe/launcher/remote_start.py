@@ -88,12 +88,20 @@ def _run_behind(start: Start, command: Command) -> int:
     return run(command, [Spec(prefix[0], prefix + command.again(), env)])
 
 
-def _environment(slots: list[list[int]] | None = None) -> dict[str, str]:
-    return {**os.environ, variables.STARTED: codec.dumps(RemoteStart(slots))}
+def started() -> RemoteStart | None:
+    """Return what this launcher was told, if another one has started it."""
+    text = os.environ.get(variables.STARTED)
+    return None if text is None else codec.loads(RemoteStart, text)
+
+
+def _environment(command: Command, slots: list[list[int]] | None = None) -> dict[str, str]:
+    """Return the other launchers' variables. Each asks the front end for its own."""
+    env = {name: value for name, value in os.environ.items() if name not in command.added}
+    return {**env, variables.STARTED: codec.dumps(RemoteStart(slots))}
 
 
 def in_allocation(command: Command, allocation: Allocation, nodes: int) -> int:
-    prefix, env = cluster.scheduler(_environment()).start_step(allocation, nodes)
+    prefix, env = cluster.scheduler(_environment(command)).start_step(allocation, nodes)
     say(f"starting {prefix[0]} on {counted(nodes, 'node')} of {allocation}")
     return _run_behind((prefix, env), command)
 
@@ -117,23 +125,41 @@ def from_hostfile(
     command: Command, resolved: AccelerateArgs, request: Request, launcher: str
 ) -> int:
     if launcher == "mpirun":
-        return _run_behind(_mpirun_per_rank(resolved.args.mpirun_hostfile, request), command)
+        start = _mpirun_per_rank(resolved.args.mpirun_hostfile, request, _environment(command))
+        return _run_behind(start, command)
     hosts, slots = _deepspeed_hosts(resolved, request)
-    env = _deepspeed_env_files() | _environment(slots)
+    # Accelerate appends the whole environment to that file on each launch. So the shell's
+    # values win, and its own settings from earlier launches are left out.
+    found = deepspeed_env_files()
+    for name in commands.carried(found):
+        if not name.startswith(("ACCELERATE_", variables.PRIVATE_PREFIX)):
+            os.environ.setdefault(name, found[name])
+    return on_hosts(command, request, launcher, hosts, slots)
+
+
+def on_hosts(
+    command: Command,
+    request: Request,
+    launcher: str,
+    hosts: list[str],
+    slots: list[list[int]] | None,
+) -> int:
+    """Start a launcher on each host. `launcher` is DeepSpeed's name for the program that does."""
+    env = _environment(command, slots)
     if not command.options.dry_run:
         say(f"starting {listed(hosts)} with {launcher}")
     if launcher == "pdsh":
-        return run(command, _over_ssh(command, request, hosts, env))
+        return run(command, _over_ssh(command, request, hosts, slots, env))
     return _run_behind(commands.per_host(launcher, hosts, env), command)
 
 
-def _read_hostfile(path: str) -> dict[str, int]:
+def read_hostfile(path: str) -> dict[str, int]:
     return parse_hostfile(textfile.read(path, "the hostfile", _MAX_FILE), path)
 
 
-def _mpirun_per_rank(path: str, request: Request) -> Start:
+def _mpirun_per_rank(path: str, request: Request, env: dict[str, str]) -> Start:
     """Start one MPI task per rank, as Accelerate does, so that scripts can use `COMM_WORLD`."""
-    hosts, machines = list(_read_hostfile(path)), request.machines
+    hosts, machines = list(read_hostfile(path)), request.machines
     ranks = request.merged.num_processes or machines
     if ranks % machines or machines > len(hosts):
         raise LaunchError(
@@ -141,7 +167,7 @@ def _mpirun_per_rank(path: str, request: Request) -> Start:
             f"with the {counted(len(hosts), 'host')} of {path}. Correct --num_processes or "
             "--num_machines."
         )
-    return commands.per_rank(hosts[:machines], ranks // machines, _environment())
+    return commands.per_rank(hosts[:machines], ranks // machines, env)
 
 
 def _deepspeed_hosts(
@@ -149,7 +175,7 @@ def _deepspeed_hosts(
 ) -> tuple[list[str], list[list[int]] | None]:
     """Return the hosts and, under a host filter, the devices of each."""
     args, path = resolved.args, resolved.args.deepspeed_hostfile
-    slots = _read_hostfile(path)
+    slots = read_hostfile(path)
     exclude = args.deepspeed_exclusion_filter or ""
     include = "" if exclude else args.deepspeed_inclusion_filter or ""
     if include or exclude:
@@ -170,38 +196,39 @@ def _deepspeed_hosts(
     return list(slots)[: request.machines], None
 
 
-def _deepspeed_env_files() -> dict[str, str]:
+def deepspeed_env_files() -> dict[str, str]:
     """Read the user's own `.deepspeed_env`, which DeepSpeed's launchers export on every host."""
     found: dict[str, str] = {}
     for folder in (os.path.expanduser("~"), os.curdir):
         path = os.path.join(folder, os.environ.get("DS_ENV_FILE", ".deepspeed_env"))
         text = textfile.read(path, "the variable file", _MAX_FILE) if os.path.isfile(path) else ""
         found.update(line.strip().partition("=")[::2] for line in text.splitlines() if "=" in line)
-    # Accelerate appends the whole environment to that file on each launch. So the shell's
-    # values win, and its own settings from earlier launches are left out.
-    stale = ("ACCELERATE_", variables.PRIVATE_PREFIX)
-    return {name: found[name] for name in commands.carried(found) if not name.startswith(stale)}
+    return found
 
 
 def _over_ssh(
-    command: Command, request: Request, hosts: list[str], env: dict[str, str]
+    command: Command,
+    request: Request,
+    hosts: list[str],
+    slots: list[list[int]] | None,
+    env: dict[str, str],
 ) -> list[Spec]:
     """Do pdsh's work. The environment goes through stdin, to keep tokens off command lines."""
-    address = request.merged.main_process_ip or _ssh_host_name(hosts[0])
+    address = request.merged.main_process_ip or ssh_host_name(hosts[0])
     carried = {name: env[name] for name in commands.carried(env)}
     ssh = ["ssh", "-T", "-o", "BatchMode=yes", *shlex.split(env.get("PDSH_SSH_ARGS_APPEND", ""))]
     remote, specs = shlex.join([sys.executable, "-c", _REMOTE]), []
     for index, host in enumerate(hosts):
-        numbers = (f"--num_machines={len(hosts)}", f"--machine_rank={index}")
-        argv = command.again(*numbers, f"--main_process_ip={address}")
+        argv = command.again()
+        carried[variables.STARTED] = codec.dumps(RemoteStart(slots, index, len(hosts), address))
         feed = codec.dumps([argv, carried, os.getcwd()]).encode() + b"\n"
-        shown = f"over ssh on {host}: {shlex.join(argv)}"
+        shown = f"over ssh on {host}, as node {index}: {shlex.join(argv)}"
         over_ssh = [*ssh, "--", host, remote]
         specs.append(Spec(f"ssh to {host}", over_ssh, env, feed=feed, shown=shown))
     return specs
 
 
-def _ssh_host_name(host: str) -> str:
+def ssh_host_name(host: str) -> str:
     """Resolve an alias from the user's ssh config, which a hostfile may name."""
     if shutil.which("ssh"):
         for line in subprocess.run(["ssh", "-G", host], capture_output=True).stdout.splitlines():

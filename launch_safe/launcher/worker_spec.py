@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import string
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from launch_safe.launcher.processes import Spec
 from launch_safe.launcher.rendezvous import RendezvousResult
 from launch_safe.protocol import codec, variables
 from launch_safe.protocol.config import JobConfig, RankConfig
+from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.rendezvous import GROUP_PORT, LocalPlan
 from launch_safe.util import network
 
@@ -27,6 +29,11 @@ _MPI_IDENTITY = (
     *("OMPI_COMM_WORLD_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_UNIVERSE_SIZE"),
     *("OMPI_APP_CTX_", "OMPI_NUM_APP_CTX", "OMPI_FIRST_RANKS", "PMIX_", "PMI_"),
     *("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_"),
+)
+# What `deepspeed` sets as torchrun does, and two variables that make torch use our store.
+_UNDER_DEEPSPEED = (
+    *(*RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT"),
 )
 _NAMES_TRACKER_RUN = {"WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM"}
 
@@ -62,6 +69,19 @@ def name_tracker_run(env: dict[str, str], options: Options, max_restarts: int) -
 def has_rank_variables(resolved: AccelerateArgs, world_size: int) -> bool:
     """Return False for a plain one-process job: it may start workers, on a port of its own."""
     return world_size > 1 or resolved.mode != Mode.SIMPLE
+
+
+def _log_each_rank(specs: list[Spec], folder: str) -> None:
+    """Give each rank the file that DeepSpeed's --enable_each_rank_log would."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot make {folder} for --enable_each_rank_log: {error.strerror}."
+        ) from error
+    now = time.strftime("%Y%m%d%H%M%S")
+    for spec in specs:
+        spec.stdout = spec.stderr = os.path.join(folder, f"{now}_rank{spec.rank}.log")
 
 
 class WorkerSpecs:
@@ -104,27 +124,33 @@ class WorkerSpecs:
         is_python = not self.resolved.args.no_python
         if local.world_size > 1 and is_python:
             env[variables.PARENT] = str(os.getpid())
-        # torchrun sets these unless the user has.
-        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        if assignment.local_world_size > 1:
-            env.setdefault("OMP_NUM_THREADS", "1")
+        deepspeed = self.command.deepspeed
+        if not deepspeed:  # torchrun sets these unless the user has.
+            env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+            if assignment.local_world_size > 1:
+                env.setdefault("OMP_NUM_THREADS", "1")
         port = self._fresh_port(restart, serve=True) if restart else local.port
         specs = []
         for offset, rank in enumerate(assignment.ranks):
             own = {**env, **self._rank_variables(offset, restart, port)}
-            own["TORCHELASTIC_ERROR_FILE"] = os.path.join(scratch, f"error-{rank}.json")
+            if not deepspeed:
+                own["TORCHELASTIC_ERROR_FILE"] = os.path.join(scratch, f"error-{rank}.json")
             # DeepSpeed insists that the two agree.
             if own.get("OMPI_COMM_WORLD_LOCAL_RANK", own["LOCAL_RANK"]) != own["LOCAL_RANK"]:
                 del own["OMPI_COMM_WORLD_LOCAL_RANK"]
             name = f"rank {rank} ({self.host})"
             specs.append(Spec(name, self.argv(offset), own, rank, is_rank=is_python))
+        if deepspeed and deepspeed.log_folder:
+            _log_each_rank(specs, deepspeed.log_folder)
         return specs
 
     def argv(self, offset: int) -> list[str]:
         """Return the command line of this launcher's rank number `offset`."""
         args, local_rank = self.resolved.args, self.local.assignment.first_local_rank + offset
         python, words = [sys.executable], list(args.training_script_args)
-        if self._deepspeed_launcher == "nossh":
+        if deepspeed := self.command.deepspeed:
+            words[:0] = [f"--local_rank={local_rank}"] * deepspeed.passes_local_rank
+        elif self._deepspeed_launcher == "nossh":
             words.insert(0, f"--local_rank={local_rank}")
         elif self.resolved.mode != Mode.SIMPLE and not self._deepspeed_launcher:
             python = [os.environ.get("PYTHON_EXEC", sys.executable)]
@@ -136,7 +162,7 @@ class WorkerSpecs:
         return [*([] if args.no_python else python), args.training_script, *words]
 
     def _rank_variables(self, offset: int, restart: int, port: int) -> dict[str, str]:
-        """Return what torchrun would set."""
+        """Return what torchrun or `deepspeed` would set."""
         local, assignment, args = self.local, self.local.assignment, self.resolved.args
         values = {
             "RANK": assignment.first_rank + offset,
@@ -152,10 +178,12 @@ class WorkerSpecs:
             "MASTER_PORT": port,
             "TORCHELASTIC_RESTART_COUNT": restart,
             "TORCHELASTIC_MAX_RESTARTS": args.max_restarts,
-            "TORCHELASTIC_RUN_ID": "none",
+            "TORCHELASTIC_RUN_ID": self.command.other.run_id if self.command.other else "none",
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        if self._deepspeed_launcher:
+        if self.command.deepspeed:
+            values = {name: values[name] for name in _UNDER_DEEPSPEED}
+        if self._deepspeed_launcher or self.command.deepspeed:
             values["LOCAL_SIZE"] = assignment.local_world_size
             values.update(CROSS_RANK=assignment.group_rank, CROSS_SIZE=local.local_mains)
         return {name: str(value) for name, value in values.items()}

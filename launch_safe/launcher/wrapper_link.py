@@ -113,8 +113,8 @@ def shrunk(request: Request) -> Request:
         return count // before * now if count and count % before == 0 else count
 
     def scaled(given: DistributedFlags) -> DistributedFlags:
-        processes, machines = scale(given.num_processes), scale(given.num_machines)
-        return replace(given, num_processes=processes, num_machines=machines)
+        processes = given.num_processes if request.counts_per_node else scale(given.num_processes)
+        return replace(given, num_processes=processes, num_machines=scale(given.num_machines))
 
     config = request.config  # One for a single machine counts the ranks of each node.
     is_for_job = scale(config.num_machines) != config.num_machines

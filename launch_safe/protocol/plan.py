@@ -7,6 +7,12 @@ from typing import NamedTuple, Optional
 from launch_safe.protocol import codec
 
 Environment = Mapping[str, str]
+# What other launchers call Accelerate's rank settings.
+_NAMES = ("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port")
+_SPELLINGS = {
+    "torchrun": ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port"),
+    "deepspeed": ("num_gpus", "num_nodes", "node_rank", "master_addr", "master_port"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,15 @@ class Request:
     config: DistributedFlags = DistributedFlags()
     # With any --rdzv_backend but `static`, Accelerate numbers machines as they arrive.
     by_arrival: bool = False
-    # Where torchrun's variables describe the job, `num_processes` is the count for one node.
+    # For torchrun, its variables and `deepspeed`, `num_processes` is the count for one node.
     counts_per_node: bool = False
+    launcher: str = ""  # whose command line it is, if not Accelerate's
+    group: str = ""  # torchrun's --rdzv_id: jobs that share an endpoint differ in it
+
+    @property
+    def is_one_process(self) -> bool:
+        """Return whether the command line asks for one process in the whole job."""
+        return self.flags.num_processes == 1 and not self.counts_per_node
 
     @property
     def merged(self) -> DistributedFlags:
@@ -40,10 +53,16 @@ class Request:
     def machines(self) -> int:
         return self.merged.num_machines or 1
 
+    def flag(self, name: str) -> str:
+        """Return a setting's flag, as the user's launcher spells it."""
+        spelling = _SPELLINGS.get(self.launcher, _NAMES)[_NAMES.index(name)]
+        is_endpoint = self.launcher and self.by_arrival and spelling.startswith("master")
+        return "--rdzv_endpoint" if is_endpoint else f"--{spelling}"
+
     def quote(self, name: str) -> str:
         """Return a setting, with its value and origin, for a message."""
         if getattr(self.flags, name) is not None:
-            return f"--{name} {getattr(self.flags, name)}"
+            return f"{self.flag(name)} {getattr(self.flags, name)}"
         return f"the config file's {name}: {getattr(self.config, name)}"
 
 
@@ -169,7 +188,11 @@ class Allocation:
 class RemoteStart:
     """What a launcher learns from the one that started it."""
 
-    slots: Optional[list[list[int]]] = None  # each task's devices, under DeepSpeed's host filters
+    slots: Optional[list[list[int]]] = None  # each task's devices, where DeepSpeed chooses them
+    # Over ssh, where nothing else tells a launcher its place:
+    node: Optional[int] = None
+    nodes: Optional[int] = None
+    address: Optional[str] = None
 
 
 class Resubmission(NamedTuple):

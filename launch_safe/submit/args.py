@@ -12,6 +12,7 @@ import sysconfig
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from launch_safe.protocol import other_commands
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.submit.limits import NODE_FLAGS
 from launch_safe.util import textfile
@@ -23,6 +24,7 @@ _THIS_COMMAND = (sys.executable, "-m", "launch_safe")
 _NOT_FILES = ("-m", "--module", "--no_python", "--no-python")
 _HELP = """\
 usage: launch-safe {0} [{0}'s flags] [flags below] -- [launch-safe's flags] script [arguments]
+       launch-safe {0} ... -- [launch-safe's flags] torchrun|deepspeed|trl|axolotl|... [its words]
 
 Runs launch-safe under {0}, and adds the flags that a correct job needs and you did not give.
 
@@ -60,10 +62,12 @@ class WrapperArgs(NamedTuple):
 
     def script(self) -> str | None:
         """Guess the script without Accelerate's parser, which imports torch."""
-        if not self.words[0].startswith("-"):
-            return self.words[0]
+        first = self.words[0]
+        if not (first.startswith("-") or other_commands.is_named(first)):
+            return first
         for word in self.words:
-            if word in _NOT_FILES:
+            is_front_end = word in other_commands.FRONT_ENDS and other_commands.is_named(word)
+            if word in _NOT_FILES or is_front_end:
                 break
             if word.endswith(".py") and not word.startswith("-"):
                 return word
@@ -76,7 +80,7 @@ class WrapperArgs(NamedTuple):
             return
         if os.path.exists(path := os.path.join(folder, script)):
             return
-        if script.startswith("python") or script in ("accelerate", "torchrun", "launch-safe"):
+        if script.startswith("python") or script in ("accelerate", "launch-safe"):
             raise LaunchError(
                 f"leave {script} out: after `--` come launch-safe's flags and a script."
             )

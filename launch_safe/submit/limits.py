@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from launch_safe.protocol import variables
+from launch_safe.protocol import other_commands, variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
 from launch_safe.topology.hosts import number_in
@@ -93,6 +93,8 @@ def _flags_before_script(words: Sequence[str]) -> dict[str, str]:
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
             found[name], last = value, None if equals or name in _BEFORE_SCRIPT else name
+        elif word in other_commands.LAUNCHERS and other_commands.is_named(word):
+            last = None  # torchrun's own --max-restarts may follow.
         elif not last or word.endswith((".py", ".sh")) or _is_program(word):
             break
         else:

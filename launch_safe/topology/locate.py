@@ -64,23 +64,23 @@ def locate(
         return _in_step(request, step, allocation)
     if allocation:
         return _in_shell(request, allocation, shell)
-    if request.machines > 1 and request.flags.num_processes != 1:
+    if request.machines > 1 and not request.is_one_process:
         return Located(_by_flags(request, None))
     return Located(LOCAL)
 
 
 def unjoined_tasks(env: Environment, request: Request) -> str | None:
     """Return a warning for a launcher that runs alone, although its starter has more tasks."""
-    if 1 in (request.flags.num_processes, request.flags.num_machines):
+    if request.is_one_process or request.flags.num_machines == 1:
         return None
+    nodes, node, address = map(request.flag, ("num_machines", "machine_rank", "main_process_ip"))
     for name, most in _OTHER_STARTERS.items():
         value = env.get(name, "").rpartition(":")[2]
         if value.isdecimal() and int(value) > most:
             return (
                 f"{name}={env[name]} says that this is one of several tasks, but launch-safe "
                 "does not join them, so each may train its own copy. For one job, pass "
-                "--num_machines, --machine_rank and --main_process_ip. If copies are meant, pass "
-                "--num_machines 1."
+                f"{nodes}, {node} and {address}. If copies are meant, pass {nodes} 1."
             )
     return None
 
@@ -97,10 +97,14 @@ def _check_counts(request: Request) -> None:
 
 def _in_step(request: Request, step: Placement, allocation: Allocation | None) -> Located:
     flags, merged, machines = request.flags, request.merged, request.machines
-    if flags.num_processes == 1 or (flags.num_machines == 1 and not step.one_node):
-        alone = "num_processes" if flags.num_processes == 1 else "num_machines"
+    # torchrun and `deepspeed` call each of their launchers a node, also on one host.
+    is_one_machine = flags.num_machines == 1 and (request.launcher or not step.one_node)
+    if request.is_one_process or is_one_machine:
+        alone = request.quote("num_processes" if request.is_one_process else "num_machines")
+        if request.launcher == "torchrun":
+            alone += " or --standalone"
         note = (
-            f"{request.quote(alone)}: each of the {step.tasks} tasks of {step.source} "
+            f"{alone}: each of the {step.tasks} tasks of {step.source} "
             "is a job of its own. Leave it out to make them one job."
         )
         return Located(LOCAL, note if step.tasks > 1 and step.task == 0 else None)
@@ -114,7 +118,7 @@ def _in_step(request: Request, step: Placement, allocation: Allocation | None) -
 
 def _in_shell(request: Request, allocation: Allocation, shell: Shell) -> Located:
     machines, nodes, scheduler = request.machines, len(allocation.hosts), allocation.scheduler
-    if request.flags.num_processes == 1:
+    if request.is_one_process:
         return Located(LOCAL)
     if machines > 1:
         across_allocations = machines > nodes and request.flags.machine_rank is not None
@@ -136,14 +140,14 @@ def _in_shell(request: Request, allocation: Allocation, shell: Shell) -> Located
     return Located(
         LOCAL,
         f"{allocation} has {nodes} nodes, and this command runs on this host alone. "
-        f"To use them all, put srun before it or pass --num_machines {nodes}.",
+        f"To use them all, put srun before it or pass {request.flag('num_machines')} {nodes}.",
     )
 
 
 def _nodes_for(request: Request, allocation: Allocation, shell: Shell) -> int | None:
     """Return how many nodes --num_processes asks for, if this host alone cannot be meant."""
     ranks, nodes = request.flags.num_processes, len(allocation.hosts)
-    if not ranks:
+    if not ranks or request.counts_per_node:
         return None
     fits_cores = ranks <= shell.cores and ranks != allocation.tasks
     if shell.on_node and (ranks <= shell.gpus if shell.gpus else fits_cores):
@@ -157,12 +161,13 @@ def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
     if not merged.main_process_ip and not allocation:
         raise LaunchError(
             f"{request.quote('num_machines')}, but nothing says where the others are. Start this "
-            "command with srun or mpirun, or give every machine --main_process_ip and its own "
-            "--machine_rank."
+            f"command with srun or mpirun, or give every machine {request.flag('main_process_ip')} "
+            f"and its own {request.flag('machine_rank')}."
         )
     task = None if request.by_arrival and merged.main_process_ip else merged.machine_rank
     if task is None and not merged.main_process_ip:
-        raise LaunchError(f"{request.quote('num_machines')} needs --machine_rank here.")
+        needed = request.flag("main_process_ip" if request.group else "machine_rank")
+        raise LaunchError(f"{request.quote('num_machines')} needs {needed} here.")
     if task is not None and not 0 <= task < machines:
         raise LaunchError(
             f"{request.quote('machine_rank')} does not fit {request.quote('num_machines')}. "
@@ -171,11 +176,11 @@ def _by_flags(request: Request, allocation: Allocation | None) -> Placement:
     # The machines may spell the address differently, and may be in different allocations.
     job = allocation.job if allocation and not merged.main_process_ip else ""
     return Placement(
-        source="order of arrival" if task is None else "--machine_rank",
+        source="order of arrival" if task is None else request.flag("machine_rank"),
         kind=Starter.FLAGS,
         task=task,
         tasks=machines,
-        job=f"flags {machines} {job}",
+        job=f"flags {machines} {job}{request.group}",
         hosts=allocation.hosts if allocation else (),
     )
 

@@ -31,6 +31,7 @@ OTHER_MAKES = {
 }
 DEVICE_VARIABLES = (CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL", *OTHER_MAKES.values())
 
+_SHARED = "Ranks that take GPU number LOCAL_RANK will fail."
 _ByNode = Sequence[tuple[list[Task], list[int]]]  # each node's tasks, and their counts of ranks
 
 
@@ -64,7 +65,9 @@ def make_plan(placement: Placement, tasks: Sequence[Task], via_accelerate: bool 
     first_ranks = [0, *itertools.accumulate(counts)]
     shares: dict[int, TaskAssignment] = {}
     for (node, indexes), (peers, peer_counts) in zip(members.items(), by_node):
-        picks = _pick_gpus(peers, peer_counts, source)
+        if note := _shared_gpus(peers, peer_counts):
+            warnings += [] if any(_SHARED in each for each in warnings) else [note]
+        picks = [[]] if note else _pick_gpus(peers, peer_counts, source)
         visible = _visible_lists(peers, picks, apart)
         for place, index in enumerate(indexes):
             shares[index] = TaskAssignment(
@@ -136,6 +139,14 @@ def _contradictions(
     return [f"{placement.source} overrules {'; '.join(found.values())}. You can leave that out."]
 
 
+def _shared_gpus(tasks: Sequence[Task], counts: Sequence[int]) -> str | None:
+    """Warn of more ranks than GPUs where the launcher has no --cpu: its script may need none."""
+    gpus, task = _count_gpus(tasks), tasks[0]
+    if not (task.request.launcher and len(tasks) == 1 and 0 < gpus < counts[0]):
+        return None
+    return f"{task.host} has {counted(gpus, 'visible GPU')} for {counts[0]} ranks. {_SHARED}"
+
+
 def _idle_gpus(by_node: _ByNode) -> list[str]:
     idle, slices = [], []
     for tasks, counts in by_node:
@@ -145,10 +156,11 @@ def _idle_gpus(by_node: _ByNode) -> list[str]:
         slices += [f"{len(t.gpus.unusable)} on {t.host}" for t in tasks if t.gpus.unusable]
     warnings = []
     if idle:
-        warnings.append(
-            f"GPUs are left idle, with no rank: {listed(idle)}. "
-            "Without a count of processes, a task that is alone on its node uses them all."
-        )
+        request = by_node[0][0][0].request
+        fix = "Without a count of processes, a task that is alone on its node uses them all."
+        if request.launcher:
+            fix = f"{request.flag('num_processes')} sets the ranks of each task."
+        warnings.append(f"GPUs are left idle, with no rank: {listed(idle)}. {fix}")
     if slices:
         warnings.append(
             f"MIG slices are left idle: {listed(slices)}. CUDA does not show them all to one "
@@ -182,7 +194,8 @@ def _count_ranks(tasks: Sequence[Task], nodes: Sequence[int]) -> tuple[list[int]
     natural = [(len(t.gpus.labels) if n == 1 else 0) or 1 for t, n in zip(tasks, sharing)]
     request = tasks[0].request
     if all(task.slots for task in tasks):
-        return [task.slots or 0 for task in tasks], "the hostfile's slots", []
+        source = "DeepSpeed's slots" if request.launcher else "the hostfile's slots"
+        return [task.slots or 0 for task in tasks], source, []
 
     if request.counts_per_node and request.merged.num_processes:
         counts = [task.request.merged.num_processes or n for task, n in zip(tasks, natural)]
@@ -273,9 +286,12 @@ def _pick_gpus(tasks: Sequence[Task], counts: Sequence[int], source: str) -> lis
                 if ranks > gpus
                 else f"a task on {task.host} is bound to too few GPUs for its ranks"
             )
+            flag = task.request.flag("num_processes")
+            last = "or make more GPUs visible"
+            if not task.request.launcher:
+                last = "make more GPUs visible, or pass --cpu"
             raise LaunchError(
-                f"{cause} (count from {source}). Ask for fewer with --num_processes or fewer "
-                "tasks, make more GPUs visible, or pass --cpu."
+                f"{cause} (count from {source}). Ask for fewer with {flag} or fewer tasks, {last}."
             )
         taken.update(pool[label] for label in picks[index])
     return [picks[index] for index in range(len(tasks))]

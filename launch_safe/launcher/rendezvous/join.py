@@ -95,7 +95,9 @@ def _addresses_from_mpi(params: RendezvousParams) -> Iterator[list[str]]:
     received: list[str] = []
     placement = params.placement
     knows_lead = placement.hosts or placement.one_node or params.address
-    several_each = (params.task.request.flags.num_processes or 0) > placement.tasks
+    request = params.task.request
+    launchers = 1 if request.counts_per_node else placement.tasks
+    several_each = (request.flags.num_processes or 0) > launchers
     may_use_mpi = placement.kind == "mpi" and not knows_lead and several_each
     if not may_use_mpi or importlib.util.find_spec("mpi4py") is None:
         yield received
@@ -163,7 +165,8 @@ class Follower:
         if not joined:
             raise LaunchError(
                 f"{self._not_found()} within {params.timeout:g} s. Check that it was started and "
-                "can be reached, pass --main_process_ip, or raise --join-timeout.",
+                f"can be reached, pass {self._params.task.request.flag('main_process_ip')}, or "
+                "raise --join-timeout.",
                 EXIT_LOST,
             )
         index, found = joined

@@ -55,7 +55,8 @@ def listen(params: RendezvousParams) -> socket.socket | None:
     ports = params.ports if placement.tasks > 1 else [params.ports[0], 0]
     if listener := network.listen(ports, placement.one_node):
         return listener
-    raise LaunchError(f"ports {listed(ports)} are all in use. Pass --main_process_port.")
+    flag = params.task.request.flag("main_process_port")
+    raise LaunchError(f"ports {listed(ports)} are all in use. Pass {flag}.")
 
 
 class Lead:
@@ -84,7 +85,8 @@ class Lead:
         if others := [each.task.host for each in followers if each.digest != params.digest]:
             plan.warnings.append(
                 f"the script or its arguments differ between {self._host} and {listed(others)}, "
-                "and they run as one job. For one job a node, pass --num_machines 1."
+                "and they run as one job. For one job a node, pass "
+                f"{params.task.request.flag('num_machines')} 1."
             )
         local = self._choose_routes(plan, followers)
         publish_layout(store, plan.shares)
