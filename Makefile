@@ -6,7 +6,7 @@ PIP_FLAGS := --quiet
 # The demos get a small environment of their own, unless the full one is already there.
 DEMO := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo demo-cluster test quick crashes matrix sites gpu benchmarks goodput scale lint
+.PHONY: demo demo-cluster test quick crashes matrix sites front-ends gpu benchmarks goodput scale lint
 .PHONY: environments packages browser
 
 demo demo-cluster: PIP_FLAGS :=
@@ -35,6 +35,10 @@ matrix: environments packages browser .venv/wandb $(foreach v,torch-2.1 4.37 4.3
 sites: .venv/.ready
 	slurm/install-sites
 	"$(BIN)/pytest" --sites tests/sites $(ARGS)
+
+# The real trl, axolotl and LLaMA-Factory. Needs root.
+front-ends: .venv/.ready .venv-axolotl/.front-end .venv-llamafactory/.front-end packages
+	"$(BIN)/pytest" --front_ends tests/front_ends $(ARGS)
 
 # It installs nothing, since a GPU machine may have no network. It runs PYTHON, or else .venv's.
 gpu:
@@ -98,5 +102,17 @@ endef
 	$(@D)/bin/python -m pip install $(PIP_FLAGS) -r $< -e .
 	touch $@
 
+# Both go in with no dependencies, since they would fetch another torch and CUDA.
+.venv-axolotl/.front-end: .venv-axolotl/.ready
+	$(@D)/bin/pip install -q --no-deps axolotl==0.19.0 axolotl-contribs-lgpl==0.0.7
+	touch $@
+
+# It imports torchaudio, which loads without its CUDA libraries if they are not there.
+.venv-llamafactory/.front-end: .venv-llamafactory/.ready
+	$(@D)/bin/pip install -q --no-deps llamafactory==0.9.5 torchaudio==2.11.1
+	rm -f $(@D)/lib/*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+.PRECIOUS: .venv-%/.ready
 .venv-%/.ready: requirements/%.txt pyproject.toml
 	$(make-environment)

@@ -23,6 +23,7 @@ settings.load_profile("steady")
 OPTIONAL = {
     "matrix": "too slow for `make test`; `make matrix` runs it",
     "sites": "needs what slurm/install-sites installs; `make sites` runs it",
+    "front_ends": "needs axolotl's and LLaMA-Factory's environments; `make front-ends` runs it",
 }
 
 

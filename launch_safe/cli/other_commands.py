@@ -24,9 +24,10 @@ def read(
     options, name, words = flags.read(ours, os.environ), argv[place], argv[place + 1 :]
     one_per_gpu, added = False, frozenset[str]()
     if name in FRONT_ENDS:
-        name, words, variables, one_per_gpu = front_ends.ask(name, words, options.json)
-        added = frozenset(variables.keys() - os.environ.keys())
-        os.environ.update(variables)
+        found = front_ends.ask(name, words, options.json)
+        name, words, one_per_gpu = found.launcher, found.words, found.one_per_gpu
+        added = frozenset(found.variables.keys() - os.environ.keys())
+        os.environ.update(found.variables)
     restarts = ours.max_restarts
     if name == "accelerate":
         first = [] if restarts is None else [f"--max_restarts={restarts}"]

@@ -111,7 +111,7 @@ def _choose(runner: Any, given: argparse.Namespace, has_file: bool) -> Hosts:
     # With these two, it asks no host anything.
     args = argparse.Namespace(**vars(given) | {"no_ssh_check": True, "master_addr": "unused"})
     pool = remote_start.read_hostfile(args.hostfile) if has_file else None
-    replaced = {"parse_args": lambda *_: args, "fetch_hostfile": lambda _: pool}
+    replaced: dict[str, Any] = {"parse_args": lambda *_: args, "fetch_hostfile": lambda _: pool}
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(runner, encode_world_info=end, **replaced))

@@ -1,7 +1,7 @@
 """The commands that launch-safe can be put in front of. The wrappers import this: keep it light."""
 
 import os
-from typing import NamedTuple
+from dataclasses import dataclass
 
 LAUNCHERS = ("torchrun", "deepspeed")
 # Commands that start a launcher, and the package of each.
@@ -19,7 +19,8 @@ def is_named(word: str) -> bool:
     return word in NAMES and not any(map(os.path.isfile, (word, f"{word}/__main__.py")))
 
 
-class FrontEndLaunch(NamedTuple):
+@dataclass(frozen=True)
+class FrontEndLaunch:
     """What a front end would have started."""
 
     launcher: str  # `torchrun`, `accelerate`, or `python` for one plain process

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import in_matrix
-from rank_view import view
+from rank_view import compare
 
 ARGUMENTS = """--lr 1e-3 'a b' '' '$HOME' '${local_rank}' -- --dry-run --requeue é"""
 REPORT = f"$S/report.py {ARGUMENTS}"
@@ -11,22 +11,8 @@ CHOSEN = ("MASTER_ADDR", "MASTER_PORT")
 # With these, torch joins launch-safe's store. docs/reference.md lists them.
 FOR_THE_STORE = ("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT")
 HOSTS = "n1 slots=2\nn2 slots=2\nn3 slots=2\n"
+UNUSED_CONFIG = "mixed_precision: bf16\nnum_processes: 5"
 matrix = pytest.mark.matrix
-
-
-def compare(site, line, but=()):
-    """Run `line` with nothing in the place of `SAFE`, and with launch-safe."""
-    site.write("hf/accelerate/default_config.yaml", "mixed_precision: bf16\nnum_processes: 5")
-    views = []
-    for word in ("", "launch-safe --max-requeues 3"):
-        site.run("lower_case=1 " + line.replace("SAFE", word))
-        views.append([view(record) for record in site.records(clear=True)])
-        for each in views[-1]:
-            each["env"] = {name: value for name, value in each["env"].items() if name not in but}
-    assert views[0]
-    for real, ours in zip(*views):
-        assert not real["env"].items() ^ ours["env"].items()
-    assert views[1] == views[0]
 
 
 def places(site):
@@ -45,6 +31,7 @@ def places(site):
     ids=["static", "no flags", "standalone", "c10d"],
 )  # fmt: skip
 def test_same_as_torchrun(local, line, but):
+    local.write("hf/accelerate/default_config.yaml", UNUSED_CONFIG)
     compare(local, line, but)
 
 
@@ -52,15 +39,22 @@ def test_same_as_torchrun(local, line, but):
     "line",
     [
         f"SAFE deepspeed --num_gpus 2 --master_port 29653 {REPORT}",
-        in_matrix(f"SAFE deepspeed {REPORT}"),
-        in_matrix("LOCAL_SIZE=4 CUDA_VISIBLE_DEVICES=3,1 SAFE deepspeed $S/report.py"),
-        in_matrix("LOCAL_SIZE=4 PYTHONPATH=$S SAFE deepspeed -i localhost:2 --module report"),
-        in_matrix("SAFE deepspeed --num_gpus=2 --no_local_rank --no_python python $S/report.py"),
+        in_matrix(f"SAFE deepspeed --master_port 29653 {REPORT}"),
+        in_matrix(
+            "LOCAL_SIZE=4 CUDA_VISIBLE_DEVICES=3,1 SAFE deepspeed --master_port 29653 $S/report.py"
+        ),
+        in_matrix(
+            "LOCAL_SIZE=4 PYTHONPATH=$S SAFE deepspeed -i localhost:2 --master_port 29653 --module report"
+        ),
+        in_matrix(
+            "SAFE deepspeed --num_gpus=2 --master_port 29653 --no_local_rank --no_python python $S/report.py"
+        ),
     ],
-    ids=["count", "no flags", "visible devices", "include", "no local rank"],
+    ids=["count", "no count", "visible devices", "include", "no local rank"],
 )
 def test_same_as_deepspeed(local, line):
     """On CPU, DeepSpeed takes LOCAL_SIZE for the number of devices."""
+    local.write("hf/accelerate/default_config.yaml", UNUSED_CONFIG)
     compare(local, line, FOR_THE_STORE)
 
 

@@ -28,3 +28,18 @@ def view(record):
         "command": record["command"][1:],
         "path": record["path"],
     }
+
+
+def compare(site, line, but=()):
+    """Run `line` with nothing in the place of `SAFE`, and with launch-safe."""
+    views = []
+    for word in ("", "launch-safe --max-requeues 3"):
+        site.run("lower_case=1 " + line.replace("SAFE", word))
+        views.append([view(record) for record in site.records(clear=True)])
+        for each in views[-1]:
+            each["env"] = {name: value for name, value in each["env"].items() if name not in but}
+    assert views[0]
+    for real, ours in zip(*views):
+        differing = real["env"].items() ^ ours["env"].items()
+        assert not differing, differing
+    assert views[1] == views[0]
