@@ -103,8 +103,11 @@ endef
 	touch $@
 
 # Both go in with no dependencies, since they would fetch another torch and CUDA.
+# With several ranks, axolotl puts the model on GPU number LOCAL_RANK, even where there is none.
 .venv-axolotl/.front-end: .venv-axolotl/.ready
 	$(@D)/bin/pip install -q --no-deps axolotl==0.19.0 axolotl-contribs-lgpl==0.0.7
+	sed -i 's/cfg.device_map = {"": int(.*/cfg.device_map = None/' \
+		$(@D)/lib/*/site-packages/axolotl/utils/config/__init__.py
 	touch $@
 
 # It imports torchaudio, which loads without its CUDA libraries if they are not there.

@@ -110,6 +110,8 @@ def _refuse(message: str) -> NoReturn:
 def main() -> None:
     _, answer, name, *words = sys.argv
     sys.argv, package = [name, *words], FRONT_ENDS[name]
+    # Without one, python-dotenv takes this for a prompt, and reads another `.env`.
+    sys.modules["__main__"].__file__ = __file__
     probe = Probe(int(answer), package)
     try:
         entries = metadata.distribution(package).entry_points

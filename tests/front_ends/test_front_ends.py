@@ -53,7 +53,8 @@ disable_tqdm: true
 }
 TRL, AXOLOTL = "trl sft --config job.yaml", "axolotl train job.yaml"
 LLAMAFACTORY = "llamafactory-cli train job.yaml"
-CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+# torchrun chooses these anew for each job. The last is torch's default, which an import exports.
+CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def prepare(site, name, plant):
@@ -68,7 +69,7 @@ def prepare(site, name, plant):
         "AXOLOTL_DO_NOT_TRACK": "1",
     }
     site.write("job.yaml", SHARED + CONFIGS[name])
-    site.write(".env", "FROM_THE_FILE='a b'\n")
+    site.write(".env", "UNREAD=1\n")  # axolotl looks for one above its own code, and not here.
 
 
 @pytest.mark.parametrize(
