@@ -8,7 +8,8 @@ from trainer import model_and_data
 from transformers import PreTrainedTokenizerFast
 
 model, rows = model_and_data()
-model.save_pretrained("model")
+model.config.n_positions = 64  # axolotl pads each batch to that.
+type(model)(model.config).save_pretrained("model")
 words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(64)}, "w0"))
 words.pre_tokenizer = pre_tokenizers.Whitespace()
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
