@@ -47,5 +47,7 @@ def read(
         raise LaunchError("--module and --no_python exclude each other. Pass one of them.")
     if restarts is not None:
         args.max_restarts = restarts
+    if args.max_restarts < 0:
+        raise LaunchError(f"--max_restarts {args.max_restarts} is no count. Use 0 or more.")
     script = [args.training_script, *args.training_script_args]
     return Command(argv, options, args, [], script, other, added)

@@ -138,8 +138,11 @@ def _export(args: argparse.Namespace) -> None:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), env.get("PYTHONPATH"))))
     for name, value in remote_start.deepspeed_env_files().items():
         # A shell reads each line there.
+        value = value.strip()
         is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
         if (name := name.removeprefix("export ").strip()).isidentifier():
             env[name] = os.path.expandvars(value[1:-1] if is_quoted else value)
+        elif not name.startswith("#"):
+            warn(f"{name!r:.80} in .deepspeed_env is no variable's name, and is left out.")
     if port := getattr(args, "ssh_port", None):
         env["PDSH_SSH_ARGS_APPEND"] = f"{env.get('PDSH_SSH_ARGS_APPEND', '')} -p {port}"

@@ -8,7 +8,7 @@ import uuid
 from typing import Any
 
 from launch_safe import cluster
-from launch_safe.launcher import accelerate_cli, signals
+from launch_safe.launcher import accelerate_cli, signals, wrapper_link
 from launch_safe.launcher.command import OtherLauncher, parse_with, refuse_unknown, settings
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Request
@@ -43,8 +43,6 @@ def read(words: list[str], one_per_gpu: bool = False, is_plain: bool = False) ->
         raise LaunchError(
             f"torchrun refuses these settings: {error}. Check its flags and the PET_* variables."
         ) from error
-    if args.max_restarts < 0:
-        raise LaunchError(f"--max_restarts {args.max_restarts} is no count. Use 0 or more.")
     if (timeout := getattr(args, "shutdown_timeout", None)) is not None:
         os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(timeout)
     _check_signals(getattr(args, "signals_to_handle", ""))
@@ -69,7 +67,12 @@ def _request(upstream: Any, args: argparse.Namespace, count: int | None) -> Requ
 
     task = cluster.detect(os.environ)
     tasks = task.tasks if task else 1
-    fewest, nodes = upstream.parse_min_max_nnodes(args.nnodes) if args.nnodes else (1, None)
+    try:
+        fewest, nodes = (
+            (1, None) if args.nnodes is None else upstream.parse_min_max_nnodes(args.nnodes)
+        )
+    except ValueError:
+        raise LaunchError(f"--nnodes is {args.nnodes!r}. Give the number of nodes.") from None
     if nodes is not None and not 0 < fewest <= nodes:
         raise LaunchError(f"--nnodes {args.nnodes} is no count of nodes. Use 1 or more.")
     if args.standalone:
@@ -87,7 +90,8 @@ def _request(upstream: Any, args: argparse.Namespace, count: int | None) -> Requ
             "one of them. Use --rdzv_backend c10d, with that node as --rdzv_endpoint."
         )
     if by_arrival and nodes and fewest < nodes:
-        if not (task and fewest <= tasks <= nodes):
+        is_whole_job = tasks > 1 or wrapper_link.told()
+        if not (is_whole_job and fewest <= tasks <= nodes):
             raise LaunchError(
                 f"launch-safe cannot honour torchrun's --nnodes {args.nnodes}: nodes cannot come "
                 "and go. Give one number. Under `launch-safe sbatch`, --min-nodes lets the job go "

@@ -17,6 +17,8 @@ def script(local):
         ("--stop-a", "--stop-after"),
         ("--mixed_precision b", "bf16"),
         ("--no-guard nes", "nested_launcher"),
+        ("llama", "llamafactory-cli"),
+        ("torchrun --stand", "--standalone"),
         ("srun --se", "--setup"),
         ("logs --f", "--follow"),
         ("stop --st", "--state-dir --state_dir"),
