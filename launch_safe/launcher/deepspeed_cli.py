@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import socket
 import sys
 from typing import Any
@@ -30,6 +31,8 @@ _READ = """user_script user_args module no_python no_local_rank hostfile include
 # DeepSpeed reads these only if it starts other hosts.
 _FOR_OTHER_HOSTS = ("launcher_args", "venv_script")
 _STARTERS = ("pdsh", "openmpi", "mpich", "impi", "mvapich", "slurm")
+# A shell reads the lines of `.deepspeed_env`, so a value may have quotes and a comment.
+_VALUE = re.compile(r"""^(?:(["'])(.*?)\1|(.*?))(?:\s+#.*)?$""")
 
 Hosts = dict[str, list[int]]  # the devices of each
 
@@ -137,11 +140,8 @@ def _export(args: argparse.Namespace) -> None:
     env = os.environ
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), env.get("PYTHONPATH"))))
     for name, value in remote_start.deepspeed_env_files().items():
-        # A shell reads each line there.
-        value = value.strip()
-        is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
         if (name := name.removeprefix("export ").strip()).isidentifier():
-            env[name] = os.path.expandvars(value[1:-1] if is_quoted else value)
+            env[name] = os.path.expandvars(_VALUE.sub(r"\2\3", value.strip(), count=1))
         elif not name.startswith("#"):
             warn(f"{name!r:.80} in .deepspeed_env is no variable's name, and is left out.")
     if port := getattr(args, "ssh_port", None):

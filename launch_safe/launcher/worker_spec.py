@@ -71,6 +71,12 @@ def has_rank_variables(resolved: AccelerateArgs, world_size: int) -> bool:
     return world_size > 1 or resolved.mode != Mode.SIMPLE
 
 
+def _nccl_error_variable() -> str:
+    import torch
+
+    return f"{'' if torch.__version__ < (2, 2) else 'TORCH_'}NCCL_ASYNC_ERROR_HANDLING"
+
+
 def _log_each_rank(specs: list[Spec], folder: str) -> None:
     """Give each rank the file that DeepSpeed's --enable_each_rank_log would."""
     try:
@@ -126,7 +132,7 @@ class WorkerSpecs:
             env[variables.PARENT] = str(os.getpid())
         deepspeed = self.command.deepspeed
         if not deepspeed:  # torchrun sets these unless the user has.
-            env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+            env.setdefault(_nccl_error_variable(), "1")
             if assignment.local_world_size > 1:
                 env.setdefault("OMP_NUM_THREADS", "1")
         port = self._fresh_port(restart, serve=True) if restart else local.port

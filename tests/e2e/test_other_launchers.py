@@ -1,7 +1,7 @@
 """`launch-safe torchrun` and `launch-safe deepspeed`, against the real launchers."""
 
 import pytest
-from harness import in_matrix
+from harness import in_matrix, stack
 from rank_view import compare
 
 ARGUMENTS = """--lr 1e-3 'a b' '' '$HOME' '${local_rank}' -- --dry-run --requeue é"""
@@ -33,6 +33,13 @@ def places(site):
 def test_same_as_torchrun(local, line, but):
     local.write("hf/accelerate/default_config.yaml", UNUSED_CONFIG)
     compare(local, line, but)
+
+
+@matrix
+def test_same_as_the_torchrun_of_torch_2_1(local):
+    local.use(stack("torch-2.1"))
+    line = "SAFE torchrun --nproc_per_node 2 --master_port 29656 $S/report.py '${local_rank}'"
+    compare(local, line)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def test_torchrun_typed_on_each_host(site, flags):
 @matrix
 def test_deepspeed_starts_the_hosts_with_its_variable_file(site):
     site.write("hosts", HOSTS)
-    site.write(".deepspeed_env", 'RATE=new\r\nexport WORDS="a b"\r\nMORE=$BASE:y\r\n')
+    site.write(".deepspeed_env", 'RATE=new  # checked\r\nexport WORDS="a b"\r\nMORE=$BASE:y\r\n')
     site.run("RATE=old BASE=x launch-safe deepspeed -H hosts -e n1@n3:0 $S/report.py 'x y'")
     assert places(site) == "n2:0/3/0 n2:1/3/1 n3:2/3/0"
     records = site.records()
