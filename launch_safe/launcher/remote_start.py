@@ -71,7 +71,7 @@ def run(command: Command, specs: list[Spec]) -> int:
         print(text, flush=True)
         return 0
     debug("starting the other launchers with %d of %s", len(specs), argv[0])
-    if len(specs) == 1:
+    if len(specs) == 1 and not specs[0].feed:
         if argv[0].startswith("mpi") and commands.is_open_mpi(argv[0]):
             argv = [*block_sigterm.FOR_MPIRUN, *argv]
         sys.stdout.flush()

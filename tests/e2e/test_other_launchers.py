@@ -1,8 +1,11 @@
 """`launch-safe torchrun` and `launch-safe deepspeed`, against the real launchers."""
 
+import json
+
 import pytest
 from harness import in_matrix, stack
 from rank_view import compare
+from runs import json_lines, manifest
 
 ARGUMENTS = """--lr 1e-3 'a b' '' '$HOME' '${local_rank}' -- --dry-run --requeue é"""
 REPORT = f"$S/report.py {ARGUMENTS}"
@@ -12,6 +15,7 @@ CHOSEN = ("MASTER_ADDR", "MASTER_PORT")
 FOR_THE_STORE = ("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT")
 HOSTS = "n1 slots=2\nn2 slots=2\nn3 slots=2\n"
 UNUSED_CONFIG = "mixed_precision: bf16\nnum_processes: 5"
+ZERO = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 2}}
 matrix = pytest.mark.matrix
 
 
@@ -135,6 +139,26 @@ def test_deepspeed_keeps_to_the_gpus_that_slurm_gave(site):
     site.run("srun -w n1 --gpus 1 launch-safe deepspeed --num_gpus 1 $S/report.py")
     assert holder.process.poll() is None
     assert [record["env"]["CUDA_VISIBLE_DEVICES"] for record in site.records()] == ["1"]
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("launcher", "more"),
+    [
+        ("torchrun --nproc_per_node 2 --max-restarts 1", {}),
+        ("--max-restarts 1 deepspeed --num_gpus 2 --no_local_rank", {"deepspeed": ZERO}),
+    ],
+    ids=["torchrun", "deepspeed"],
+)
+def test_a_crashed_training_resumes_to_the_same_weights(local, launcher, more):
+    for name, crash in (("unbroken", None), ("crashed", 5)):
+        how = json.dumps({"out": name, "crash": crash} | more)
+        local.run(f"launch-safe {launcher} $S/requeued.py {name} '{how}'")
+    unbroken, *_, resumed = json_lines(local.folder / "starts.jsonl")
+    assert (resumed["name"], resumed["from"], resumed["to"]) == ("crashed", 4, 20)
+    assert resumed["weights"] == unbroken["weights"]
+    last = local.folder / "crashed" / "checkpoint-20"
+    assert (manifest(last)["ranks"], (last / "latest").exists()) == (2, bool(more))
 
 
 @matrix

@@ -141,7 +141,7 @@ def test_a_kill_and_a_requeue_end_as_the_unbroken_run(site, name, ours, theirs):
     print((site.folder / "job.log").read_text())
 
     assert site.jobs()[job] == ("COMPLETED", 1)
-    (events,) = map(json_lines, site.folder.glob("state/**/events.jsonl"))
+    (events,) = map(json_lines, site.folder.rglob("events.jsonl"))
     causes = [event["cause"] for event in events if event["event"] == "attempt"]
     first, second = (event["step"] for event in events if event["event"] == "resume")
     assert (causes, first) == (["start", "restart", "requeue"], 4)
