@@ -64,6 +64,7 @@ def prepare(site, name, plant):
         "PATH": f"{folder}:{site.env['PATH']}",
         "PYTHONPATH": str(SCRIPTS.parent / "planted"),
         "PLANT": plant,
+        "LAUNCH_SAFE_STATE_DIR": "state",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "AXOLOTL_DO_NOT_TRACK": "1",
