@@ -179,6 +179,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         known.setdefault(f"--{flag.name}", action or known[flag.spelling])
 
 
+def as_values(argv: list[str]) -> list[str]:
+    """Put a space before the value of --resume-args, which argparse could take for a flag."""
+    names = ("--resume-args", "--resume_args")
+    return [" " * (before in names) + word for before, word in zip(["", *argv], argv)]
+
+
 def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
     values: dict[str, Any] = {}
     for flag in FLAGS:

@@ -84,7 +84,7 @@ def _read_other(argv: list[str]) -> Command | None:
     from launch_safe.cli.other_commands import read
 
     vars(own).update(error=_refuse)
-    return read(argv, place, own.parse_args(argv[:place]), _read_accelerate)
+    return read(argv, place, own.parse_args(flags.as_values(argv[:place])), _read_accelerate)
 
 
 def _read_accelerate(argv: list[str], options: Options | None = None) -> Command:
@@ -95,12 +95,14 @@ def _read_accelerate(argv: list[str], options: Options | None = None) -> Command
     if not options:
         flags.add_to(parser)
     vars(parser).update(error=_refuse, print_help=own.print_help)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(marked := flags.as_values(argv))
     # argparse may drop a `--` beside the script's name, so count back from the end.
     script = len(argv) - len(args.training_script_args) - 1
     while argv[script] != args.training_script:
         script -= 1
-    head = [word for word in argv[:script] if word != "--"]
+    if marked[script:] != argv[script:]:  # The script's own arguments stay as they are.
+        args = parser.parse_args(marked[:script] + argv[script:])
+    head = [word for word in marked[:script] if word != "--"]
     theirs = [_with_underscores(word) for word in own.parse_known_args(head)[1]]
     return Command(argv, options or flags.read(args, os.environ), args, theirs, argv[script:])
 

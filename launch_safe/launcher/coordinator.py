@@ -84,7 +84,9 @@ class Coordinator:
         is_over = "finished" in options.guards and is_finished(launch, record.history, hosts)
         described = identity.describe(launch, record)
         self._command, words = command, resume_args.words_for(command)
-        self.identity = RunIdentity(record.run, record.attempt, described, is_over, resume_words=words)
+        self.identity = RunIdentity(
+            record.run, record.attempt, described, is_over, resume_words=words
+        )
         if is_over:  # Its record stays as it is, and no other method is called.
             wrapper_link.update(outcome=Outcome.DECIDED)
             return
@@ -186,8 +188,7 @@ class Coordinator:
         """Look for a hang, and record the progress now and then."""
         statuses, watch = self._receiver.receive(), self._watch
         if statuses and self._ranks.states[0].stops_at_save:  # Rank 0 may be alone in its saves.
-            control = self._ranks.shared.control
-            control.stop = max(control.stop, *(each.request for each in statuses))
+            self._ranks.shared.ask_to_stop(max(each.request for each in statuses))
         if not statuses or not watch or watch.control.result:
             return
         watch.check(statuses)

@@ -97,7 +97,7 @@ def decide(
         timeout = sigterm_timeout(state.grace, max(rank.longest_step for rank in ranks))
         if now - state.progress_at > timeout:
             return state, Action.INTERRUPT, "no progress since SIGTERM"
-    if time_left < 0 and not any(rank.call or rank.stops_at_save or rank.asks for rank in ranks):
+    if time_left < 0 and not any(rank.call or rank.stops_at_save or rank.loop for rank in ranks):
         return state, Action.WARN, "nothing that can stop trains at the deadline"
     return state, Action.WAIT, "the ranks are stopping" if is_agreed else "the ranks run"
 

@@ -14,12 +14,15 @@ from launch_safe.checkpoint.resume import skip_warning
 from launch_safe.launcher.command import Command
 from launch_safe.protocol.config import LoopHistory
 from launch_safe.protocol.rendezvous import RunIdentity
+from launch_safe.runs import state_folder
 from launch_safe.runs.history import History
+from launch_safe.util import fs
 from launch_safe.util.messages import say
 from launch_safe.util.paths import absolute
 
 PLACEHOLDER = "{checkpoint}"
 _USUAL = "--resume_from_checkpoint"
+_MOST_RUNS, _FIRST_PLAN = 100, 1 << 16  # The latter is in bytes.
 _NEEDED_GUARDS = {"loop", "checkpoint", "resume"}
 # The options, with dashes or as Hydra spells them, by which scripts name their output folder.
 _OUTPUT = re.compile(
@@ -94,11 +97,23 @@ class Search:
         lost = last.path if last and not found else None
         return LoopHistory(str(found) if found else None, lost, history.finished)
 
+    def _folders_of_earlier_run(self) -> list[Path]:
+        """Return where this command last saved, since a script may name its folder by itself."""
+        for run in state_folder.launched(None, self._command.options.state_dir)[:_MOST_RUNS]:
+            record = run / state_folder.FILE
+            with contextlib.suppress(OSError):
+                is_alike = self._run.launch.shape.encode() in fs.read_head(record, _FIRST_PLAN)
+                if is_alike and (commits := History(state_folder.load(record)).loop_commits):
+                    return [Path(commit.path).parent for commit in commits]
+        return []
+
     def _newest(self, of_any_run: bool) -> tuple[Path | None, bool]:
         """Return the last commit that is whole, and whether this node has any of the run's."""
         named = list(named_folders(self._command.script[1:]))
         outputs = {folder for folder, is_output in named if is_output}
         homes = {Path.cwd(), *(folder for folder, _ in named), *(p.parent for p in self._recorded)}
+        if of_any_run:
+            homes.update(self._folders_of_earlier_run())
         loop_checkpoints.recover(homes | {folder.parent for folder in outputs})
         own: dict[Path, float] = {}
         others: dict[Path, float] = {}

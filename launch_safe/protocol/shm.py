@@ -87,7 +87,6 @@ class RankState(ctypes.Structure):
         ("stalled_in_world", ctypes.c_bool),  # one of them is in a group that has all ranks
         ("has_loss", ctypes.c_bool),
         ("own_loop", ctypes.c_bool),  # `step` is a hand-written loop's, which has no `call`
-        ("asks", ctypes.c_bool),  # the script calls `should_stop`, and stops by itself
         ("stops_at_save", ctypes.c_bool),  # that loop can stop only at its own `save_state`
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # a `StopReason`, once the ranks have agreed to stop
@@ -159,7 +158,7 @@ class NodeState:
         self.stops = True  # the ranks have the guard that obeys a stop
         self._stopping = threading.Lock()
 
-    def ask_to_stop(self, reason: StopReason) -> None:
+    def ask_to_stop(self, reason: int) -> None:
         """Keep the most urgent reason. Any thread may call this."""
         with self._stopping:
             self.control.stop = max(self.control.stop, reason)

@@ -39,6 +39,10 @@ def stop_may_come() -> bool:
     )
 
 
+def _stops_by_itself() -> bool:
+    return bool(shm.own().loop == shm.Loop.SHOULD_STOP)
+
+
 @dataclass
 class SaveTimes:
     """Decides whether a save is the last that fits before the deadline. It reads no clock."""
@@ -104,7 +108,7 @@ class Loop:
         background.finish_if_committed()
 
     def _stops_at_save(self) -> bool:
-        return self.can_resume and not shm.own().asks and variables.guard_is_on("stop")
+        return self.can_resume and not _stops_by_itself() and variables.guard_is_on("stop")
 
     def _save_is_due(self) -> bool:
         shortest = min((steps for steps, _ in self._times.intervals), default=1)
@@ -140,7 +144,7 @@ class Loop:
 
     def _decide(self) -> int:
         told, request, deadline = config.current(), stop.stop_request(), shm.control().deadline
-        if shm.own().asks or self._stop_reason:
+        if _stops_by_itself() or self._stop_reason:
             return 0
         if not self.can_resume:
             if stop_may_come():

@@ -228,7 +228,7 @@ class _OwnLoop(StopController):
         super().__init__(StepConsensus(keys, rank, title))
         self.estimator.parameters = sys.maxsize  # The model is unknown: guess most cautiously.
         self._calls = self._reason = 0
-        shm.own().asks, shm.own().stops_at_save = True, False
+        shm.own().stops_at_save = False
         self._last = time.monotonic()
         hold_signals()
         shm.own().loop = shm.own().loop or Loop.SHOULD_STOP

@@ -118,7 +118,7 @@ def test_a_script_that_tidies_up_finds_its_folder_empty(local):
 def test_resume_args_take_a_path_with_any_characters(local, how):
     add_own(local)
     script = f"""{OWN} --output_dir "a b'{{checkpoint}}/out" --at 6:crash"""
-    local.run(f"{TWO} {how} --max_restarts 1 {FROM} {script}")
+    local.run(f"{TWO} {how} --max_restarts 1 --resume-args --from={{checkpoint}} {script}")
     assert starts(local) == [0, 4]
 
 

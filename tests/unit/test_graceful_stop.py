@@ -5,7 +5,7 @@ import math
 import pytest
 
 from launch_safe.launcher.graceful_stop import Action, StopState, decide
-from launch_safe.protocol.shm import Phase, RankState, StopReason
+from launch_safe.protocol.shm import Loop, Phase, RankState, StopReason
 
 TRAINS = {"call": 1, "holds_sigterm": True}
 AGREED = {**TRAINS, "stop": StopReason.TERMINATED}
@@ -39,7 +39,7 @@ def during(phase):
         ([{"got_sigterm": True}], {}, (0, Action.INTERRUPT)),
         ([{}], {"deadline": 10}, (11, Action.WARN)),
         ([TRAINS], {"deadline": 10}, None),
-        ([{"asks": True}], {"deadline": 10}, None),
+        ([{"loop": Loop.SHOULD_STOP}], {"deadline": 10}, None),
         ([{"own_loop": True}], {"deadline": 10}, (11, Action.WARN)),
         ([{**LOOP, "stops_alone": True, "is_leaving": True}, {}], {}, (0, Action.END_OTHERS)),
         ([{**LOOP, "is_leaving": True}], {}, (61, Action.END_OTHERS)),

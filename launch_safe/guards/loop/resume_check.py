@@ -74,7 +74,8 @@ class ResumeCheck:
         if not self._is_due or self._loaded or not accelerator.is_main_process:
             return
         told = config.current()
-        for path in loop_checkpoints.around(target.parent):
+        kept = filter(Path.exists, [loop_checkpoints.kept_name(target)])
+        for path in [*loop_checkpoints.around(target.parent), *kept]:
             record = manifest.peek(path)
             is_own = record and record.run == context.run_id() and record.time >= told.launch.since
             loop = record and record.loop
