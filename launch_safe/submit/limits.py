@@ -89,7 +89,7 @@ def _flags_before_script(words: Sequence[str]) -> dict[str, str]:
     """Return each flag, spelled with dashes, and the word that may be its value."""
     found, last = {}, None
     for word in words:
-        if word.startswith("-") and not word[1:].isdecimal():
+        if word.startswith("-") and not word[1:].isdecimal() and last != "--resume-args":
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
             found[name], last = value, None if equals or name in _BEFORE_SCRIPT else name
