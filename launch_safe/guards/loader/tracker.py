@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -136,6 +137,7 @@ class Tracker:
             resume = replace(resume, saved=None) if resume.skip else None
         epoch, batches = self._begin(loader, upstream, resume)
         self.epochs.append(epoch)
+        is_finalizing = sys.is_finalizing  # By then, modules have lost their names.
         try:
             for batch in batches:
                 epoch.batches += 1
@@ -144,12 +146,16 @@ class Tracker:
             epoch.has_ended = True
             self.epochs.clear()
         finally:
-            self.epochs[:] = [each for each in self.epochs if each is not epoch]
-            self._persistent = epoch.fetcher.persistent_workers()
-            epoch.fetcher.close()
-            if not epoch.has_ended and not session.running():
-                with contextlib.suppress(Exception):  # Python may be shutting down.
-                    self._left = replace(self.state(loader, epoch), is_left=True)
+            if not is_finalizing():
+                self._end(loader, epoch)
+
+    def _end(self, loader: Any, epoch: Epoch) -> None:
+        self.epochs[:] = [each for each in self.epochs if each is not epoch]
+        self._persistent = epoch.fetcher.persistent_workers()
+        epoch.fetcher.close()
+        if not epoch.has_ended and not session.running():
+            with contextlib.suppress(Exception):  # It runs wherever a loop is left, or collected.
+                self._left = replace(self.state(loader, epoch), is_left=True)
 
     def _begin(
         self, loader: Any, upstream: Callable[[], Iterator[object]], resume: Resume | None
