@@ -67,6 +67,11 @@ def log_ticks(low: float, high: float) -> list[float]:
     return inside[:: len(inside) // 8 + 1]
 
 
+def step_ticks(first: float, last: float) -> list[tuple[float, str]]:
+    size, unit = (1000, "k") if last - first >= 20_000 else (1, "")
+    return [(step, f"{step / size:,.0f}{unit}") for step in ticks(first, last, 6, 1)]
+
+
 def time_ticks(seconds: float, most: int = 7) -> list[tuple[float, str]]:
     fitting = (step for step in _TIME_STEPS if step * most >= seconds)
     step = next(fitting, 0) or 86400 * _round_step(max(seconds / 86400 / most, 1))

@@ -175,8 +175,7 @@ def _loss_chart(own: Sequence[tuple[Attempt, Stretch]], name: str) -> Iterator[E
         curves = [charts.curve([(x(s), y(v)) for s, v in ps], kind) for ps, kind in lines if ps]
         shapes = [charts.canvas(tag("path", d=grid, class_="line grid"), *curves)]
         shapes += (tag("text", f"{v:.6g}", y=y.percent(v), x=-8, class_="y") for v in marks)
-        labels = [(step, f"{step:,.0f}") for step in charts.ticks(x.start, x.end, 6, 1)]
-        shapes += charts.x_labels(labels, x, "100%")
+        shapes += charts.x_labels(charts.step_ticks(x.start, x.end), x, "100%")
         for attempt, stretch in own:
             if attempt.failure and stretch is attempt.stretches[-1]:
                 shapes.append(_marker(attempt, name, x.percent(stretch.points[-1].step), "100%"))

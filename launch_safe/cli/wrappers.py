@@ -1,6 +1,7 @@
 """`launch-safe srun`, `mpirun`, `sbatch` and `template`. They import no torch."""
 
 import argparse
+import json
 import os
 import shlex
 import shutil
@@ -19,6 +20,7 @@ from launch_safe.submit import batch_supervisor, limits, mpirun, sbatch, srun
 from launch_safe.submit.args import WrapperArgs, parse, shell_join, shell_quote
 from launch_safe.submit.batch_supervisor import Program
 from launch_safe.submit.step_nodes import StepNodes
+from launch_safe.util import streams
 
 _SETUP_SCRIPT = variables.PRIVATE_PREFIX + "SETUP"
 _NO_MPIRUN = "mpirun is not on the PATH. Load its module first, or in a --setup file."
@@ -84,11 +86,8 @@ def run_mpirun(argv: list[str]) -> int:
 
 
 def _own_output(args: WrapperArgs) -> dict[str, str]:
-    if args.dry_run:
-        return {}
-    from launch_safe.runs import output  # Only here, since it takes a while to import.
-
-    return output.for_launchers()
+    """Return the variable that tells the lead where this output goes, for `launch-safe logs`."""
+    return {} if args.dry_run else {variables.OUTPUT: json.dumps(streams.of_process(os.getpid()))}
 
 
 def run_sbatch(argv: list[str]) -> int:

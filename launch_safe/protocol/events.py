@@ -128,9 +128,7 @@ class Plan(Event, name="plan"):
 class Output(Event, name="output"):
     """One place that a launch's output goes to."""
 
-    FILE, TERMINAL, NOWHERE, UNKNOWN = "file", "terminal", "nowhere", "unknown"
-
-    to: str
+    to: str  # `streams.FILE` or the like
     host: str
     path: Optional[str] = None
     inode: Optional[int] = None  # It finds the file after a rename.

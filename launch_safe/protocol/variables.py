@@ -29,7 +29,7 @@ JOINED = PRIVATE_PREFIX + "JOINED"  # the pid of a process in the job's gloo gro
 STARTED = PRIVATE_PREFIX + "STARTED"  # set for launchers that another launcher started
 SUPERVISED = PRIVATE_PREFIX + "ATTENDED"  # the job's id, and the pid of its batch supervisor
 STEP_START = PRIVATE_PREFIX + "STEP_START"  # a `steps.StepStart`, from the srun wrapper
-OUTPUT = PRIVATE_PREFIX + "OUTPUT"  # a list of `events.Output`: where a wrapper's streams lead
+OUTPUT = PRIVATE_PREFIX + "OUTPUT"  # a list of `streams.Destination`: where a wrapper's output goes
 
 
 def guard_is_on(guard: str) -> bool:

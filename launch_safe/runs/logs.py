@@ -13,14 +13,15 @@ from typing import BinaryIO
 from launch_safe.protocol import events
 from launch_safe.protocol.events import Output
 from launch_safe.runs.state_folder import Entry
+from launch_safe.util import streams
 from launch_safe.util.messages import say
 
 _CHUNK, _HEAD = 1 << 20, 256
 _LAST_WORDS = 5.0  # how long a run may still write after its last event
 _NOT_KEPT = {
-    Output.TERMINAL: "went to a terminal, and was not kept. Next time, add `2>&1 | tee FILE`",
-    Output.NOWHERE: f"went to {os.devnull}, and was not kept",
-    Output.UNKNOWN: "went where launch-safe could not follow it: to another program, or to an "
+    streams.TERMINAL: "went to a terminal, and was not kept. Next time, add `2>&1 | tee FILE`",
+    streams.NOWHERE: f"went to {os.devnull}, and was not kept",
+    streams.UNKNOWN: "went where launch-safe could not follow it: to another program, or to an "
     "srun or mpirun on another host. Look where that one's output went",
     "": "is in a file that its record does not name. Look in the job's own log",
 }
@@ -108,7 +109,7 @@ class LogCopier:
             if not output.path:
                 if output.to or not (is_starting and place.is_current):
                     others = (p for p in places if p.output.path and p.attempts == place.attempts)
-                    text = _NOT_KEPT.get(output.to, _NOT_KEPT[Output.UNKNOWN])
+                    text = _NOT_KEPT.get(output.to, _NOT_KEPT[streams.UNKNOWN])
                     part = "a part of " if any(others) else ""
                     self._note(f"{part}the output of {whose} {text}.", f"{run} {output.to}")
             elif place.is_overwritten:
