@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import socket
 import sys
@@ -124,10 +125,21 @@ class _Sampler:
         own.waiting += _SMOOTHING * (self._waits() - own.waiting)
 
     def _waits(self) -> bool:
-        frames = _frames(sys._current_frames().get(self._main))
+        frames = _frames(_current_frames().get(self._main))
         if self._torch.cuda.is_initialized():  # Then `backward` only queues work.
             return bool(self._nccl.unfinished) or stacks.in_collective(frames)
         return stacks.may_wait(frames)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 deadlocks if a collection within this call frees a `threading.local`."""
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _frames(frame: FrameType | None) -> list[stacks.Frame]:
