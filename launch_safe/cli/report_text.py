@@ -15,6 +15,7 @@ from launch_safe.util.messages import counted, duration, listed, table, warn
 
 _TIMES = ("starting", "training", "saving")
 NO_ENDING = "running, or killed"
+UNSEEN = "no step of a Trainer or an Accelerate loop was seen, so the time is not divided"
 NAMES = {
     Part.USEFUL: "useful training",
     Part.LOST: "lost training",
@@ -65,9 +66,8 @@ class Report:
             counted(self.total("steps_redone"), "step"),
         )
         lines.append(f"in all: {whole}, {counted(count, 'checkpoint')}, {redone} redone")
-        lines += [
-            f"  {name:<16}{time:>10}{share:>8}" for name, time, share in self.parts().values()
-        ]
+        parts = [f"  {name:<16}{time:>10}{share:>8}" for name, time, share in self.parts().values()]
+        lines += [UNSEEN] if costs.goodput is None else parts
         totals = [] if costs.goodput is None else [f"goodput {costs.goodput:.1%}"]
         used = {"node": costs.node_hours, "GPU": costs.gpu_hours}
         totals += [f"{hours(count)} {name} hours" for name, count in used.items() if count]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import os
 import socket
 import sys
@@ -79,7 +80,10 @@ def follow_trainer(module: Any) -> None:
         elif event == "on_log" and isinstance(logs := call.kwargs.get("logs"), dict):
             loss = logs.get("loss")
             if isinstance(loss, float):  # To read a tensor would wait for the GPU.
-                own.loss, own.has_loss = loss, True
+                # Trainer leaves a NaN out of its mean, so a training that has diverged logs 0.
+                norm = logs.get("grad_norm")
+                has_diverged = not loss and isinstance(norm, float) and not math.isfinite(norm)
+                own.loss, own.has_loss = math.nan if has_diverged else loss, True
         return call()
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 
 from launch_safe.launcher.steering import Steering, Ticket
 from launch_safe.protocol.shm import NodeState
@@ -17,7 +18,8 @@ from launch_safe.util.messages import say
 def is_on_terminal() -> bool:
     """Return whether a Ctrl-C reaches this process, and its user sees the answer."""
     with contextlib.suppress(OSError):
-        return os.tcgetpgrp(2) == os.getpgrp()
+        is_piped = stat.S_ISFIFO(os.fstat(1).st_mode)  # The Ctrl-C ends its reader, such as `tee`.
+        return os.tcgetpgrp(2) == os.getpgrp() and not is_piped
     return False
 
 

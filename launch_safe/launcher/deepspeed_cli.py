@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 from launch_safe import cluster
+from launch_safe.cluster import commands
 from launch_safe.launcher import accelerate_cli, remote_start
 from launch_safe.launcher.command import (
     DeepSpeedJob,
@@ -20,6 +21,7 @@ from launch_safe.launcher.command import (
     refuse_unknown,
     settings,
 )
+from launch_safe.protocol import variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import DistributedFlags, Request
 from launch_safe.util.messages import warn
@@ -33,6 +35,8 @@ _FOR_OTHER_HOSTS = ("launcher_args", "venv_script")
 _STARTERS = ("pdsh", "openmpi", "mpich", "impi", "mvapich", "slurm")
 # A shell reads the lines of `.deepspeed_env`, so a value may have quotes and a comment.
 _VALUE = re.compile(r"""^(?:(["'])(.*?)\1|(.*?))(?:\s+#.*)?$""")
+# Before the name of a variable of that file which describes one host, on its way there.
+_ON_EACH_HOST = variables.PRIVATE_PREFIX + "EXPORT_"
 
 Hosts = dict[str, list[int]]  # the devices of each
 
@@ -64,6 +68,7 @@ def read(words: list[str]) -> OtherLauncher:
     hosts: Hosts = {}
     slots: list[int] | None = None
     if started and started.slots:
+        _export_on_this_host()
         slots = started.slots[started.node or (task and task.task) or 0]
     elif has_file or is_filtered or not (task or cluster.scheduler(os.environ).job_id()):
         hosts = _choose(runner, args, has_file)
@@ -135,13 +140,29 @@ def _place(hosts: list[str], task: int) -> int:
     return short.index(own) if own in short else task % len(hosts)
 
 
+def _export_on_this_host() -> None:
+    env = os.environ
+    for name in [name for name in env if name.startswith(_ON_EACH_HOST)]:
+        value = re.sub(r"\$(HOSTNAME\b|\{HOSTNAME\})", socket.gethostname(), env.pop(name))
+        env[name.removeprefix(_ON_EACH_HOST)] = os.path.expandvars(value)
+
+
 def _export(args: argparse.Namespace) -> None:
     """Set what DeepSpeed exports to the hosts of a job that it starts from a hostfile."""
     env = os.environ
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getcwd(), env.get("PYTHONPATH"))))
     for name, value in remote_start.deepspeed_env_files().items():
         if (name := name.removeprefix("export ").strip()).isidentifier():
-            env[name] = os.path.expandvars(_VALUE.sub(r"\2\3", value.strip(), count=1))
+            value = _VALUE.sub(r"\2\3", value.strip(), count=1)
+            if "$(" in value or "`" in value:
+                raise LaunchError(
+                    f"{name} in .deepspeed_env runs a command, and launch-safe starts no shell "
+                    "for it. Write its value, in which $HOSTNAME and other variables work."
+                )
+            if "HOSTNAME" in value or not commands.carried({name: value}):
+                env[_ON_EACH_HOST + name] = value
+            else:
+                env[name] = os.path.expandvars(value)
         elif not name.startswith("#"):
             warn(f"{name!r:.80} in .deepspeed_env is no variable's name, and is left out.")
     if port := getattr(args, "ssh_port", None):

@@ -111,7 +111,9 @@ class Steering:
             is_stopping = self._shared.control.stop or self._first.stop
             if is_stopping or not (self._token and self._first.plain_sigint):
                 return None
+            self._shared.control.is_unasked = True
             ticket = self._take(secrets.token_hex(8), Order.SAVE)
+            self._shared.control.is_unasked = ticket.is_pending
             return ticket if ticket.is_pending else None
 
     def follow(self) -> None:
@@ -129,6 +131,7 @@ class Steering:
             Loop(first.loop),
             first.own_loop,
             first.stops_at_save,
+            has_saved=bool(self._commits),
             has_trained=bool(first.call),
             phase=first.phase,
             is_stopping=bool(first.stop),

@@ -19,6 +19,7 @@ class JobView:
     loop: Loop = Loop.NONE
     own_loop: bool = False
     stops_at_save: bool = False
+    has_saved: bool = False  # in this attempt
     has_trained: bool = False  # a `train()` has begun
     phase: Phase = Phase.RUNNING
     is_stopping: bool = False  # the ranks have agreed to stop
@@ -55,7 +56,7 @@ def _obstacle(order: Order, job: JobView) -> str | None:
         return "launch-safe knows no way to save and resume this script's own loop"
     if job.has_trained:
         return "it is before the first step of a train(), or after the last"
-    return "it is not training yet: neither a Trainer nor a loop has ended a step"
+    return "it is not training yet, or its script has neither a Trainer nor an Accelerate loop"
 
 
 def outlook(order: Order, job: JobView) -> str:
@@ -67,6 +68,8 @@ def outlook(order: Order, job: JobView) -> str:
         return "the job stops at the script's next call of should_stop()"
     if job.loop != Loop.TRAINER:
         at_save = "the job stops at the script's next save"
+        if not job.has_saved:
+            at_save += f". It has made none in this attempt, and may never. {TO_END}"
         return at_save if job.stops_at_save else "the training has ended, and the script goes on"
     if job.phase == Phase.EVALUATING:
         return f"the job {deed} after its evaluation"

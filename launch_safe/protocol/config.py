@@ -119,5 +119,10 @@ def _parse(text: str) -> RankConfig:
     return codec.loads(RankConfig, text)
 
 
+def time_to_end(span: float) -> float:
+    """Return the seconds that a job of `span` seconds keeps, to end and requeue itself."""
+    return min(max(span / 50, 10), 60)
+
+
 def is_later_attempt() -> bool:
     return os.environ.get(variables.ATTEMPT, "0") != "0"

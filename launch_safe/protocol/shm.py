@@ -129,6 +129,7 @@ class Control(ctypes.Structure):
         ("ending", ctypes.c_bool),  # the attempt is over, so SIGTERM must end the rank
         ("shares_terminal", ctypes.c_bool),  # a Ctrl-C reaches the rank as well as the launcher
         ("delays_sigint", ctypes.c_bool),  # the launcher has answered one with a save
+        ("is_unasked", ctypes.c_bool),  # so that save must delete and publish nothing
         ("save", ctypes.c_int64),  # rises with each order to save; 0 if none is pending
     )
 
@@ -165,7 +166,7 @@ class NodeState:
 
     def reset(self, ranks: list[int]) -> None:
         """Give each rank a clean state, for a new attempt."""
-        self.control.ending, self.control.save = False, 0
+        self.control.ending, self.control.is_unasked, self.control.save = False, False, 0
         for rank in ranks:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.folder, f"{_STATE_FILE}{rank}"))

@@ -154,7 +154,7 @@ class Loop:
                 )
             return 0
         left = (deadline or math.inf) - time.time()
-        margin = told.save_before or stop.time_to_end(deadline - told.started)
+        margin = told.save_before or config.time_to_end(deadline - told.started)
         to_go = self.steps - self.step if self.steps else None
         if reason := self._times.decide(request, left, margin, to_go):
             text = f"{shm.REASONS[reason]}: stopping after the script's save of step {self.step}"

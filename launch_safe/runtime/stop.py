@@ -25,8 +25,9 @@ from launch_safe.protocol.shm import Loop, StopReason
 from launch_safe.runtime import context
 from launch_safe.util.polling import poll
 
-# The actions that are no `StopReason`: save and continue; raise the error of a background save.
-SAVE, RAISE = -1, -2
+# The actions that are no `StopReason`: save and continue; raise the error of a background save;
+# save for Ctrl-C, whose user may be ending a training that has gone wrong.
+SAVE, RAISE, SAVE_APART = -1, -2, -3
 _REASONS = {signal.SIGUSR1: StopReason.ASKED, signal.SIGTERM: StopReason.TERMINATED}
 # Until a save has been timed: weights and Adam's state, written to a busy network file system.
 _BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6
@@ -40,11 +41,6 @@ _in_background = False
 
 class Stopped(SystemExit):
     """The training is saved, and resumes in a later attempt."""
-
-
-def time_to_end(span: float) -> float:
-    """Return the seconds that a job of `span` seconds keeps, to end and requeue itself."""
-    return min(max(span / 50, 10), 60)
 
 
 @dataclass
@@ -64,7 +60,7 @@ class DeadlineEstimator:
         """The time to keep for a save, and for the job to end and requeue itself."""
         guess = min(self.parameters * _BYTES_PER_PARAMETER / _BYTES_PER_SECOND, self.span / 4)
         save = (self.longest_save or guess) * (1.5 + self.in_background)
-        return self.save_before or save + time_to_end(self.span)
+        return self.save_before or save + config.time_to_end(self.span)
 
     def decide(
         self,

@@ -8,12 +8,13 @@ unless that is a flag too.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from launch_safe.cluster.slurm import unbind_gpus
-from launch_safe.protocol import variables
+from launch_safe.protocol import other_commands, variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
 from launch_safe.topology.hosts import expand_hostlist, number_in
@@ -26,9 +27,10 @@ TASK_COUNTS = (
 _TASK_VARIABLES = ("SLURM_NPROCS", *(f"SLURM_{n.upper().replace('-', '_')}" for n in TASK_COUNTS))
 _PLACES = {"het-group", "nodes", "nodelist", "nodefile", *TASK_COUNTS}
 # Launcher flags with which a task relies on seeing only its own GPU. argparse takes abbreviations.
-_NEEDS_BINDING = re.compile(
-    r"--(num[-_][pm]\w*|num_nodes|nnodes)[= ](1:)?1(?![\w:])|--gpu[-_]i|--standalone"
-)
+_NEEDS_BINDING = re.compile(r"--num[-_][pm]\w*[= ]1\b|--gpu[-_]i")
+_ONE_NODE = re.compile(
+    r"--(num_nodes|nnodes)[= ](1:)?1(?![\w:])|--standalone\b"
+)  # other launchers'
 
 # The flags that the wrappers look for, and the shorter ones that would pass for abbreviations.
 _VALUED = """array begin chdir comment container container-image container-name cpus-per-gpu
@@ -143,12 +145,18 @@ def step_flags(components: Components, env: Environment, launcher: Sequence[str]
         if "jobid" in given and given["jobid"] != env.get("SLURM_JOB_ID"):
             shape = {name: env[name] for name in ("PATH", "SLURM_CONF") if name in env}
         added = _tasks(given, shape) + _cpus(given, shape)
-        if launcher and not _NEEDS_BINDING.search(" ".join(launcher)):
+        if launcher and not _needs_binding(launcher):
             added += unbind_gpus(given, shape)
         if "kill-on-bad-exit" not in given and "SLURM_KILL_BAD_EXIT" not in env:
             added.append("--kill-on-bad-exit=1")
         words += [":", *words_of([flags]), *added, *_export(given, env)]
     return words[1:]
+
+
+def _needs_binding(words: Sequence[str]) -> bool:
+    head = list(itertools.takewhile(lambda word: not word.endswith(".py"), words))
+    is_one_node = any(map(other_commands.is_named, head)) and _ONE_NODE.search(" ".join(head))
+    return bool(is_one_node or _NEEDS_BINDING.search(" ".join(words)))
 
 
 def in_container(components: Components, env: Environment) -> bool:

@@ -79,6 +79,23 @@ def test_the_first_saves_and_then_reaches_the_script(local, terminal, flags):
 
 
 @MATRIX
+def test_a_training_that_has_diverged_shows_it_and_keeps_its_last_sound_checkpoint(local, terminal):
+    job = terminal("launch-safe --num_processes 1 $S/steered.py diverges")
+    until(lambda: "NaN" in local.run("launch-safe status", None).text)
+    job.ctrl_c_after("stepping")
+    assert job.wait() == 130
+    assert len(checkpoints(local)) == 2 and (local.folder / "out/checkpoint-1").exists()
+
+
+@MATRIX
+def test_a_job_whose_reader_dies_of_it_gets_it_at_once(local, terminal):
+    job = terminal("launch-safe --num_processes 1 $S/steered.py catches | cat")
+    job.ctrl_c_after("stepping")
+    until(lambda: job.text and (local.folder / "interrupted/config.json").exists())
+    assert OFFER not in job.text
+
+
+@MATRIX
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_second_ends_the_job_at_once(local, terminal, ranks):
     job = terminal(f"launch-safe --num_processes {ranks} $S/steered.py stuck")

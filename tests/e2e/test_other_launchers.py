@@ -122,6 +122,7 @@ def test_torchrun_typed_on_each_host(site, flags):
 def test_deepspeed_starts_the_hosts_with_its_variable_file(site):
     site.write("hosts", HOSTS)
     site.write(".deepspeed_env", 'RATE=new  # checked\r\nexport WORDS="a b"\r\nMORE=$BASE:y\r\n')
+    site.run("printf 'TMPDIR=/var/tmp\\nCACHE=/c/$HOSTNAME\\n' >> .deepspeed_env")
     site.run("RATE=old BASE=x launch-safe deepspeed -H hosts -e n1@n3:0 $S/report.py 'x y'")
     assert places(site) == "n2:0/3/0 n2:1/3/1 n3:2/3/0"
     records = site.records()
@@ -129,6 +130,10 @@ def test_deepspeed_starts_the_hosts_with_its_variable_file(site):
     assert [r["argv"][1:] for r in records] == [[f"--local_rank={n}", "x y"] for n in (0, 1, 0)]
     for record in records:
         assert [record["env"][name] for name in ("RATE", "WORDS", "MORE")] == ["new", "a b", "x:y"]
+        assert (record["env"]["TMPDIR"], record["env"]["CACHE"]) == (
+            "/var/tmp",
+            f"/c/{record['host']}",
+        )
         assert str(site.folder) in record["path"]
 
 

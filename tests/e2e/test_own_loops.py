@@ -1,7 +1,9 @@
 """Hand-written Accelerate loops, unedited, through stops, crashes and restarts."""
 
+import re
+
 import pytest
-from harness import in_matrix, shared_job, stack
+from harness import in_matrix, shared_job, stack, until
 from loops import OWN, USUAL, add_own, attempts, held, starts, weights
 
 ONE, TWO = "launch-safe --num_processes 1", "launch-safe --num_processes 2"
@@ -204,6 +206,20 @@ def test_a_script_with_no_known_way_to_resume_is_not_stopped(local):
     result = local.run(f"{ONE} --stop-after 1s {OWN} --output_dir out --at 2:USR1")
     assert len(result.lines("no way is known to resume this script")) == 1
     assert held(local) == ["checkpoint-12"]
+
+
+@matrix
+@pytest.mark.parametrize("launcher", [TWO, "launch-safe torchrun --nproc_per_node 2"])
+def test_it_is_seen_and_stopped_from_outside(local, launcher):
+    script = f"{USUAL} --output_dir out --max_train_steps 1000 --sleep 0.3 --habit alone"
+    job = local.start(f"{launcher} {script}")
+    until(
+        lambda: re.search(r"step \d+ of 1000 .* loss ", local.run("launch-safe status", None).text)
+    )
+    assert local.run("launch-safe save", 1).lines("saves only when its own code does")
+    path = local.run("launch-safe stop 2>/dev/null").text.strip()
+    job.wait(143)
+    assert [str(local.folder / "out" / name) for name in held(local)] == [path]
 
 
 @matrix

@@ -139,3 +139,8 @@ def test_separate_jobs_keep_their_own_gpus(flags, keeps):
     with mock.patch.object(srun, "unbind_gpus", return_value=["--gpu-bind=none"]):
         added = srun.step_flags([[]], {}, ["torchrun", *flags.split(), "train.py"])
     assert ("--gpu-bind=none" not in added) == keeps
+
+
+def test_a_scripts_own_count_of_nodes_keeps_no_binding():
+    with mock.patch.object(srun, "unbind_gpus", return_value=["--gpu-bind=none"]):
+        assert "--gpu-bind=none" in srun.step_flags([[]], {}, ["train.py", "--num_nodes", "1"])

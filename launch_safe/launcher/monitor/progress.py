@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from launch_safe.protocol import events
 from launch_safe.protocol.attempt import TrainingStatus
+from launch_safe.protocol.config import time_to_end
 from launch_safe.protocol.shm import Phase, RankState
 
 _LONGEST_INTERVAL = 60.0
@@ -109,6 +110,6 @@ class ProgressWatch:
         if left is not None and self._began is not None:
             span = left + time.monotonic() - self._began + self._elapsed
             # About the margin that the ranks keep, which only they know exactly.
-            margin = save_before or 1.5 * longest_save + min(max(span / 50, 10), 60)
+            margin = save_before or 1.5 * longest_save + time_to_end(span)
             needed = requeues_needed(to_finish, left, span, margin)
         return replace(found, time_to_finish=to_finish, requeues_needed=needed)

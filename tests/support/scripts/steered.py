@@ -32,6 +32,12 @@ class Pace(TrainerCallback):
             time.sleep(0.1)
         time.sleep(0 if os.path.exists("hurry") else 0.4)
 
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if "diverges" in PLANTS and state.global_step == 1:
+            control.should_save = True
+        if "diverges" in PLANTS and state.global_step == 2:
+            next(model.parameters()).data.fill_(float("nan"))
+
 
 class Stuck(Trainer):
     """Its saves wait for the file `go-on`."""
@@ -54,6 +60,8 @@ def train(folder, callbacks):
     more = {"save_strategy": "no", "dataloader_num_workers": int("worker" in PLANTS)}
     if "weights" in PLANTS:
         more |= {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
+    if "diverges" in PLANTS:
+        more |= {"save_total_limit": 1, "logging_steps": 1}
     args = TrainingArguments(folder, max_steps=200, per_device_train_batch_size=1, **common, **more)
     kind = Stuck if "stuck" in PLANTS else Unguarded if "unguarded" in PLANTS else Trainer
     if "search" in PLANTS:
