@@ -4,14 +4,13 @@ import argparse
 import contextlib
 import math
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from launch_safe.guards import GUARDS
 from launch_safe.launcher.command import DEFAULT_HANG_WARNING, DEFAULT_JOIN_TIMEOUT, Options
-from launch_safe.protocol import variables
+from launch_safe.protocol import resume_words, variables
 from launch_safe.protocol.exit_codes import LaunchError
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -82,13 +81,6 @@ def _guards(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_one_of(name, *GUARDS, "all") for name in names if name))
 
 
-def _words(text: str) -> tuple[str, ...]:
-    words = tuple(shlex.split(text))
-    if other := re.search(r"\{(?!checkpoint\})\w*\}", text):
-        raise ValueError(f"write {{checkpoint}} for the path, and not {other[0]}")
-    return words
-
-
 @dataclass(frozen=True)
 class Flag:
     name: str
@@ -104,7 +96,7 @@ class Flag:
 METAVARS: dict[object, str] = {
     **{above_zero: "SECONDS", _duration: "DURATION", _count: "N", _guards: "NAME", str: "DIR"},
     **{_via: "direct|accelerate", _auto_or_switch: "auto|true|false", _auto_on_off: "auto|on|off"},
-    _words: "WORDS",
+    resume_words.split: "WORDS",
 }
 FLAGS = (
     Flag("dry_run", _switch, "print the plan and start no rank"),
@@ -154,7 +146,7 @@ FLAGS = (
     Flag("resume", _switch, "resume from the newest checkpoint in the output folder"),
     Flag(
         "resume_args",
-        _words,
+        resume_words.split,
         "the script's own option to resume a hand-written loop, such as '--from {checkpoint}'",
     ),
     Flag(
@@ -197,7 +189,7 @@ def read(args: argparse.Namespace, env: Mapping[str, str]) -> Options:
         try:
             values[flag.name] = flag.read(text.strip())
         except ValueError as error:
-            raise LaunchError(f"{source} is {text!r}: {error}.") from None
+            raise LaunchError(f"{source} is {text.strip()!r}: {error}.") from None
     off = set(values.get("no_guard", ()))
     options = Options(**values, guards=[name for name in GUARDS if not {name, "all"} & off])
     if args.our_json and not options.dry_run:

@@ -131,6 +131,8 @@ def _steer(folder: Path, order: Order, is_named: bool) -> Reply:
         return _in_queue(folder, order, job, is_named)
     if replies.token:
         return _failed(f"{_NO_ANSWER}. The request is withdrawn")
+    if _history(folder).finished:
+        return _failed("the job is not running: it has finished")
     later = ". If it is between two attempts, try again or use scancel" * (not replies.for_good)
     return _failed(f"the job is not running{later}")
 

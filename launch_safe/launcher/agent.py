@@ -16,7 +16,6 @@ from launch_safe.launcher import (
     accelerate_cli,
     machine,
     output,
-    resume_args,
     signals,
     summary,
     worker_spec,
@@ -37,7 +36,7 @@ from launch_safe.launcher.rendezvous.join import join
 from launch_safe.launcher.save_writer import SaveWriter
 from launch_safe.launcher.supervisor import Supervisor
 from launch_safe.launcher.worker_spec import WorkerSpecs
-from launch_safe.protocol import variables
+from launch_safe.protocol import resume_words, variables
 from launch_safe.protocol.attempt import AttemptResult, NodeReport, RestartDecision
 from launch_safe.protocol.config import RankConfig
 from launch_safe.protocol.exit_codes import EXIT_ORDERED
@@ -309,7 +308,7 @@ class _Attempts:
             checkpoint = broadcast(
                 self._rendezvous, LOOP_CHECKPOINT.of(restart), lambda: checkpoint
             )
-        words = resume_args.filled(run.resume_words, checkpoint) if checkpoint else []
+        words = resume_words.filled(run.resume_words, checkpoint) if checkpoint else []
         if words and self._coordinator:
             say(f"resuming from {checkpoint}: the script gets {shlex.join(words)}")
         return words

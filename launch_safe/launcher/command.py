@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from launch_safe.protocol import other_commands
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Request
+from launch_safe.protocol.resume_words import PLACEHOLDER
 
 DEFAULT_JOIN_TIMEOUT = 900.0
 DEFAULT_HANG_WARNING = 300.0
@@ -22,6 +23,8 @@ _HINTS = {
     "launch": "launch-safe stands for both words of `accelerate launch`: leave `launch` out.",
     **dict.fromkeys(("python", "python3"), "Name the script alone: launch-safe runs Python."),
     "accelerate": "launch-safe takes that one's place.",
+    PLACEHOLDER: "Quote the words of --resume-args together.",
+    **dict.fromkeys(("status", "report", "runs", "logs", "save", "stop"), "Put that word first."),
 }
 
 

@@ -201,6 +201,8 @@ class Coordinator:
         if with_stacks:
             groups = hangs.group_by_stack(statuses, self._receiver.stacks())
             stacks = f"{hangs.stack_lines(groups)}\n{hangs.summary_line(groups)}".strip()
+        fresh = {each.rank: each for each in self._ranks.statuses()}  # as the training's step is
+        statuses = [fresh.get(each.rank, each) for each in statuses]
         rows = tuple(
             StatusRow(
                 each.rank, each.host, each.state, each.phase, each.step if each.has_steps else None

@@ -125,7 +125,10 @@ def no_requeue_after_loss(history: History, options: Options, job: JobInfo | Non
 def _resume_advice(history: History) -> str:
     commit = history.last_commit
     if commit and commit in history.loop_commits:
-        return f"to resume, run it again with --resume, or have the script load {commit.path}"
+        return (
+            f"to resume, have the script load {commit.path}. --resume does that through its "
+            "--resume_from_checkpoint, or through the option that you name in --resume-args"
+        )
     if not commit or not commit.call:
         return "to resume, run the script again and have it load what it saved"
     folder = os.path.dirname(commit.path)

@@ -14,13 +14,13 @@ from launch_safe.checkpoint.resume import skip_warning
 from launch_safe.launcher.command import Command
 from launch_safe.protocol.config import LoopHistory
 from launch_safe.protocol.rendezvous import RunIdentity
+from launch_safe.protocol.resume_words import PLACEHOLDER
 from launch_safe.runs import state_folder
 from launch_safe.runs.history import History
 from launch_safe.util import fs
-from launch_safe.util.messages import say
+from launch_safe.util.messages import say, warn
 from launch_safe.util.paths import absolute
 
-PLACEHOLDER = "{checkpoint}"
 _USUAL = "--resume_from_checkpoint"
 _MOST_RUNS, _FIRST_PLAN = 100, 1 << 16  # The latter is in bytes.
 _NEEDED_GUARDS = {"loop", "checkpoint", "resume"}
@@ -36,13 +36,18 @@ def words_for(command: Command) -> tuple[str, ...] | None:
     options, script = command.options, command.script[0]
     if not _NEEDED_GUARDS.issubset(options.guards):
         return None
-    if options.resume_args is not None:
-        return options.resume_args
     path = Path(script.replace(".", "/") + ".py" if command.args.module else script)
     with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
-        if path.is_file() and not command.args.no_python and has_usual_option(path.read_bytes()):
+        source = path.read_bytes() if path.is_file() and not command.args.no_python else b""
+        if options.resume_args is None and has_usual_option(source):
             return _USUAL, PLACEHOLDER
-    return None
+        flags = (word.partition("=")[0] for word in options.resume_args or () if word[:2] == "--")
+        unknown = [flag for flag in flags if os.fsencode(flag) not in source]
+        if unknown and b".add_argument(" in source:
+            warn(
+                f"--resume-args has {unknown[0]}, which is not in {script}. Check that it takes it."
+            )
+    return options.resume_args
 
 
 def has_usual_option(source: bytes) -> bool:
@@ -62,10 +67,6 @@ def _takes_no_path(keyword: ast.keyword) -> bool:
     if keyword.arg == "type":
         return not ast.unparse(keyword.value).endswith(("str", "Path"))
     return keyword.arg in ("action", "choices")
-
-
-def filled(words: Sequence[str], checkpoint: str) -> list[str]:
-    return [word.replace(PLACEHOLDER, checkpoint) for word in words]
 
 
 def named_folders(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:

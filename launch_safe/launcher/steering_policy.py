@@ -9,6 +9,7 @@ from launch_safe.protocol.shm import Loop, Phase
 from launch_safe.protocol.steering import Order, Progress, Reply
 
 TO_END = "To end it without a save, use scancel or kill"
+_OWN_SAVES = "this script saves only when its own code does. `launch-safe stop` waits for that"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class JobView:
 def decide(order: Order, job: JobView) -> Reply:
     """Refuse an order, or say what it waits for."""
     if obstacle := _obstacle(order, job):
-        advice = f". {TO_END}" if order == Order.STOP or job.own_loop else ""
+        advice = f". {TO_END}" if order == Order.STOP else ""
         return Reply(Progress.FAILED, f"the job cannot {order}: {obstacle}{advice}")
     return Reply(Progress.PENDING, outlook(order, job))
 
@@ -51,12 +52,12 @@ def _obstacle(order: Order, job: JobView) -> str | None:
     if job.loop == Loop.SEARCH:
         return "it runs a hyperparameter search, which cannot be resumed"
     if job.loop == Loop.SHOULD_STOP or job.stops_at_save:
-        return "this script saves only when its own code does" if order == Order.SAVE else None
+        return _OWN_SAVES if order == Order.SAVE else None
     if job.own_loop:
-        return "launch-safe knows no way to save and resume this script's own loop"
+        return "no way is known to resume this script's own loop: launch it with --resume-args"
     if job.has_trained:
         return "it is before the first step of a train(), or after the last"
-    return "it is not training yet, or its script has neither a Trainer nor an Accelerate loop"
+    return "it is not training yet, so try again shortly; or it has no Trainer or Accelerate loop"
 
 
 def outlook(order: Order, job: JobView) -> str:

@@ -19,16 +19,12 @@ from pathlib import Path
 from launch_safe.checkpoint import files
 from launch_safe.distributed.group import Group
 from launch_safe.protocol import config, events, reports, shm, training, variables
+from launch_safe.protocol.resume_words import HOW_TO_GIVE
 from launch_safe.protocol.shm import Phase, StopReason
 from launch_safe.runtime import background, stop
 from launch_safe.runtime.last_checkpoint import LastCheckpoint
 from launch_safe.util import fs
 from launch_safe.util.messages import duration, say, say_once
-
-HOW_TO_RESUME = (
-    "Name the script's own option for that, as in --resume-args '--from {checkpoint}', or pass "
-    "--resume-args '' if it finds its checkpoints itself."
-)
 
 
 def stop_may_come() -> bool:
@@ -150,7 +146,7 @@ class Loop:
             if stop_may_come():
                 say_once(
                     "warning: no way is known to resume this script from its checkpoints, so it is "
-                    f"not stopped for a time limit or a signal. {HOW_TO_RESUME}"
+                    f"not stopped for a time limit or a signal. {HOW_TO_GIVE}."
                 )
             return 0
         left = (deadline or math.inf) - time.time()

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from launch_safe.protocol import other_commands, variables
+from launch_safe.protocol import other_commands, resume_words, variables
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.plan import Environment
 from launch_safe.topology.hosts import number_in
@@ -74,6 +74,10 @@ def read(words: Sequence[str], env: Environment) -> Limits:
             raise LaunchError(f"{source} is {text!r}: use a whole number, {least} or more.")
         return number
 
+    try:
+        resume_words.split(given.get("--resume-args", ""))
+    except ValueError as error:
+        raise LaunchError(f"--resume-args is {given['--resume-args']!r}: {error}.") from None
     asked = env.get(variables.PREFIX + "REQUEUE", "").strip().lower() in ("1", "true", "yes", "on")
     limits = Limits(
         spare_nodes=count("--spare-nodes"),

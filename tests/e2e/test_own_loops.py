@@ -124,6 +124,19 @@ def test_resume_args_take_a_path_with_any_characters(local, how):
     assert starts(local) == [0, 4]
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sbatch --dry-run -- --resume-args '--from {ckpt}'", "write {checkpoint} for the path"),
+        ("sbatch --dry-run -- --resume-args '--from \"x'", "No closing quotation"),
+        in_matrix("--resume-args --from {checkpoint}", "Quote the words"),
+        in_matrix("--resume-args '--load {checkpoint}'", "has --load, which is not in"),
+    ],
+)
+def test_a_mistake_in_resume_args_is_told_at_the_start(local, line, message):
+    assert local.run(f"launch-safe {line} {USUAL} --output_dir out", None).lines(message)
+
+
 @matrix
 def test_words_that_the_script_ignores_end_the_job(local):
     script = f"{USUAL} --output_dir out --at 6:crash --habit ignores-option"

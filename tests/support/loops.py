@@ -11,7 +11,7 @@ OWN = "own.py"  # the same with `--from`, an option that launch-safe cannot know
 
 def add_own(site, asks=False):
     source = (SCRIPTS / "own_loop.py").read_text().replace("resume_from_checkpoint", "from")
-    call = "import launch_safe; launch_safe.should_stop()" if asks else ""
+    call = "import launch_safe; launch_safe.should_stop()" if asks else "should_stop = False"
     site.write(OWN, source.replace("# A copy asks here.", call))
 
 

@@ -25,7 +25,7 @@ OWN_CODE = "no: saves only when its own code does"
         ({"has_trained": True}, "no: after the last", "no: after the last"),
         ({"loop": Loop.SEARCH}, "no: hyperparameter search", "no: hyperparameter search"),
         (OWN | {"stops_at_save": True}, OWN_CODE, "yes: at the script's next save"),
-        (OWN, "no: scancel or kill", "no: scancel or kill"),
+        (OWN, "no: --resume-args", "no: scancel or kill"),
         (OWN | {"loop": Loop.SHOULD_STOP}, OWN_CODE, "yes: next call of should_stop()"),
         ({"loop": Loop.SHOULD_STOP}, OWN_CODE, "yes: next call of should_stop()"),
     ],

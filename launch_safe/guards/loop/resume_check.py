@@ -9,12 +9,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import launch_safe
 from launch_safe.checkpoint import files, loop_checkpoints, manifest
 from launch_safe.guards.loop import verify
 from launch_safe.protocol import config, variables
+from launch_safe.protocol.resume_words import HOW_TO_GIVE
 from launch_safe.runtime import context
 from launch_safe.runtime.last_checkpoint import path_of
-from launch_safe.runtime.loop import HOW_TO_RESUME
 from launch_safe.util.messages import say_once
 
 
@@ -25,7 +26,7 @@ class NotResumed(BaseException):
 
 
 class ResumeCheck:
-    """The lead's search is known to rank 0 alone, so that rank checks."""
+    """Rank 0 checks: it has the lead's search, and may be alone in reading the files."""
 
     def __init__(self) -> None:
         told = config.current()
@@ -33,6 +34,7 @@ class ResumeCheck:
         self._is_due = variables.guard_is_on("resume") and (
             told.resume or config.is_later_attempt()
         )
+        self._is_due &= not told.job or os.environ.get("RANK") == "0"
         self._loaded: Path | None = None
         self._loaded_own = self._has_read = self._has_state = False
         self._error: NotResumed | None = None
@@ -99,7 +101,9 @@ class ResumeCheck:
         if may_have or (accelerator and verify.has_weights_of(accelerator, saved)):
             say_once(
                 f"warning: {saved} is from an earlier attempt, and the script has not called "
-                "load_state(). Unless it has resumed in its own way, it starts again at step 0."
+                "load_state(). Unless it has resumed in its own way, it starts again at step 0. "
+                + f"{HOW_TO_GIVE}."
+                * (not config.current().can_resume_loop)
             )
             return True
         if self._earlier.had_finished:
@@ -115,7 +119,7 @@ class ResumeCheck:
                 f"this run has saved {saved}, which is gone, and the script would start again at "
                 f"step 0. Restore it, or run on the nodes that have it. {start_again}"
             )
-        fix = HOW_TO_RESUME
+        fix = f"{HOW_TO_GIVE}."
         if not self._earlier.checkpoint and self._earlier.lost:
             fix = f"No whole checkpoint is left: see `launch-safe checkpoints {saved.parent}`."
         elif not self._earlier.checkpoint:
@@ -138,4 +142,11 @@ def steps_taken(optimizers: list[Any]) -> int:
 
 def _calls_should_stop() -> bool:
     """Look ahead in the loop's code: it asks only after its first step."""
-    return any("should_stop" in frame.f_code.co_names for frame, _ in traceback.walk_stack(None))
+    for frame, _ in traceback.walk_stack(None):
+        names, is_ours = (
+            frame.f_code.co_names,
+            frame.f_globals.get("should_stop") is launch_safe.should_stop,
+        )
+        if "should_stop" in names and (is_ours or "launch_safe" in names):
+            return True
+    return False
