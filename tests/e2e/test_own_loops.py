@@ -120,7 +120,8 @@ def test_a_script_that_tidies_up_finds_its_folder_empty(local):
 def test_resume_args_take_a_path_with_any_characters(local, how):
     add_own(local)
     script = f"""{OWN} --output_dir "a b'{{checkpoint}}/out" --at 6:crash"""
-    local.run(f"{TWO} {how} --max_restarts 1 --resume-args --from={{checkpoint}} {script}")
+    result = local.run(f"{TWO} {how} --max_restarts 1 --resume-args --from={{checkpoint}} {script}")
+    assert not result.lines("--preload is off")
     assert starts(local) == [0, 4]
 
 

@@ -33,6 +33,7 @@ _LOSS_INTERVAL = 2.0  # To read a loss waits for the GPU.
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|step[-_]?)([0-9]+)")
 
 _follower: Follower | None = None
+_arguments: list[Any] = []  # the last that argparse has read, if they have `max_train_steps`
 
 
 def current() -> Follower | None:
@@ -44,7 +45,7 @@ class Follower:
     """Tells the `Loop` what the script does with its Accelerator."""
 
     def __init__(self) -> None:
-        self.loop, self.arguments = Loop(), list[Any]()
+        self.loop = Loop()
         self._check, self._differences = ResumeCheck(), list[verify.Load]()
         self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
         self._accelerator: Any = None  # from a backward pass until the loop has begun
@@ -72,7 +73,7 @@ class Follower:
                 self._differences.pop().report()
             if (step := self._check.before_first_step(accelerator, optimizer)) is not None:
                 loop.step = step
-            known = (getattr(each, "max_train_steps", None) for each in self.arguments)
+            known = (getattr(each, "max_train_steps", None) for each in _arguments)
             loop.steps = next((n for n in known if type(n) is int and 0 < n < 1 << 62), 0)
             loop.begin()
 
@@ -168,7 +169,6 @@ def _leave_training() -> None:
     "GradientState._add_dataloader GradientState._remove_dataloader",
 )
 def follow_loop(module: Any) -> None:
-    global _follower
     is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
     # torch.compile would otherwise trace these, and compile again at each new step number. Only
     # `backward` breaks its graph anyway, so the other wrappers do nothing while it traces.
@@ -204,8 +204,13 @@ def follow_loop(module: Any) -> None:
     def _parse(call: Call) -> Any:
         """Keep the script's settings: they often say at which step it ends."""
         result = call()
-        if _follower and hasattr(result[0], "max_train_steps"):
-            _follower.arguments[:] = [result[0]]
+        if hasattr(result[0], "max_train_steps"):
+            _arguments[:] = [result[0]]
         return result
 
-    _follower = Follower()
+    @wraps(module.Accelerator, "__init__")
+    def _init(call: Call) -> Any:
+        """Begin here, and not at the import, which --preload makes for all ranks and attempts."""
+        global _follower
+        _follower = _follower or Follower()
+        return call()
