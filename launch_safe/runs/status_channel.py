@@ -12,6 +12,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,12 +38,16 @@ def is_open(folder: Path) -> bool:
 
 
 def ask(folder: Path, stacks: bool, timeout: float) -> JobStatus | None:
-    """Return the job's status, or None if it does not answer."""
+    """Return the job's status, or None if it does not answer.
+
+    The job answers once a second, so all who wait take the next answer, whoever has asked for it.
+    """
     own, deadline = StatusRequest(secrets.token_hex(8), stacks), time.monotonic() + timeout
+    old = _read(StatusReply, folder / _REPLY)
     while time.monotonic() < deadline and (folder / _REQUEST).exists():
         reply = _read(StatusReply, folder / _REPLY)
-        if reply and reply.id == own.id:
-            return reply.status
+        if reply and (reply.id == own.id or not (stacks or reply == old)):
+            return reply.status if stacks else replace(reply.status, stacks=None)
         ahead = _read(StatusRequest, folder / _REQUEST)
         if not ahead or (reply and reply.id == ahead.id):
             (folder / _REQUEST).write_text(codec.dumps(own))

@@ -18,10 +18,11 @@ def requeued(site, version):
         site.use(stack(version))
     script = f"{USUAL} --max_train_steps 16 --habit alone --habit extra-file"
     faults = "--at 2:USR1 --at 7:crash --at 12:kill-in-save"
-    site.run(f"srun -N2 launch-safe {script} --output_dir unbroken")
+    unbroken = site.start(f"{TWO} {script} --output_dir unbroken")
     flags = "--max_restarts 2 --state-dir state/launch-safe"
     site.run(f"launch-safe sbatch -N2 -o log -- {flags} {script} --output_dir out {faults}")
     site.drain()
+    unbroken.wait()
     print(log := (site.folder / "log").read_text())
     return site, log, attempts(site)
 

@@ -1,6 +1,7 @@
 """`launch-safe status` asks a job through files, also a job of an earlier release."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,3 +38,12 @@ def test_stacks_are_a_key_only_if_asked_for(running, capsys, flags, keys):
 def test_reply_of_0_1_0_is_read():
     text = json.dumps({"id": "a", "status": {"ranks": [ROW], "slowest": None, "still_for": 0}})
     assert codec.loads(StatusReply, text).status == JobStatus((StatusRow(**ROW),))
+
+
+def test_many_who_ask_at_once_share_an_answer(tmp_path):
+    server = status_channel.StatusServer(tmp_path, lambda _: JobStatus((StatusRow(**ROW),)))
+    thread = repeat("test.status", server.serve, 1.0)
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: status_channel.ask(tmp_path, False, 4), range(8)))
+    thread.stop()
+    assert all(answers)
