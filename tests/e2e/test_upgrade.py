@@ -34,6 +34,8 @@ def assert_contains(new, old, where):
         assert len(new) == len(old), where
         for number, pair in enumerate(zip(new, old)):
             assert_contains(*pair, f"{where}[{number}]")
+    elif isinstance(old, float):  # The record has milliseconds, and sums round differently.
+        assert new == pytest.approx(old, rel=0, abs=1e-5), where
     else:
         assert new == old, where
 
