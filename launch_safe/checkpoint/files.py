@@ -61,6 +61,10 @@ def scratch_name(purpose: str) -> str:
     return f"{OURS}{purpose}-{secrets.token_hex(6)}"
 
 
+def broken_name(name: str) -> str:
+    return f"_broken-{name}-{secrets.token_hex(3)}"
+
+
 @functools.cache
 def can_delete(folder: Path) -> bool:
     """Return False on a mount that takes new files and refuses to remove them."""

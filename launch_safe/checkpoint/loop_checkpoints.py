@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
 from launch_safe.checkpoint import files, layouts, manifest, staging
+from launch_safe.protocol.checkpoint import Manifest
 from launch_safe.util import fs
 
 # With its own name after it: a checkpoint that the script has deleted, until the next commit.
@@ -27,8 +27,7 @@ def put_back(checkpoint: Path) -> bool:
         if kept_name(checkpoint).exists() and fs.listing(checkpoint):
             staging.recover(checkpoint)
             if not is_state(checkpoint):  # It was made again, for a save that never came.
-                aside = f"_broken-{checkpoint.name}-{secrets.token_hex(3)}"
-                fs.try_rename(checkpoint, checkpoint.with_name(aside))
+                fs.try_rename(checkpoint, checkpoint.with_name(files.broken_name(checkpoint.name)))
         return fs.try_rename(kept_name(checkpoint), checkpoint)
     return False
 
@@ -39,6 +38,10 @@ def is_state(folder: Path) -> bool:
     if record:
         return record.kind == layouts.STATE.kind
     return os.path.isfile(folder / layouts.accelerate.STATE_FILE)
+
+
+def saved_at(checkpoint: Path, record: Manifest | None) -> float:
+    return record.time if record else checkpoint.stat().st_mtime
 
 
 def _subfolders(folder: Path) -> list[Path]:

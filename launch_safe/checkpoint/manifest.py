@@ -99,8 +99,10 @@ def write(path: Path, record: Manifest) -> None:
     }
     training = vars(record.training) if record.training else {}
     data = {"version": VERSION, **vars(record), "files": entries, "training": training}
-    if data.pop("loop") and record.loop:
+    if record.loop:
         data["loop"] = vars(record.loop)
+    else:
+        del data["loop"]
     fs.write(path, json.dumps(data, indent=1) + "\n")
 
 

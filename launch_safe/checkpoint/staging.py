@@ -18,7 +18,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -162,7 +161,7 @@ class Staging:
     def _vacate(self, target: Path, mode: Mode) -> bool:
         if mode is Mode.SWAP:
             return fs.try_rename(target, self.root / files.scratch_name("old"))
-        aside = self.root.parent / f"_broken-{target.name}-{secrets.token_hex(3)}"
+        aside = self.root.parent / files.broken_name(target.name)
         moved = fs.try_rename(target, aside)
         if moved:
             say(f"the old {target} was not usable, and is kept as {aside.name}")

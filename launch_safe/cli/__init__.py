@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.util.messages import say
+from launch_safe.util.paths import is_script
 
 WRAPPERS = ("srun", "mpirun", "sbatch")
 # Each one's module, its function from arguments to an exit code, and the one that makes its parser.
@@ -35,13 +36,9 @@ def main() -> NoReturn:
     argv = sys.argv[1:]
     # A script that has a subcommand's name is still a script, unless a wrapper's `--` follows.
     wraps = "--" in argv and argv[0] in WRAPPERS
-    if wraps or (argv and argv[0] in SUBCOMMANDS and not _is_script(argv[0])):
+    if wraps or (argv and argv[0] in SUBCOMMANDS and not is_script(argv[0])):
         run_subcommand(argv[0], argv[1:])
     run_subcommand(None, argv)
-
-
-def _is_script(word: str) -> bool:
-    return os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))
 
 
 def run_subcommand(name: str | None, argv: list[str]) -> NoReturn:

@@ -18,7 +18,7 @@ from launch_safe.cli.report_text import Report
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.runs import state_folder
 from launch_safe.runs.logs import LogCopier
-from launch_safe.runs.observer import Follower, Observer, Run
+from launch_safe.runs.observer import Observer, Run, RunWatcher
 from launch_safe.util import fs
 from launch_safe.util.messages import counted, listed, say
 from launch_safe.util.threads import run_in_thread
@@ -62,7 +62,7 @@ def _shown(runs: list[Run]) -> list[Run]:
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
     if args.watch:
-        return _watch(Follower(args.job, args.state_dir), args.stacks, args.json)
+        return _watch(RunWatcher(args.job, args.state_dir), args.stacks, args.json)
     shown = _shown(Observer().look(state_folder.find(args.job, args.state_dir), args.stacks))
     if args.json:
         print(_as_json(map(status_text.as_json, shown)))
@@ -71,12 +71,12 @@ def run_status(argv: list[str]) -> int:
     return 0 if shown[0].live else 1
 
 
-def _watch(follower: Follower, stacks: bool, as_json: bool) -> int:
+def _watch(watcher: RunWatcher, stacks: bool, as_json: bool) -> int:
     redraws = sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb" and not as_json
     printed, printed_at = None, -math.inf
     for turn in itertools.count():
-        goes_on = follower.update(stacks)
-        shown, job, clock = _shown(follower.runs), follower.job, time.strftime("%H:%M:%S")
+        goes_on = watcher.update(stacks)
+        shown, job, clock = _shown(watcher.runs), watcher.job, time.strftime("%H:%M:%S")
         waiting = [status_text.of_job(job)] if job and not any(run.job for run in shown) else []
         news = waiting, [status_text.news(run) for run in shown]
         if redraws:
@@ -90,7 +90,7 @@ def _watch(follower: Follower, stacks: bool, as_json: bool) -> int:
         if not goes_on:
             break
         time.sleep(_PAUSE)
-    return 0 if all(run.has_finished for run in follower.runs) else 1
+    return 0 if all(run.has_finished for run in watcher.runs) else 1
 
 
 def _redraw(text: str, is_first: bool) -> None:
@@ -182,20 +182,20 @@ def logs_parser() -> argparse.ArgumentParser:
 
 def run_logs(argv: list[str]) -> int:
     args = logs_parser().parse_args(argv)
-    follower, copier = Follower(args.job, args.state_dir), LogCopier(sys.stdout.buffer)
+    watcher, copier = RunWatcher(args.job, args.state_dir), LogCopier(sys.stdout.buffer)
 
     def copy(is_starting: bool) -> None:
-        for folder, record in follower.records():
+        for folder, record in watcher.records():
             copier.copy(folder.name, record.entries, is_starting)
 
     def until_the_end() -> None:
-        while follower.update():
-            time.sleep(_QUESTION_INTERVAL if follower.folders else _PAUSE)
+        while watcher.update():
+            time.sleep(_QUESTION_INTERVAL if watcher.folders else _PAUSE)
 
     if args.follow:
-        follower.find()
-        if follower.job:
-            say(f"{status_text.of_job(follower.job)}; waiting for launch-safe to start in it")
+        watcher.find()
+        if watcher.job:
+            say(f"{status_text.of_job(watcher.job)}; waiting for launch-safe to start in it")
         end = run_in_thread("logs.questions", until_the_end)  # An answer can take long.
         while not end.done():
             copy(is_starting=True)
@@ -203,9 +203,9 @@ def run_logs(argv: list[str]) -> int:
         end.result()
         time.sleep(_PAUSE)  # The last lines follow the last event.
     else:
-        follower.folders = state_folder.find(args.job, args.state_dir)
+        watcher.folders = state_folder.find(args.job, args.state_dir)
     copy(is_starting=False)
-    records = [record for _, record in follower.records()]
+    records = [record for _, record in watcher.records()]
     if not args.follow and all(record.last and record.last.summary.ending for record in records):
         copier.warn_of_later_writes(record.entries for record in records)
     return 0 if copier.has_found_any else 1

@@ -17,7 +17,7 @@ from launch_safe.cluster.slurm.job import Job
 from launch_safe.protocol.exit_codes import LaunchError
 from launch_safe.protocol.steering import Order, Progress, Replies, Reply, Request
 from launch_safe.runs import state_folder, status_channel, steering_channel
-from launch_safe.runs.history import History
+from launch_safe.runs.history import read_history
 from launch_safe.util.messages import listed, say
 from launch_safe.util.polling import poll
 from launch_safe.util.threads import run_in_thread
@@ -57,7 +57,7 @@ def _run(order: Order, argv: list[str]) -> int:
         reply = _failed(f"cannot use {error.filename or folder}: {error.strerror}")
     is_done = reply.progress == Progress.DONE
     say(reply.text if is_done else f"error: {reply.text}.")
-    if not is_done and (commit := _history(folder).last_commit):
+    if not is_done and (commit := read_history(folder).last_commit):
         say(f"its last checkpoint is {commit.path}")
     if args.json:
         facts = {"done": is_done, "path": reply.path, "step": reply.step, "message": reply.text}
@@ -74,12 +74,6 @@ run_save, run_stop = (functools.partial(_run, o) for o in (Order.SAVE, Order.STO
 
 def _failed(text: str) -> Reply:
     return Reply(Progress.FAILED, text)
-
-
-def _history(folder: Path) -> History:
-    with contextlib.suppress(OSError):
-        return History(state_folder.load(folder / state_folder.FILE))
-    return History()
 
 
 def _choose(job: str | None, state_dir: str | None) -> Path:
@@ -131,7 +125,7 @@ def _steer(folder: Path, order: Order, is_named: bool) -> Reply:
         return _in_queue(folder, order, job, is_named)
     if replies.token:
         return _failed(f"{_NO_ANSWER}. The request is withdrawn")
-    if _history(folder).finished:
+    if read_history(folder).finished:
         return _failed("the job is not running: it has finished")
     later = ". If it is between two attempts, try again or use scancel" * (not replies.for_good)
     return _failed(f"the job is not running{later}")
@@ -157,7 +151,7 @@ def _in_queue(folder: Path, order: Order, job: Job, is_named: bool) -> Reply:
         queued.cancel(job)
     except CommandError as error:
         return _failed(f"{waits}, and cannot be cancelled: {error}")
-    commit = _history(folder).last_commit
+    commit = read_history(folder).last_commit
     saved = (commit.path, commit.step) if commit else (None, None)
     return Reply(
         Progress.DONE, f"job {job.name} was waiting in the queue, and is cancelled", *saved

@@ -77,14 +77,14 @@ def commit_states(module: Any) -> None:
         if folder is None or session.current_save() or is_megatron:
             return call()
         background.finish()
-        if not (follower := loop.current()):
+        if not (tracker := loop.current()):
             return _commit(call, folder, None)[0]
         target = Path(folder, _numbered(config) if automatic else ".")
-        with follower.saving(accelerator, target) as origin:
+        with tracker.saving(accelerator, target) as origin:
             result, save = _commit(call, folder, origin)
         if save:
             ranks = accelerator.num_processes
-            follower.loop.saved(save.group, save.target, accelerator.is_main_process, ranks)
+            tracker.loop.saved(save.group, save.target, accelerator.is_main_process, ranks)
         return result
 
 
@@ -186,8 +186,8 @@ def agree_on_state(module: Any) -> None:
     def _load_state(call: Call) -> Any:
         accelerator, config, given = call[0], call[0].project_configuration, call["input_dir"]
         background.finish()
-        if (follower := loop.current()) and given is None:
-            follower.loads_by_itself()
+        if (tracker := loop.current()) and given is None:
+            tracker.loads_by_itself()
         known = given is not None or (config.automatic_checkpoint_naming and config.project_dir)
         resumes = bool(accelerator._optimizers) and not _locked
         timeout = _RESUME_TIMEOUT if resumes else _TIMEOUT
@@ -222,8 +222,8 @@ def agree_on_state(module: Any) -> None:
         # Later in a job, a load goes back to other weights, and the data go on.
         if path and resumes and group.size == ranks and variables.guard_is_on("data"):
             loader.restore(group, accelerator, path)
-        if follower and path:
-            follower.loaded(group, accelerator, path, whole)
+        if tracker and path:
+            tracker.loaded(group, accelerator, path, whole)
         return result
 
 

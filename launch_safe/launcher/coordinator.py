@@ -100,7 +100,7 @@ class Coordinator:
         self.steering = Steering(ranks.shared, options.guards, self._hang, record.folder, in_queue)
         earlier_hosts = record.history.plan.hosts if record.history.plan else []
         event = launch.plan(record.run, plan.world_size, hosts, options.guards)
-        if self._job and self._job.batch:
+        if batch:
             name, number = self._scheduler.name, self._scheduler.job_id()
             event = replace(event, scheduler=name, scheduler_job=number)
         record.write(replace(event, gpus=self._gpus_held(plan)), signals.STARTED)

@@ -16,7 +16,7 @@ from launch_safe.protocol.config import LoopHistory
 from launch_safe.protocol.rendezvous import RunIdentity
 from launch_safe.protocol.resume_words import PLACEHOLDER
 from launch_safe.runs import state_folder
-from launch_safe.runs.history import History
+from launch_safe.runs.history import History, read_history
 from launch_safe.util import fs
 from launch_safe.util.messages import say, warn
 from launch_safe.util.paths import absolute
@@ -92,9 +92,8 @@ class Search:
         is_wanted = resume or (is_later and (last or self._run.resume_words is not None))
         found, has_own = self._newest(resume) if is_wanted else (None, False)
         if last and not found and not has_own and nodes > 1:
-            found = Path(
-                last.path
-            )  # It may be on another node's disk, and `load_state` fetches it.
+            # It may be on another node's disk, and `load_state` fetches it.
+            found = Path(last.path)
         lost = last.path if last and not found else None
         return LoopHistory(str(found) if found else None, lost, history.finished)
 
@@ -104,7 +103,7 @@ class Search:
             record = run / state_folder.FILE
             with contextlib.suppress(OSError):
                 is_alike = self._run.launch.shape.encode() in fs.read_head(record, _FIRST_PLAN)
-                if is_alike and (commits := History(state_folder.load(record)).loop_commits):
+                if is_alike and (commits := read_history(run).loop_commits):
                     return [Path(commit.path).parent for commit in commits]
         return []
 
@@ -118,27 +117,23 @@ class Search:
         loop_checkpoints.recover(homes | {folder.parent for folder in outputs})
         own: dict[Path, float] = {}
         others: dict[Path, float] = {}
+        launch = self._run.launch
         for home in homes:
             for path in loop_checkpoints.around(home):
                 record = manifest.peek(path)
+                loop = record.loop if record else None
                 if record and record.run == self._run.run:
-                    if record.time >= self._run.launch.since and (
-                        not record.loop or record.loop.step
-                    ):
+                    if record.time >= launch.since and (not loop or loop.step):
                         own[path] = record.time
-                elif of_any_run:
-                    is_alike = (
-                        record and record.loop and record.loop.shape == self._run.launch.shape
-                    )
-                    if is_alike or home in outputs:
-                        others[path] = record.time if record else path.stat().st_mtime
+                elif of_any_run and (home in outputs or (loop and loop.shape == launch.shape)):
+                    others[path] = loop_checkpoints.saved_at(path, record)
         times = own or others
-        reads_name = (
-            self._command.options.resume_args is None
-        )  # The usual scripts take the step from it.
-        for path in sorted(
-            times, key=lambda p: (reads_name and p.name[-1:].isdigit(), times[p], p)
-        )[::-1]:
+        # The usual scripts take the step from the folder's name.
+        reads_name = self._command.options.resume_args is None
+        order = {
+            path: (reads_name and path.name[-1:].isdigit(), times[path], path) for path in times
+        }
+        for path in sorted(order, key=order.__getitem__, reverse=True):
             found = validate.validate_folder(path, layouts.STATE)
             if not found.is_torn:
                 return path, bool(own)

@@ -126,3 +126,8 @@ def time_to_end(span: float) -> float:
 
 def is_later_attempt() -> bool:
     return os.environ.get(variables.ATTEMPT, "0") != "0"
+
+
+def is_rank_0() -> bool:
+    """A job of one rank may have inherited any RANK."""
+    return os.environ.get("RANK", "0") == "0" or not current().job

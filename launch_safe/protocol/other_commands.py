@@ -1,7 +1,8 @@
 """The commands that launch-safe can be put in front of. The wrappers import this: keep it light."""
 
-import os
 from dataclasses import dataclass
+
+from launch_safe.util.paths import is_script
 
 LAUNCHERS = ("torchrun", "deepspeed")
 # Commands that start a launcher, and the package of each.
@@ -16,7 +17,7 @@ NAMES = (*LAUNCHERS, *FRONT_ENDS)
 
 def is_named(word: str) -> bool:
     """Return whether the word names one. A script of that name wins; a plain folder does not."""
-    return word in NAMES and not any(map(os.path.isfile, (word, f"{word}/__main__.py")))
+    return word in NAMES and not is_script(word)
 
 
 @dataclass(frozen=True)

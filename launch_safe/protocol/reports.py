@@ -85,7 +85,7 @@ def event(happened: Event) -> None:
     """Add an event to the run's record. All ranks may call this, and only rank 0 reports."""
     from launch_safe.protocol import codec, config
 
-    if os.environ.get("RANK", "0") == "0" or not config.current().job:
+    if config.is_rank_0():
         fields = {"event": happened.name, "time": time.time(), **happened.to_json()}
         send(f"{EVENT}{time.time_ns()}", codec.dumps(fields))
 

@@ -83,11 +83,11 @@ class RankState(ctypes.Structure):
         ("waiting", ctypes.c_double),  # the share of recent time spent waiting for other ranks
         ("stalled_for", ctypes.c_double),  # the seconds that its queued collectives have not moved
         ("sampled_at", ctypes.c_double),  # when that was measured, in seconds since 1970
-        ("next_save", ctypes.c_double),  # on rank 0: when a hand-written loop should commit again
         ("stalled_in_world", ctypes.c_bool),  # one of them is in a group that has all ranks
         ("has_loss", ctypes.c_bool),
         ("own_loop", ctypes.c_bool),  # `step` is a hand-written loop's, which has no `call`
         ("stops_at_save", ctypes.c_bool),  # that loop can stop only at its own `save_state`
+        ("next_save", ctypes.c_double),  # on rank 0: when a hand-written loop should commit again
         ("phase_number", ctypes.c_int8),
         ("stop", ctypes.c_int8),  # a `StopReason`, once the ranks have agreed to stop
         ("saved", ctypes.c_bool),  # and the checkpoint of that stop is committed

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from launch_safe.protocol import events
 from launch_safe.protocol.config import CallHistory
 from launch_safe.protocol.exit_codes import EXIT_STOPPED
 from launch_safe.protocol.steps import Faults
+from launch_safe.runs import state_folder
 from launch_safe.runs.state_folder import Entry
 
 # These bound what goes into rank 0's environment.
@@ -71,7 +74,8 @@ class History:
         elif isinstance(event, events.Stop):
             # It is reported before its save, so it counts only where no commit will be reported.
             if not event.call:
-                self.idle_launches *= self._counts_steps and bool(self.loop_commits)
+                if not (self._counts_steps and self.loop_commits):
+                    self.idle_launches = 0
             elif self.plan and "checkpoint" not in self.plan.guards:
                 self._count_save(event.call, event.step)
         elif isinstance(event, events.Fault):
@@ -112,3 +116,10 @@ class History:
     def _count_save(self, call: int, step: int) -> None:
         if not (call or self._counts_steps) or step > self._reached.get(call, 0):
             self.idle_launches, self._reached[call] = 0, step
+
+
+def read_history(folder: Path) -> History:
+    """Return that of a run's folder; an empty one if its record cannot be read."""
+    with contextlib.suppress(OSError):
+        return History(state_folder.load(folder / state_folder.FILE))
+    return History()

@@ -26,7 +26,7 @@ from launch_safe.protocol import events
 from launch_safe.protocol.config import Launch
 from launch_safe.protocol.steps import StepStart, StepState
 from launch_safe.runs import state_folder
-from launch_safe.runs.history import History
+from launch_safe.runs.history import History, read_history
 from launch_safe.util.log import debug
 from launch_safe.util.messages import warn
 
@@ -160,7 +160,7 @@ def _runs_of_job(launch: Invocation, root: Path) -> tuple[dict[Path, History], l
     found = state_folder.newest_first(root.glob(glob.escape(launch.job) + "-*"))
     if launch.requeues:
         superseded = [folder for folder in found if (folder / SUPERSEDED).exists()]
-        return {each: _history(each) for each in found if each not in superseded}, superseded
+        return {each: read_history(each) for each in found if each not in superseded}, superseded
     # A cluster that is set up anew counts its jobs from 1 again.
     began = launch.began() if found else None
     for folder in found:
@@ -175,7 +175,7 @@ def _same_run(launch: Invocation, root: Path, last: StepState) -> RunRecord | No
         return None
     (folder := root / last.run).mkdir(parents=True, exist_ok=True)
     _claim(launch, folder)
-    return RunRecord(last.run, folder, _history(folder), last.certain)
+    return RunRecord(last.run, folder, read_history(folder), last.certain)
 
 
 def _earlier_run(launch: Invocation, runs: dict[Path, History]) -> RunRecord | None:
@@ -213,7 +213,7 @@ def _new_run(launch: Invocation, root: Path, name: str) -> RunRecord:
             folder.mkdir()
         except FileExistsError:
             # A run whose record was emptied keeps its id, which older manifests are known by.
-            if not launch.requeues or (folder / SUPERSEDED).exists() or _history(folder).began:
+            if not launch.requeues or (folder / SUPERSEDED).exists() or read_history(folder).began:
                 continue
         if _claim(launch, folder):
             break
@@ -242,12 +242,6 @@ def _claim(launch: Invocation, folder: Path) -> bool:
         file.write(" ".join(launch.aliases) + "\n")
         return True
     return False
-
-
-def _history(folder: Path) -> History:
-    with contextlib.suppress(OSError):
-        return History(state_folder.load(folder / state_folder.FILE))
-    return History()
 
 
 def _digest(*words: str) -> str:

@@ -172,7 +172,7 @@ class Observer:
         return next(filter(None, (queue.find(name) for queue in self._queues.values())), None)
 
 
-class Follower:
+class RunWatcher:
     """Follows what a command's JOB names, from before its first launch until none is to come."""
 
     def __init__(self, name: str | None, state_dir: str | None) -> None:

@@ -121,10 +121,6 @@ def attempts_of(entries: Iterable[Entry]) -> list[Attempt]:
     return found
 
 
-def summarize(entries: Iterable[Entry]) -> list[AttemptSummary]:
-    return [attempt.summary for attempt in attempts_of(entries)]
-
-
 def reasons_of_bad_nodes(entries: Sequence[Entry]) -> dict[str, list[str]]:
     faults = [entry.event for entry in entries if isinstance(entry.event, events.Fault)]
     bad = bad_nodes({fault.node: fault.count for fault in faults})

@@ -127,10 +127,8 @@ def _is_newest(path: Path) -> bool:
     """Before this process has saved: return whether it is the last commit in its folder."""
     if files.is_ours(path.name) or not loop_checkpoints.is_state(path):
         return False
-    records = {each: manifest.peek(each) for each in loop_checkpoints.around(path.parent)}
-    times = {
-        each: record.time if record else each.stat().st_mtime for each, record in records.items()
-    }
+    beside = loop_checkpoints.around(path.parent)
+    times = {each: loop_checkpoints.saved_at(each, manifest.peek(each)) for each in beside}
     return path == max(times, key=times.__getitem__, default=None)
 
 

@@ -70,6 +70,7 @@ class Loop:
         self.has_begun = False
         self.can_resume = config.current().can_resume_loop
         self.last_checkpoint: LastCheckpoint | None = None
+        self._may_stop, self._shows_phase = map(variables.guard_is_on, ("stop", "progress"))
         self._times, self._pid = SaveTimes(), os.getpid()
         self._stepped_at = self._saved_at = 0.0
         self._saved_step, self._saved_to = 0, Path()
@@ -94,7 +95,7 @@ class Loop:
         self._stepped_at = now
         if not state.call:
             state.own_loop, state.step, state.steps = True, self.step, self.steps
-        if variables.guard_is_on("progress"):
+        if self._shows_phase:
             state.enter(Phase.RUNNING if self.step == self.steps else Phase.TRAINING)
         if state.stops_at_save != (stops := self._stops_at_save()):
             state.stops_at_save = stops
@@ -104,14 +105,14 @@ class Loop:
         background.finish_if_committed()
 
     def _stops_at_save(self) -> bool:
-        return self.can_resume and not _stops_by_itself() and variables.guard_is_on("stop")
+        return self.can_resume and not _stops_by_itself() and self._may_stop
 
     def _save_is_due(self) -> bool:
         shortest = min((steps for steps, _ in self._times.intervals), default=1)
         return self.step - self._saved_step >= shortest
 
     def _publish_next_save(self) -> None:
-        if os.environ.get("RANK", "0") == "0" or not config.current().job:
+        if config.is_rank_0():
             shm.own().next_save = time.time() + self._times.longest
 
     def saved(self, group: Group, path: Path, decides: bool, ranks: int) -> None:
@@ -126,7 +127,7 @@ class Loop:
             )
             self._saved_step, self._saved_at, self._saved_to = self.step, time.monotonic(), path
             self._publish_next_save()
-        if not variables.guard_is_on("stop"):
+        if not self._may_stop:
             return
         reason = group.agree(
             training.STOP_AT_SAVE, None, lambda _: self._decide() if decides and is_new else 0

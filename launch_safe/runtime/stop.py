@@ -27,7 +27,7 @@ from launch_safe.util.polling import poll
 
 # The actions that are no `StopReason`: save and continue; raise the error of a background save;
 # save for Ctrl-C, whose user may be ending a training that has gone wrong.
-SAVE, RAISE, SAVE_APART = -1, -2, -3
+SAVE, RAISE, SAVE_WITHOUT_ROTATION = -1, -2, -3
 _REASONS = {signal.SIGUSR1: StopReason.ASKED, signal.SIGTERM: StopReason.TERMINATED}
 # Until a save has been timed: weights and Adam's state, written to a busy network file system.
 _BYTES_PER_PARAMETER, _BYTES_PER_SECOND = 14, 200e6

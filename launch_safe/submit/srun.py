@@ -28,9 +28,8 @@ _TASK_VARIABLES = ("SLURM_NPROCS", *(f"SLURM_{n.upper().replace('-', '_')}" for 
 _PLACES = {"het-group", "nodes", "nodelist", "nodefile", *TASK_COUNTS}
 # Launcher flags with which a task relies on seeing only its own GPU. argparse takes abbreviations.
 _NEEDS_BINDING = re.compile(r"--num[-_][pm]\w*[= ]1\b|--gpu[-_]i")
-_ONE_NODE = re.compile(
-    r"--(num_nodes|nnodes)[= ](1:)?1(?![\w:])|--standalone\b"
-)  # other launchers'
+# The same for torchrun, `deepspeed` and the front ends.
+_ONE_NODE = re.compile(r"--(num_nodes|nnodes)[= ](1:)?1(?![\w:])|--standalone\b")
 
 # The flags that the wrappers look for, and the shorter ones that would pass for abbreviations.
 _VALUED = """array begin chdir comment container container-image container-name cpus-per-gpu

@@ -1,4 +1,4 @@
-"""Absolute paths that name the same file as the path that the user gave."""
+"""Reads the paths that the user gives."""
 
 from __future__ import annotations
 
@@ -17,3 +17,8 @@ def absolute(path: str | os.PathLike[str]) -> str:
     if resolved:
         parts = (os.path.realpath(PurePath(*parts[:resolved])), *parts[resolved:])
     return os.path.abspath(PurePath(*parts))
+
+
+def is_script(word: str) -> bool:
+    """Return whether Python could run it: a file, or a folder with a `__main__.py`."""
+    return os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))

@@ -16,7 +16,7 @@ from launch_safe.protocol import events
 from launch_safe.runs import identity, state_folder
 from launch_safe.runs.history import History
 from launch_safe.runs.state_folder import Entry
-from launch_safe.runs.summary import summarize
+from launch_safe.runs.summary import attempts_of
 
 
 def line(name, **more):
@@ -52,7 +52,7 @@ def test_any_event_file_can_be_read(tmp_path_factory, records):
     sound = state_folder.load(path)
     numbers = {entry.attempt for entry in sound}
     assert History(sound).attempts == max({-1, *numbers}) + 1
-    assert {attempt.number for attempt in summarize(sound)} == numbers
+    assert {attempt.summary.number for attempt in attempts_of(sound)} == numbers
     intact = [record for record in records if not record[1]]
     assert len(intact) <= len(sound) <= len(records)
     if sound:

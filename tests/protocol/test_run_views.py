@@ -11,10 +11,11 @@ import records
 from harness import BIN, until
 from records import entries, plan, train
 
-from launch_safe.cli import _is_script, runs
+from launch_safe.cli import runs
 from launch_safe.protocol.attempt import JobStatus, StatusRow, TrainingStatus
 from launch_safe.protocol.events import End, Progress
 from launch_safe.runs import state_folder, status_channel
+from launch_safe.util.paths import is_script
 from launch_safe.util.threads import repeat
 
 TRAINS = [(0, plan()), (1, train(0)), (2, Progress(1, 100, 2.5))]
@@ -123,9 +124,9 @@ def test_runs_says_where_it_has_looked_and_what_it_cannot_read(tmp_path, capfd):
 
 
 def test_a_folder_is_a_script_only_if_python_can_run_it(tmp_path):
-    assert not _is_script(str(tmp_path))  # TensorBoard's are called `runs` and `logs`.
+    assert not is_script(str(tmp_path))  # TensorBoard's are called `runs` and `logs`.
     (tmp_path / "__main__.py").touch()
-    assert _is_script(str(tmp_path))
+    assert is_script(str(tmp_path))
 
 
 def test_these_commands_import_no_torch():

@@ -8,7 +8,7 @@ from records import commit, entries, failure, long_run, plan, train
 from launch_safe.cli.report_text import Report
 from launch_safe.protocol.events import Attempt, End, Hang, Progress, Result, Stop, Trained
 from launch_safe.runs.costs import Costs
-from launch_safe.runs.summary import attempts_of, summarize
+from launch_safe.runs.summary import attempts_of
 
 
 def parts(*attempts):
@@ -96,7 +96,7 @@ def test_parts(attempts, expected):
 @pytest.mark.parametrize("step", [None, 3])
 def test_a_hand_written_loop_of_an_earlier_release_has_times_and_no_steps(step):
     own = [(0, plan()), (30, commit(step, 2, 0)), (40, Stop("SIGUSR1", 9, 0)), (44, End(75, None))]
-    (found,) = summarize(entries(own))
+    (found,) = (attempt.summary for attempt in attempts_of(entries(own)))
     assert (found.starting, found.training, found.saving) == (0, 38, 2)
     assert (found.first_step, found.last_step, found.steps_redone) == (None, None, 0)
 

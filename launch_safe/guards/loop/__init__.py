@@ -32,16 +32,16 @@ from launch_safe.util.paths import absolute
 _LOSS_INTERVAL = 2.0  # To read a loss waits for the GPU.
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|step[-_]?)([0-9]+)")
 
-_follower: Follower | None = None
+_tracker: LoopTracker | None = None
 _arguments: list[Any] = []  # the last that argparse has read, if they have `max_train_steps`
 
 
-def current() -> Follower | None:
+def current() -> LoopTracker | None:
     """Return None if the guard is off, in a data loader's worker, and while a Trainer trains."""
-    return None if session.running() or context.is_worker() else _follower
+    return None if session.running() or context.is_worker() else _tracker
 
 
-class Follower:
+class LoopTracker:
     """Tells the `Loop` what the script does with its Accelerator."""
 
     def __init__(self) -> None:
@@ -141,19 +141,19 @@ def _publish_loss(loss: Any) -> None:
 
 
 def _before_backward(accelerator: Any, loss: Any) -> bool:
-    return bool((follower := current()) and follower.before_backward(accelerator, loss))
+    return bool((tracker := current()) and tracker.before_backward(accelerator, loss))
 
 
 def _before_step(optimizer: Any) -> bool:
-    if not (follower := current()) or not optimizer.gradient_state.sync_gradients:
+    if not (tracker := current()) or not optimizer.gradient_state.sync_gradients:
         return False
-    follower.before_step(optimizer)
+    tracker.before_step(optimizer)
     return True
 
 
 def _after_step(optimizer: Any) -> None:
-    if follower := current():
-        follower.after_step(optimizer)
+    if tracker := current():
+        tracker.after_step(optimizer)
 
 
 def _leave_training() -> None:
@@ -193,7 +193,7 @@ def follow_loop(module: Any) -> None:
         return result
 
     def _pause(call: Call) -> Any:
-        if not is_compiling() and _follower and _follower.loop.has_begun:
+        if not is_compiling() and _tracker and _tracker.loop.has_begun:
             leave_training()
         return call()
 
@@ -211,6 +211,6 @@ def follow_loop(module: Any) -> None:
     @wraps(module.Accelerator, "__init__")
     def _init(call: Call) -> Any:
         """Begin here, and not at the import, which --preload makes for all ranks and attempts."""
-        global _follower
-        _follower = _follower or Follower()
+        global _tracker
+        _tracker = _tracker or LoopTracker()
         return call()

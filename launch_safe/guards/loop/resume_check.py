@@ -31,10 +31,8 @@ class ResumeCheck:
     def __init__(self) -> None:
         told = config.current()
         self._earlier, self._pid = told.loop, os.getpid()
-        self._is_due = variables.guard_is_on("resume") and (
-            told.resume or config.is_later_attempt()
-        )
-        self._is_due &= not told.job or os.environ.get("RANK") == "0"
+        should_resume = told.resume or config.is_later_attempt()
+        self._is_due = should_resume and config.is_rank_0() and variables.guard_is_on("resume")
         self._loaded: Path | None = None
         self._loaded_own = self._has_read = self._has_state = False
         self._error: NotResumed | None = None
@@ -99,11 +97,11 @@ class ResumeCheck:
             return False
         may_have = self._has_read or self._has_state or _calls_should_stop() or not can_tell
         if may_have or (accelerator and verify.has_weights_of(accelerator, saved)):
+            fix = "" if config.current().can_resume_loop else f"{HOW_TO_GIVE}."
             say_once(
                 f"warning: {saved} is from an earlier attempt, and the script has not called "
-                "load_state(). Unless it has resumed in its own way, it starts again at step 0. "
-                + f"{HOW_TO_GIVE}."
-                * (not config.current().can_resume_loop)
+                f"load_state(). Unless it has resumed in its own way, it starts again at "
+                f"step 0. {fix}"
             )
             return True
         if self._earlier.had_finished:
@@ -143,10 +141,8 @@ def steps_taken(optimizers: list[Any]) -> int:
 def _calls_should_stop() -> bool:
     """Look ahead in the loop's code: it asks only after its first step."""
     for frame, _ in traceback.walk_stack(None):
-        names, is_ours = (
-            frame.f_code.co_names,
-            frame.f_globals.get("should_stop") is launch_safe.should_stop,
-        )
+        names = frame.f_code.co_names
+        is_ours = frame.f_globals.get("should_stop") is launch_safe.should_stop
         if "should_stop" in names and (is_ours or "launch_safe" in names):
             return True
     return False

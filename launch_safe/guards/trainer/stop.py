@@ -125,7 +125,7 @@ class _TrainerStop(stop.StopController):
             if action == stop.SAVE:
                 self._save()
                 self._answer_order()
-            elif action == stop.SAVE_APART:
+            elif action == stop.SAVE_WITHOUT_ROTATION:
                 with shadowed(self._trainer.args, save_total_limit=None, push_to_hub=False):
                     self._save()
                 self._answer_order()
@@ -151,7 +151,7 @@ class _TrainerStop(stop.StopController):
         own.plain_sigint = stop.has_plain_sigint()  # A callback or a debugger may have changed it.
         self._order = order if order > own.save_number else 0
         if self._order and shm.control().is_unasked:
-            return request or stop.SAVE_APART
+            return request or stop.SAVE_WITHOUT_ROTATION
         return request or (stop.SAVE if is_due or self._order else 0)
 
     def _answer_order(self) -> None:
